@@ -1,0 +1,44 @@
+cmake_minimum_required(VERSION 3.22)
+
+find_program(CCACHE_PROGRAM ccache)
+if(CCACHE_PROGRAM AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE_PROGRAM})
+endif()
+
+project(lockstep VERSION 0.1.0 LANGUAGES CXX
+        DESCRIPTION "A runtime for distributed data-parallel training")
+
+option(BUILD_TESTING "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(LOCKSTEP_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(LOCKSTEP_WERROR "Treat warnings as errors" ${PROJECT_IS_TOP_LEVEL})
+set(LOCKSTEP_SANITIZE "" CACHE STRING "What to pass to -fsanitize=, such as address,undefined")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+
+include(GNUInstallDirs)
+include(cmake/compiler.cmake)
+include(cmake/dependencies.cmake)
+include(cmake/layers.cmake)
+
+add_library(lockstep SHARED)
+add_library(lockstep::lockstep ALIAS lockstep)
+target_compile_features(lockstep PUBLIC cxx_std_20)
+set_target_properties(lockstep PROPERTIES
+  VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  INSTALL_RPATH_USE_LINK_PATH ON)
+lockstep_expose(lockstep.h umbrella_include)
+target_include_directories(lockstep INTERFACE $<BUILD_INTERFACE:${umbrella_include}>)
+
+add_subdirectory(array)
+
+add_subdirectory(comm)
+
+include(cmake/install.cmake)
+
+if(BUILD_TESTING)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

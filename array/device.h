@@ -1,0 +1,30 @@
+#pragma once
+
+#include <iosfwd>
+#include <string>
+
+namespace lockstep {
+
+/// Where an array lives and its kernels run. "cpu" computes on the calling thread.
+class Device {
+ public:
+  enum class Kind { cpu, cuda };
+
+  Device() = default;
+  Device(const char* name);
+  Device(const std::string& name);
+
+  Kind kind() const { return kind_; }
+  /// The number after the colon, or -1 where there is none.
+  int index() const { return index_; }
+  bool operator==(const Device&) const = default;
+
+ private:
+  Kind kind_ = Kind::cpu;
+  int index_ = -1;
+};
+
+std::string to_string(const Device&);
+std::ostream& operator<<(std::ostream&, const Device&);
+
+}  // namespace lockstep

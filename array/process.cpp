@@ -1,0 +1,49 @@
+#include <sched.h>
+
+#include <charconv>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+#include <lockstep/array/fail.h>
+#include <lockstep/array/process.h>
+
+namespace lockstep::detail {
+
+std::optional<std::string> environment_text(const char* name) {
+  const char* text = std::getenv(name);
+  if (text == nullptr || *text == '\0') return std::nullopt;
+  return text;
+}
+
+std::optional<double> environment_number(const char* name) {
+  const auto text = environment_text(name);
+  if (!text) return std::nullopt;
+  double value = 0;
+  const char* end = text->data() + text->size();
+  const auto [stop, problem] = std::from_chars(text->data(), end, value);
+  if (problem != std::errc() || stop != end || !std::isfinite(value) || value < 0) {
+    fail("{}: '{}' is not a number of at least 0", name, *text);
+  }
+  return value;
+}
+
+std::optional<int> launcher_rank() {
+  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"}) {
+    if (const auto rank = environment_number(name)) return static_cast<int>(*rank);
+  }
+  return std::nullopt;
+}
+
+void warn(std::string_view message) {
+  std::fputs(fmt::format("lockstep: warning: {}\n", message).c_str(), stderr);
+}
+
+int allowed_cores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  return static_cast<int>(std::thread::hardware_concurrency());
+}
+
+}  // namespace lockstep::detail

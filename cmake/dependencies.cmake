@@ -1,0 +1,15 @@
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI REQUIRED COMPONENTS CXX)
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(Threads REQUIRED)
+find_package(ZLIB REQUIRED)
+find_package(fmt 8 REQUIRED)
+find_package(nlohmann_json 3.10 REQUIRED)
+find_package(CLI11 2 REQUIRED)
+
+# Debian's dnnl-config.cmake demands OpenCL headers, which CPU kernels do not need.
+find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.h REQUIRED)
+find_library(DNNL_LIBRARY dnnl REQUIRED)
+add_library(lockstep_dnnl INTERFACE IMPORTED)
+target_include_directories(lockstep_dnnl INTERFACE ${DNNL_INCLUDE_DIR})
+target_link_libraries(lockstep_dnnl INTERFACE ${DNNL_LIBRARY})

@@ -1,0 +1,25 @@
+find_package(GTest REQUIRED)
+
+# Two binaries hold every GoogleTest, to keep the build short. Each folder adds its sources.
+add_library(test_support INTERFACE)
+target_include_directories(test_support INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_support INTERFACE lockstep::lockstep fmt::fmt GTest::gtest)
+# Tests spend their time in the library, so optimising them would only slow the build.
+target_compile_options(test_support INTERFACE -O0)
+
+add_executable(unit_tests)
+target_link_libraries(unit_tests PRIVATE test_support GTest::gtest_main)
+
+# Runs the tests of unit_tests that FILTER selects, as one test of ctest.
+function(lockstep_add_unit_tests name filter)
+  add_test(NAME ${name} COMMAND unit_tests --gtest_brief=1 --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 600)
+endfunction()
+
+lockstep_add_unit_tests(unit *)
+
+add_subdirectory(array)
+
+add_subdirectory(files)
+
+add_subdirectory(comm)
