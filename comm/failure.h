@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string_view>
+
+namespace lockstep::detail {
+
+/// Tells the user why the program is about to end, without an echo from every rank.
+///
+/// If all ranks call it within about two seconds, each distinct message is printed once on standard
+/// error before any rank returns, with the ranks named unless all agree. Otherwise the caller
+/// prints its own, after "rank N: ". It works before MPI has started, and with no launcher.
+void report_failure(std::string_view message) noexcept;
+
+}  // namespace lockstep::detail
