@@ -1,10 +1,15 @@
 lockstep_add_layer(array
   HEADERS array.h device.h dtype.h error.h memory.h random.h shape.h threads.h
-  SOURCES device.cpp dtype.cpp process.cpp shape.cpp
+  SOURCES access.cpp allocator.cpp array.cpp backend.cpp compute.cpp device.cpp dtype.cpp
+          geometry.cpp journal.cpp print.cpp process.cpp random.cpp shape.cpp threads.cpp views.cpp
+          cpu/backend.cpp cpu/convert.cpp cpu/gemm.cpp cpu/index.cpp cpu/map.cpp cpu/normalize.cpp
+          cpu/optimizers.cpp cpu/parallel.cpp cpu/random.cpp cpu/reduce.cpp cpu/softmax.cpp
+          cpu/windows.cpp
   LIBRARIES lockstep_dnnl OpenMP::OpenMP_CXX)
 
 # Loops with a square root or a branch vectorise only without errno and traps. No value changes.
+# Integers wrap around, as in PyTorch.
 target_compile_options(lockstep_array PRIVATE
-  "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math>")
+  "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math;-fwrapv>")
 
 add_subdirectory(files)

@@ -119,6 +119,7 @@ class Array {
   Shape strides_;
   std::int64_t offset_ = 0;
   Dtype dtype_ = Dtype::float32;
+  bool (*read_only_while_)() = nullptr;
 };
 
 /// The values in nested brackets. A large array is shown by its edges.

@@ -1,0 +1,66 @@
+// The inside of an Array, for the layers of the library.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <string_view>
+
+#include <lockstep/array/array.h>
+
+namespace lockstep::detail {
+
+/// One allocation, shared by all the views of it.
+struct Storage {
+  Storage(void* first_byte, std::size_t size, Device home, std::shared_ptr<void> keeper);
+  /// Tells storages made before some moment from those made after it.
+  static std::uint64_t next_serial();
+
+  std::byte* data;
+  std::size_t bytes;
+  Device device;
+  std::shared_ptr<void> owner;
+  std::uint64_t serial = next_serial();
+  std::atomic<std::uint64_t> version = 0;
+  bool borrowed = false;  ///< Others may know the memory by its address.
+};
+
+struct ArrayAccess {
+  static const std::shared_ptr<Storage>& storage(const Array& array) { return array.storage_; }
+  static std::int64_t offset(const Array& array) { return array.offset_; }
+
+  /// Another view of the same storage. Nothing is checked.
+  static Array view(Array array, const Shape& shape, const Shape& strides, std::int64_t offset) {
+    array.shape_ = shape;
+    array.strides_ = strides;
+    array.offset_ = offset;
+    return array;
+  }
+
+  /// A handle that require_writable() refuses for as long as `condition` holds; null for never.
+  static Array read_only_while(Array array, bool (*condition)()) {
+    array.read_only_while_ = condition;
+    return array;
+  }
+  static bool is_read_only(const Array& array) {
+    return array.read_only_while_ != nullptr && array.read_only_while_();
+  }
+};
+
+void require_defined(std::string_view op, const Array&);
+/// Refuses an array in which one element stands for several, as after expand().
+void require_distinct_elements(std::string_view op, const Array&);
+/// For writers that record no history: also refuses the array of a tensor that is recording its
+/// own.
+void require_writable(std::string_view op, const Array&);
+
+/// Whether nothing else can see this array's memory, all of which it covers.
+bool is_sole_owner(const Array&);
+
+/// A contiguous array's memory under a version counter of its own, for one part of a large buffer.
+Array with_own_version(const Array&);
+
+/// New memory whose dimensions lie in the same order as those of `model`.
+Array empty_like(const Array& model, Dtype);
+
+}  // namespace lockstep::detail

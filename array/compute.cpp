@@ -1,0 +1,215 @@
+#include <algorithm>
+#include <optional>
+#include <span>
+
+#include <lockstep/array/access.h>
+#include <lockstep/array/backend.h>
+#include <lockstep/array/compute.h>
+#include <lockstep/array/dispatch.h>
+#include <lockstep/array/fail.h>
+#include <lockstep/array/geometry.h>
+
+namespace lockstep::detail {
+namespace {
+
+using Operands = std::span<const Array* const>;
+
+int category(Dtype dtype) {
+  if (dtype == Dtype::boolean) return 0;
+  return is_floating(dtype) ? 2 : 1;
+}
+
+/// An operand with no dimensions counts only if it is of a higher category than the others.
+Dtype common_dtype(std::string_view op, Functor chosen, Operands operands) {
+  for (const Array* operand : operands) require_defined(op, *operand);
+  const bool has_condition = chosen.index == Functor(functor::Where{}).index;
+  std::optional<Dtype> of_arrays;
+  Dtype of_numbers = Dtype::boolean;
+  for (const Array* operand : operands.subspan(has_condition ? 1 : 0)) {
+    if (operand->dim() == 0) {
+      of_numbers = promote(of_numbers, operand->dtype());
+    } else {
+      of_arrays = promote(of_arrays.value_or(Dtype::boolean), operand->dtype());
+    }
+  }
+  const Dtype common =
+      of_arrays && category(*of_arrays) >= category(of_numbers) ? *of_arrays : of_numbers;
+  return chosen.domain == Domain::reals && !is_floating(common) ? Dtype::float32 : common;
+}
+
+Dtype result_dtype(Functor chosen, Dtype common) {
+  return chosen.domain == Domain::predicate ? Dtype::boolean : common;
+}
+
+void launch_map(std::string_view op, Functor chosen, Dtype common, Operands operands,
+                const Array& output) {
+  const auto operand = [&](std::size_t index) {
+    return index < operands.size() ? operand_for(op, *operands[index], output) : Array();
+  };
+  launch(op, &Kernels::map, chosen, compute_dtype(common), operand(0), operand(1), operand(2),
+         Output(output));
+}
+
+bool may_overlap(const Array& a, const Array& b) {
+  const auto end = [](const Array& array) {
+    return array.data<std::byte>() +
+           extent(array.shape(), array.strides()) * size_of(array.dtype());
+  };
+  return std::less()(a.data<std::byte>(), end(b)) && std::less()(b.data<std::byte>(), end(a));
+}
+
+/// Whether gemm can read the matrices where they lie, as rows or else as columns.
+bool has_plain_rows(const Array& matrices) {
+  return (matrices.size(-1) == 1 || matrices.stride(-1) == 1) &&
+         (matrices.size(-2) == 1 || matrices.stride(-2) >= matrices.size(-1));
+}
+
+Array gemm_operand(const Array& matrices, const Shape& batch, Dtype dtype) {
+  Array ready = matrices.to(dtype);
+  if (!has_plain_rows(ready) && !has_plain_rows(ready.transpose(-1, -2)))
+    ready = ready.contiguous();
+  Shape shape = batch;
+  shape.push_back(matrices.size(-2));
+  shape.push_back(matrices.size(-1));
+  return ready.expand(shape);
+}
+
+Shape batch_of(const Array& matrices) { return matrices.shape().slice(0, matrices.dim() - 2); }
+
+}  // namespace
+
+Dtype promote(Dtype a, Dtype b) {
+  const auto [narrow, wide] = std::minmax(a, b);
+  return narrow == Dtype::float16 && wide == Dtype::bfloat16 ? Dtype::float32 : wide;
+}
+
+Array operand_for(std::string_view op, const Array& source, const Array& output) {
+  if (!broadcasts_to(source.shape(), output.shape())) {
+    fail("{}: shape {} does not broadcast to {}", op, source.shape(), output.shape());
+  }
+  Array expanded = source.expand(output.shape());
+  const bool in_step = expanded.data() == output.data() && expanded.strides() == output.strides() &&
+                       size_of(source.dtype()) == size_of(output.dtype());
+  if (in_step || !may_overlap(source, output)) return expanded;
+  return source.clone().expand(output.shape());
+}
+
+Array map(std::string_view op, Functor chosen, const Array& a, const Array& b, const Array& c) {
+  const std::array given{&a, &b, &c};
+  const Operands operands = std::span(given).first(chosen.arity);
+  const Dtype common = common_dtype(op, chosen, operands);
+  Shape shape = a.shape();
+  for (const Array* operand : operands) shape = broadcast_shapes(op, shape, operand->shape());
+
+  const auto model = std::ranges::find_if(operands, [&](const Array* operand) {
+    return operand->shape() == shape && !repeats_elements(shape, operand->strides());
+  });
+  const Dtype dtype = result_dtype(chosen, common);
+  Array result =
+      model != operands.end() ? empty_like(**model, dtype) : Array::empty(shape, dtype, a.device());
+  launch_map(op, chosen, common, operands, result);
+  return result;
+}
+
+void map_into(std::string_view op, const Array& output, Functor chosen, const Array& a,
+              const Array& b, const Array& c) {
+  require_distinct_elements(op, output);
+  const std::array given{&a, &b, &c};
+  const Operands operands = std::span(given).first(chosen.arity);
+  const Dtype common = common_dtype(op, chosen, operands);
+  if (category(result_dtype(chosen, common)) > category(output.dtype())) {
+    fail("{}: a result of {} cannot be stored as {}", op, common, output.dtype());
+  }
+  launch_map(op, chosen, common, operands, output);
+}
+
+Array constant_beside(const Array& other, double value) {
+  if (!is_floating(other.dtype())) return Array::full({}, value, Dtype::float32, other.device());
+  // Beside another array of no dimensions, a wider dtype would win.
+  const Dtype dtype = other.dim() == 0 ? other.dtype() : compute_dtype(other.dtype());
+  return Array::full({}, value, dtype, other.device());
+}
+
+Array constant_beside(const Array& other, std::int64_t value) {
+  if (is_floating(other.dtype())) return constant_beside(other, static_cast<double>(value));
+  return Array::from_vector(std::vector{value}, {}).to(other.device());
+}
+
+Array iota(std::int64_t count, Device device) {
+  Array result = Array::empty({count}, Dtype::int64, device);
+  launch("arange", &Kernels::iota, Output(result));
+  return result;
+}
+
+Array reduce(std::string_view op, Reduce kind, const Array& input, const Shape& dims) {
+  const auto is_reduced = [&](std::int64_t dim) { return std::ranges::count(dims, dim) > 0; };
+  const bool finds_place = kind == Reduce::argmax || kind == Reduce::argmin;
+  Shape shape = input.shape();
+  std::int64_t length = 1;
+  for (const std::int64_t dim : dims) length *= std::exchange(shape[dim], 1);
+  if (length == 0 && kind != Reduce::sum) {
+    fail("{}: dimensions {} of shape {} hold no elements", op, dims, input.shape());
+  }
+
+  // The kernel wants [outer, n, inner]. Taking the dimensions as they lie in memory and gathering
+  // the reduced ones around the last of them often needs no copy.
+  Shape order = memory_order(finds_place ? contiguous_strides(input.shape()) : input.strides());
+  auto* inner_dims = order.end();
+  while (inner_dims != order.begin() && !is_reduced(inner_dims[-1])) --inner_dims;
+  std::stable_partition(order.begin(), inner_dims, std::not_fn(is_reduced));
+  Shape ordered_shape;
+  for (const std::int64_t dim : order) ordered_shape.push_back(shape[dim]);
+  const auto split = static_cast<std::size_t>(inner_dims - order.begin());
+  const std::int64_t outer = ordered_shape.slice(0, split).numel();
+  const std::int64_t inner = ordered_shape.slice(split, order.size()).numel();
+
+  const Dtype compute = compute_dtype(input.dtype());
+  const Array source = input.permute(order).to(compute).contiguous();
+  const Array result =
+      Array::empty(ordered_shape, finds_place ? Dtype::int64 : compute, input.device());
+  launch(op, &Kernels::reduce, kind, source.reshape({outer, length, inner}), Output(result));
+
+  const bool keeps_dtype = !finds_place && (kind != Reduce::sum || is_floating(input.dtype()));
+  return result.permute(inverse_permutation(order))
+      .to(keeps_dtype ? input.dtype() : result.dtype());
+}
+
+void gemm_into(std::string_view op, const Array& output, const Array& a, const Array& b,
+               Write write) {
+  if (!is_floating(output.dtype()) || a.dtype() != output.dtype() || b.dtype() != output.dtype()) {
+    fail("{}: needs operands of one floating-point dtype, not {} and {}", op, a.dtype(), b.dtype());
+  }
+  const Dtype compute = compute_dtype(output.dtype());
+  const bool direct = compute == output.dtype() && has_plain_rows(output);
+  const Array product = direct ? output : Array::empty(output.shape(), compute, output.device());
+  if (!direct && write == Write::accumulate) product.copy_(output);
+  const Shape batch = batch_of(output);
+  launch(op, &Kernels::gemm, gemm_operand(a, batch, compute), gemm_operand(b, batch, compute),
+         write, Output(product));
+  if (!direct) output.copy_(product);
+}
+
+Array gemm(std::string_view op, const Array& a, const Array& b) {
+  if (a.size(-1) != b.size(-2)) {
+    fail("{}: shapes {} and {} cannot be multiplied", op, a.shape(), b.shape());
+  }
+  Shape shape = broadcast_shapes(op, batch_of(a), batch_of(b));
+  shape.push_back(a.size(-2));
+  shape.push_back(b.size(-1));
+  Array result = Array::empty(shape, a.dtype(), a.device());
+  gemm_into(op, result, a, b);
+  return result;
+}
+
+Array take(const char* op, const Array& source, int dim, const Array& index) {
+  Array result = Array::empty(index.shape(), source.dtype(), source.device());
+  launch(op, &Kernels::take, op, source, dim, index, Output(result));
+  return result;
+}
+
+void scatter_add_into(const char* op, const Array& output, const Array& source, int dim,
+                      const Array& index) {
+  launch(op, &Kernels::scatter_add, op, source.to(output.dtype()), dim, index, Output(output));
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,45 @@
+// Arithmetic on arrays: broadcasting, dtypes and checks, around the kernels.
+// Each function takes the name of the op that its errors should start with.
+#pragma once
+
+#include <string_view>
+
+#include <lockstep/array/kernels.h>
+
+namespace lockstep::detail {
+
+/// The narrowest dtype that serves for both.
+Dtype promote(Dtype, Dtype);
+
+/// `source`, broadcast to the shape of `output`, and copied if writing that would disturb it.
+Array operand_for(std::string_view op, const Array& source, const Array& output);
+
+/// Applies `functor` to as many operands as it takes. They broadcast and are promoted as in
+/// PyTorch, and the result is laid out like the first of full size.
+Array map(std::string_view op, Functor, const Array& a, const Array& b = {}, const Array& c = {});
+/// The same, into `output`, which may be an operand.
+void map_into(std::string_view op, const Array& output, Functor, const Array& a,
+              const Array& b = {}, const Array& c = {});
+
+/// A number as an operand beside `other`, which it widens only from integer to floating-point.
+Array constant_beside(const Array& other, double value);
+Array constant_beside(const Array& other, std::int64_t value);
+
+/// 0 to `count` - 1, as int64.
+Array iota(std::int64_t count, Device);
+
+/// Reduces over `dims`, which must be distinct and not negative, and leaves each with size 1.
+Array reduce(std::string_view op, Reduce, const Array&, const Shape& dims);
+
+/// output (+)= a b, for [..., m, k] and [..., k, n] of the output's dtype. Batches broadcast.
+void gemm_into(std::string_view op, const Array& output, const Array& a, const Array& b,
+               Write = Write::overwrite);
+Array gemm(std::string_view op, const Array& a, const Array& b);
+
+/// See Kernels::take. `index` has the shape of the result.
+Array take(const char* op, const Array& source, int dim, const Array& index);
+/// The transpose of take(): adds `source` into `output`, which is real or int64.
+void scatter_add_into(const char* op, const Array& output, const Array& source, int dim,
+                      const Array& index);
+
+}  // namespace lockstep::detail

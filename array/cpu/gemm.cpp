@@ -1,0 +1,139 @@
+#include <omp.h>
+#include <oneapi/dnnl/dnnl.h>
+
+#include <vector>
+
+#include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cpu/parallel.h>
+#include <lockstep/array/dispatch.h>
+#include <lockstep/array/fail.h>
+#include <lockstep/array/scoped.h>
+
+namespace lockstep::detail::cpu {
+namespace {
+
+/// The matrices in the last two dimensions of an array, as BLAS describes them.
+template <class T>
+class Matrices {
+ public:
+  explicit Matrices(const Array& array)
+      : first_(array.data<T>()), shape_(array.shape()), strides_(array.strides()) {
+    const std::int64_t rows = array.size(-2);
+    const std::int64_t columns = array.size(-1);
+    const std::int64_t row_pitch = rows == 1 ? columns : array.stride(-2);
+    transposed = (columns > 1 && array.stride(-1) != 1) || row_pitch < columns;
+    pitch = transposed ? (columns == 1 ? rows : array.stride(-1)) : row_pitch;
+  }
+
+  T* at(std::int64_t batch) const {
+    T* matrix = first_;
+    for (std::size_t dim = shape_.size() - 2; dim-- > 0;) {
+      matrix += batch % shape_[dim] * strides_[dim];
+      batch /= shape_[dim];
+    }
+    return matrix;
+  }
+  T element(const T* matrix, std::int64_t row, std::int64_t column) const {
+    return matrix[transposed ? column * pitch + row : row * pitch + column];
+  }
+
+  bool transposed;
+  std::int64_t pitch;
+
+ private:
+  T* first_;
+  Shape shape_;
+  Shape strides_;
+};
+
+template <class T>
+struct Product {
+  Matrices<T> a;
+  Matrices<T> b;
+  Matrices<T> c;
+  std::int64_t m;
+  std::int64_t n;
+  std::int64_t k;
+  Write write;
+};
+
+void multiply(const Product<float>& p, std::int64_t batch) {
+  const dnnl_status_t status =
+      dnnl_sgemm(p.a.transposed ? 'T' : 'N', p.b.transposed ? 'T' : 'N', p.m, p.n, p.k, 1.0F,
+                 p.a.at(batch), p.a.pitch, p.b.at(batch), p.b.pitch,
+                 p.write == Write::accumulate ? 1.0F : 0.0F, p.c.at(batch), p.c.pitch);
+  if (status != dnnl_success) {
+    fail("matmul: oneDNN failed with status {} on [{}, {}] times [{}, {}]",
+         static_cast<int>(status), p.m, p.k, p.k, p.n);
+  }
+}
+
+/// oneDNN has no float64 GEMM. This one copies a panel of b that fits the cache, and keeps a tile
+/// of c in registers while it passes over the panel.
+void multiply(const Product<double>& p, std::int64_t batch) {
+  constexpr std::int64_t tile_rows = 4;
+  constexpr std::int64_t tile_columns = 8;
+  constexpr std::int64_t panel_depth = 256;
+  using TileRow = std::array<double, tile_columns>;
+  const double* a = p.a.at(batch);
+  const double* b = p.b.at(batch);
+  double* c = p.c.at(batch);
+
+  const auto multiply_panel = [=, &p](std::int64_t column, std::int64_t front) {
+    const std::int64_t width = std::min(tile_columns, p.n - column);
+    const std::int64_t depth = std::min(panel_depth, p.k - front);
+    const bool adds = front > 0 || p.write == Write::accumulate;
+    std::array<TileRow, panel_depth> panel;
+    for (std::int64_t l = 0; l < depth; ++l) {
+      for (std::int64_t j = 0; j < tile_columns; ++j) {
+        panel[l][j] = j < width ? p.b.element(b, front + l, column + j) : 0;
+      }
+    }
+    for (std::int64_t row = 0; row < p.m; row += tile_rows) {
+      std::array<TileRow, tile_rows> tile{};
+      for (std::int64_t l = 0; l < depth; ++l) {
+        for (std::int64_t i = 0; i < tile_rows; ++i) {
+          const double factor = p.a.element(a, std::min(row + i, p.m - 1), front + l);
+#pragma omp simd
+          for (std::int64_t j = 0; j < tile_columns; ++j) tile[i][j] += factor * panel[l][j];
+        }
+      }
+      for (std::int64_t i = 0; i < std::min(tile_rows, p.m - row); ++i) {
+        double* out = c + (row + i) * p.c.pitch + column;
+        for (std::int64_t j = 0; j < width; ++j) out[j] = adds ? out[j] + tile[i][j] : tile[i][j];
+      }
+    }
+  };
+  for_each_item((p.n + tile_columns - 1) / tile_columns, p.m * p.k, [&](std::int64_t strip) {
+    for (std::int64_t front = 0; front < p.k; front += panel_depth) {
+      multiply_panel(strip * tile_columns, front);
+    }
+  });
+}
+
+}  // namespace
+
+void CpuKernels::gemm(const Array& a, const Array& b, Write write, const Output& output) const {
+  if (output.numel() == 0) return;
+  if (a.size(-1) == 0) {
+    if (write == Write::overwrite) fill(0, output);
+    return;
+  }
+  // oneDNN takes its number of threads from OpenMP's setting, which the program may rely on too.
+  const OnExit restore([threads = omp_get_max_threads()] { omp_set_num_threads(threads); });
+  omp_set_num_threads(team_size());
+
+  for_real(output.dtype(), [&]<class T>() {
+    const Product<T> product{
+        Matrices<T>(a), Matrices<T>(b), Matrices<T>(output), output.size(-2), output.size(-1),
+        a.size(-1),     write};
+    const std::int64_t batches = output.numel() / (product.m * product.n);
+    // With too few matrices to go round, the threads share each of them instead.
+    const std::int64_t grain = batches < team_size() ? batches : 1;
+    parallel_for(batches, grain, [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t batch = begin; batch < end; ++batch) multiply(product, batch);
+    });
+  });
+}
+
+}  // namespace lockstep::detail::cpu

@@ -1,0 +1,67 @@
+// Reductions along a row that vectorise without letting the compiler reorder a sum.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <functional>
+
+namespace lockstep::detail::cpu {
+
+/// Combines `neutral` and term(0) to term(count - 1), in an order fixed by `count` alone.
+template <class T, class Combine, class Term>
+T fold_in_lanes(std::int64_t count, T neutral, Combine combine, Term term) {
+  constexpr std::int64_t width = 16;
+  std::array<T, width> lanes;
+  lanes.fill(neutral);
+  std::int64_t index = 0;
+  for (; index + width <= count; index += width) {
+#pragma omp simd
+    for (std::int64_t lane = 0; lane < width; ++lane) {
+      lanes[lane] = combine(lanes[lane], term(index + lane));
+    }
+  }
+  for (std::int64_t half = width / 2; half > 0; half /= 2) {
+    for (std::int64_t lane = 0; lane < half; ++lane) {
+      lanes[lane] = combine(lanes[lane], lanes[lane + half]);
+    }
+  }
+  for (; index < count; ++index) lanes[0] = combine(lanes[0], term(index));
+  return lanes[0];
+}
+
+/// The type of a long sum of T. Short stretches are added in T, for speed, and then join it.
+template <class T>
+using Total = std::conditional_t<std::is_floating_point_v<T>, double, T>;
+
+template <class T, class Term>
+Total<T> sum_in_lanes(std::int64_t count, Term term) {
+  constexpr std::int64_t stretch = 512;
+  Total<T> total = 0;
+  for (std::int64_t first = 0; first < count; first += stretch) {
+    total += fold_in_lanes(std::min(stretch, count - first), T{0}, std::plus<T>(),
+                           [&](std::int64_t index) { return term(first + index); });
+  }
+  return total;
+}
+
+/// Columns in one call of sum_columns().
+constexpr std::int64_t column_block = 256;
+
+/// For each of `width` columns, the sum of term(row, column) over `rows`.
+template <class T, class Term>
+std::array<Total<T>, column_block> sum_columns(std::int64_t rows, std::int64_t width, Term term) {
+  constexpr std::int64_t stretch = 32;
+  std::array<Total<T>, column_block> totals{};
+  std::array<T, column_block> partial;
+  for (std::int64_t first = 0; first < rows; first += stretch) {
+    std::fill_n(partial.begin(), width, T{0});
+    for (std::int64_t row = first; row < std::min(first + stretch, rows); ++row) {
+      for (std::int64_t column = 0; column < width; ++column) partial[column] += term(row, column);
+    }
+    for (std::int64_t column = 0; column < width; ++column) totals[column] += partial[column];
+  }
+  return totals;
+}
+
+}  // namespace lockstep::detail::cpu

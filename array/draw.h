@@ -1,0 +1,15 @@
+// Random arrays.
+#pragma once
+
+#include <lockstep/array/kernels.h>
+#include <lockstep/array/random.h>
+
+namespace lockstep::detail {
+
+Array random_array(const Distribution&, const Shape&, Dtype, Device, const Generator&);
+/// int64, from `low` up to but without `high`.
+Array random_integers(std::int64_t low, std::int64_t high, const Shape&, Device, const Generator&);
+/// 0 to `count` - 1 in random order, as int64 on the host.
+Array random_permutation(std::int64_t count, const Generator&);
+
+}  // namespace lockstep::detail

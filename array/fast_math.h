@@ -1,0 +1,78 @@
+// exp, tanh and the normal distribution in forms that vectorise. Each is within a few units in the
+// last place for float; double, which is there for accuracy, uses the standard library.
+#pragma once
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <cstdint>
+#include <numbers>
+
+namespace lockstep::detail::math {
+
+inline double exp(double x) { return std::exp(x); }
+inline double tanh(double x) { return std::tanh(x); }
+inline double normal_cdf(double x) { return 0.5 * std::erfc(-x / std::numbers::sqrt2); }
+
+inline float power_of_two(std::int32_t exponent) {
+  return std::bit_cast<float>(static_cast<std::uint32_t>(exponent + 127) << 23);
+}
+
+/// Results too small to be normal numbers are 0, since subnormal ones slow all that follows.
+inline float exp(float x) {
+  constexpr float underflow = -87.3365F;
+  constexpr float overflow = 89.0F;
+  constexpr float ln2_head = 0.693359375F;  // Exact when multiplied by a small integer.
+  constexpr auto ln2_tail = static_cast<float>(std::numbers::ln2 - ln2_head);
+  constexpr float rounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
+
+  // exp(x) = 2^n exp(r), where |r| <= ln(2) / 2 is small enough for Taylor's series.
+  const float clamped = x < underflow ? 0.0F : (x > overflow ? overflow : x);
+  const float shifted = clamped * std::numbers::log2e_v<float> + rounder;
+  const float n = shifted - rounder;
+  const float r = clamped - n * ln2_head - n * ln2_tail;
+  float series = 1.0F / 5040;
+  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
+    series = series * r + term;
+  }
+  // 2^n in two halves, since 2^128 is no float.
+  const auto exponent = static_cast<std::int32_t>(std::bit_cast<std::uint32_t>(shifted) -
+                                                  std::bit_cast<std::uint32_t>(rounder));
+  const float result =
+      series * power_of_two(exponent >> 1) * power_of_two(exponent - (exponent >> 1));
+  return x < underflow ? 0.0F : result;
+}
+
+inline float tanh(float x) {
+  const float square = x * x;
+  float series = -1382.0F / 155925;
+  for (const float term : {62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F}) {
+    series = series * square + term;
+  }
+  // The closed form cancels near zero, where Taylor's series is at its best.
+  const float far = 1 - 2 / (exp(2 * std::fabs(x)) + 1);
+  return square < 0.1F ? x * series : std::copysign(far, x);
+}
+
+/// Formula 26.2.17 of Abramowitz and Stegun. Its error is absolute: below 1e-7, plus rounding.
+inline float normal_cdf(float x) {
+  const float t = 1 / (1 + 0.2316419F * std::fabs(x));
+  float series = 1.330274429F;
+  for (const float term : {-1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F}) {
+    series = series * t + term;
+  }
+  const float tail = 0.3989422804F * exp(-0.5F * x * x) * series * t;
+  return x < 0 ? tail : 1 - tail;
+}
+
+template <class T>
+T normal_density(T x) {
+  return T(std::numbers::inv_sqrtpi / std::numbers::sqrt2) * exp(T(-0.5) * x * x);
+}
+
+template <class T>
+T sigmoid(T x) {
+  return 1 / (1 + exp(-x));
+}
+
+}  // namespace lockstep::detail::math

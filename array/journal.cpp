@@ -1,0 +1,82 @@
+#include <algorithm>
+#include <utility>
+
+#include <lockstep/array/fail.h>
+#include <lockstep/array/journal.h>
+#include <lockstep/array/scoped.h>
+
+namespace lockstep::detail {
+namespace {
+
+thread_local Journal* current_journal = nullptr;
+
+/// Writes through this handle are seen by no journal and no version counter.
+Array raw_bytes(const Storage& storage) {
+  return Array::wrap(storage.data, {static_cast<std::int64_t>(storage.bytes)}, Dtype::uint8, {},
+                     storage.device);
+}
+
+}  // namespace
+
+Journal::Snapshot::Snapshot(const std::shared_ptr<Storage>& original)
+    : storage(original), version(original->version), bytes(raw_bytes(*original).clone()) {}
+
+void Journal::Snapshot::restore() const {
+  raw_bytes(*storage).copy_(bytes);
+  storage->version = version;
+}
+
+Journal* Journal::current() { return current_journal; }
+
+void Journal::record(const std::function<void()>& code) {
+  first_serial_ = Storage::next_serial();
+  const Scoped outer(outer_, current_journal);
+  const Scoped current(current_journal, this);
+  code();
+}
+
+void Journal::replay(const std::function<void()>& code) {
+  std::vector<Snapshot> present;
+  present.reserve(overwritten_.size());
+  for (const Snapshot& past : overwritten_) present.emplace_back(past.storage);
+  const OnExit come_back([&] {
+    for (const Snapshot& snapshot : present) snapshot.restore();
+  });
+  for (const Snapshot& past : overwritten_) past.restore();
+
+  draws_replayed_ = 0;
+  const Scoped replaying(replaying_, true);
+  const Scoped current(current_journal, this);
+  code();
+}
+
+bool Journal::predates(const Array& array) const {
+  return ArrayAccess::storage(array)->serial < first_serial_;
+}
+
+bool Journal::rewinds(const Array& array) const {
+  return std::ranges::any_of(overwritten_, [&](const Snapshot& snapshot) {
+    return snapshot.storage == ArrayAccess::storage(array);
+  });
+}
+
+bool Journal::is_replaying() const {
+  return replaying_ || (outer_ != nullptr && outer_->is_replaying());
+}
+
+void Journal::before_write(const Array& array) {
+  if (replaying_ || !predates(array)) return;
+  if (outer_ != nullptr) outer_->before_write(array);
+  if (!rewinds(array)) overwritten_.emplace_back(ArrayAccess::storage(array));
+}
+
+Draw Journal::draw(const std::function<Draw()>& fresh) {
+  if (!replaying_) return draws_.emplace_back(outer_ != nullptr ? outer_->draw(fresh) : fresh());
+  if (draws_replayed_ == draws_.size()) {
+    fail("checkpoint: the segment made {} random draws at first, and more when it ran again",
+         draws_.size());
+  }
+  return draws_[draws_replayed_++];
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,93 @@
+#include <mutex>
+#include <utility>
+
+#include <lockstep/array/backend.h>
+#include <lockstep/array/compute.h>
+#include <lockstep/array/dispatch.h>
+#include <lockstep/array/draw.h>
+#include <lockstep/array/fail.h>
+#include <lockstep/array/journal.h>
+#include <lockstep/array/process.h>
+#include <lockstep/array/random.h>
+
+namespace lockstep {
+namespace detail {
+
+struct GeneratorState {
+  std::mutex mutex;
+  std::uint64_t seed = 0;
+  std::uint64_t stream = 0;
+  std::uint64_t draws = 0;
+};
+
+struct GeneratorAccess {
+  static Draw advance(const Generator& generator) {
+    GeneratorState& state = *generator.state_;
+    const std::scoped_lock lock(state.mutex);
+    const RandomBits bits = philox(state.seed, state.draws++, state.stream);
+    return {join_words(bits[0], bits[1]), join_words(bits[2], bits[3])};
+  }
+};
+
+namespace {
+
+Draw next_draw(const Generator& generator) {
+  const auto fresh = [&] { return GeneratorAccess::advance(generator); };
+  Journal* journal = Journal::current();
+  return journal != nullptr ? journal->draw(fresh) : fresh();
+}
+
+}  // namespace
+
+Array random_array(const Distribution& distribution, const Shape& shape, Dtype dtype, Device device,
+                   const Generator& generator) {
+  if (!is_floating(dtype)) fail("random: the dtype must be floating-point, not {}", dtype);
+  const Array result = Array::empty(shape, compute_dtype(dtype), device);
+  launch("random", &Kernels::random, next_draw(generator), distribution, Output(result));
+  return result.to(dtype);
+}
+
+Array random_integers(std::int64_t low, std::int64_t high, const Shape& shape, Device device,
+                      const Generator& generator) {
+  if (low >= high) fail("randint: there is no integer from {} up to {}", low, high);
+  Array result = Array::empty(shape, Dtype::int64, device);
+  const std::uint64_t count = static_cast<std::uint64_t>(high) - static_cast<std::uint64_t>(low);
+  launch("randint", &Kernels::random_integers, next_draw(generator), low, count, Output(result));
+  return result;
+}
+
+Array random_permutation(std::int64_t count, const Generator& generator) {
+  Array result = iota(count, Device());
+  auto* order = result.data<std::int64_t>();
+  const Draw draw = next_draw(generator);
+  for (std::int64_t last = count - 1; last > 0; --last) {
+    const RandomBits bits = draw.block(last);
+    std::swap(order[last], order[join_words(bits[0], bits[1]) % (last + 1)]);
+  }
+  return result;
+}
+
+}  // namespace detail
+
+Generator::Generator(std::uint64_t seed, std::uint64_t stream)
+    : state_(std::make_shared<detail::GeneratorState>()) {
+  state_->seed = seed;
+  state_->stream = stream;
+}
+
+void Generator::manual_seed(std::uint64_t seed) const {
+  const detail::Journal* journal = detail::Journal::current();
+  if (journal != nullptr && journal->is_replaying()) return;  // A replay leaves generators alone.
+  const std::scoped_lock lock(state_->mutex);
+  state_->seed = seed;
+  state_->draws = 0;
+}
+
+Generator default_generator() {
+  static const Generator generator(0, detail::launcher_rank().value_or(0));
+  return generator;
+}
+
+void manual_seed(std::uint64_t seed) { default_generator().manual_seed(seed); }
+
+}  // namespace lockstep
