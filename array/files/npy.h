@@ -1,0 +1,16 @@
+#pragma once
+
+#include <filesystem>
+
+#include <lockstep/array/array.h>
+
+namespace lockstep {
+
+/// Reads what numpy.save writes, in either byte order and either memory order, into a row-major
+/// array. int8, int16 and uint16 become int32, and uint32 becomes int64.
+Array load_npy(const std::filesystem::path&);
+
+/// A save that fails leaves what the path held before. NumPy has no bfloat16, so that is refused.
+void save_npy(const std::filesystem::path&, const Array&);
+
+}  // namespace lockstep

@@ -1,0 +1,158 @@
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <optional>
+#include <utility>
+
+#include <lockstep/array/files/npy_header.h>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr std::array<std::pair<std::string_view, StoredType>, 11> types{{
+    {"b1", {Dtype::boolean}},
+    {"u1", {Dtype::uint8}},
+    {"i4", {Dtype::int32}},
+    {"i8", {Dtype::int64}},
+    {"f2", {Dtype::float16}},
+    {"f4", {Dtype::float32}},
+    {"f8", {Dtype::float64}},
+    {"i1", stored_int8},
+    {"i2", stored_int16},
+    {"u2", stored_uint16},
+    {"u4", stored_uint32},
+}};
+
+std::string_view name_of_unsupported(std::string_view code) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 9> names{{
+      {"O", "pickled Python objects"},
+      {"u8", "uint64"},
+      {"f", "long double"},
+      {"c", "complex numbers"},
+      {"U", "text"},
+      {"S", "text"},
+      {"M", "dates"},
+      {"m", "durations"},
+      {"V", "raw bytes"},
+  }};
+  for (const auto& [prefix, name] : names) {
+    if (code.starts_with(prefix)) return name;
+  }
+  return "unknown";
+}
+
+StoredType type_described_by(std::string_view descr) {
+  const std::string_view code = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
+  for (auto [name, type] : types) {
+    type.big_endian = descr.starts_with('>');
+    if (name == code) return type;
+  }
+  fail("the element type '{}' ({}) is not supported", printable(descr), name_of_unsupported(code));
+}
+
+/// Reads the few kinds of Python literal that a header holds.
+class Scanner {
+ public:
+  explicit Scanner(std::string_view text) : rest_(text) {}
+
+  bool accept(std::string_view token) {
+    skip_spaces();
+    if (!rest_.starts_with(token)) return false;
+    rest_.remove_prefix(token.size());
+    return true;
+  }
+
+  /// Calls `item` for each of the items between the brackets. A comma may follow the last.
+  template <class Item>
+  void sequence(std::string_view open, std::string_view close, const Item& item) {
+    if (!accept(open)) refuse(open);
+    while (!accept(close)) {
+      item();
+      if (accept(close)) return;
+      if (!accept(",")) refuse("a comma");
+    }
+  }
+
+  std::string_view string() {
+    const char quote = accept("'") ? '\'' : accept("\"") ? '"' : '\0';
+    const std::size_t end = rest_.find(quote);
+    if (quote == '\0' || end == std::string_view::npos) refuse("a quoted string");
+    return std::exchange(rest_, rest_.substr(end + 1)).substr(0, end);
+  }
+
+  bool boolean() {
+    if (accept("True")) return true;
+    if (!accept("False")) refuse("True or False");
+    return false;
+  }
+
+  std::uint64_t size() {
+    skip_spaces();
+    std::uint64_t value = 0;
+    const auto [stop, problem] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), value);
+    if (problem != std::errc()) refuse("a size");
+    rest_.remove_prefix(static_cast<std::size_t>(stop - rest_.data()));
+    accept("L");  // As Python 2 wrote it.
+    return value;
+  }
+
+  void end() {
+    skip_spaces();
+    if (!rest_.empty()) refuse("its end");
+  }
+
+  [[noreturn]] void refuse(std::string_view expected) const {
+    fail("the header is damaged: expected {} at '{}'", expected, printable(rest_.substr(0, 20)));
+  }
+
+ private:
+  void skip_spaces() {
+    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size()));
+  }
+
+  std::string_view rest_;
+};
+
+}  // namespace
+
+NpyHeader parse_npy_header(std::string_view text) {
+  std::optional<StoredType> type;
+  std::optional<bool> fortran_order;
+  std::optional<Shape> shape;
+
+  Scanner scanner(text);
+  scanner.sequence("{", "}", [&] {
+    const std::string_view key = scanner.string();
+    if (!scanner.accept(":")) scanner.refuse("a colon");
+    if (key == "descr" && !type) {
+      if (scanner.accept("[")) fail("structured arrays are not supported: save each field alone");
+      type = type_described_by(scanner.string());
+    } else if (key == "fortran_order" && !fortran_order) {
+      fortran_order = scanner.boolean();
+    } else if (key == "shape" && !shape) {
+      shape = Shape();
+      scanner.sequence("(", ")", [&] { append_size(*shape, scanner.size()); });
+    } else {
+      fail("the header has an unknown or repeated key '{}'", printable(key));
+    }
+  });
+  scanner.end();
+
+  if (!type) fail("the header has no 'descr'");
+  if (!fortran_order) fail("the header has no 'fortran_order'");
+  if (!shape) fail("the header has no 'shape'");
+  return {*type, *fortran_order, *shape};
+}
+
+std::string format_npy_header(const Shape& shape, Dtype dtype) {
+  const auto* const known =
+      std::ranges::find(types, dtype, [](const auto& entry) { return entry.second.dtype; });
+  if (known == types.end()) fail("npy has no {}: convert the array, or use safetensors", dtype);
+
+  const std::string listed = to_string(shape);
+  return fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
+                     size_of(dtype) == 1 ? '|' : '<', known->first,
+                     listed.substr(1, listed.size() - 2), shape.size() == 1 ? "," : "");
+}
+
+}  // namespace lockstep::detail

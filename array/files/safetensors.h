@@ -1,0 +1,22 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include <lockstep/array/array.h>
+
+namespace lockstep {
+
+/// int8, int16 and uint16 become int32, and uint32 becomes int64.
+std::map<std::string, Array> load_safetensors(const std::filesystem::path&);
+
+/// The file's `__metadata__`. It reads none of the arrays.
+std::map<std::string, std::string> load_safetensors_metadata(const std::filesystem::path&);
+
+/// A save that fails leaves what the path held before. The format cannot say that arrays share
+/// memory, so tied ones are written once under each name.
+void save_safetensors(const std::filesystem::path&, const std::map<std::string, Array>&,
+                      const std::map<std::string, std::string>& metadata = {});
+
+}  // namespace lockstep
