@@ -9,3 +9,4 @@
 #include <lockstep/array/memory.h>
 #include <lockstep/array/random.h>
 #include <lockstep/array/threads.h>
+#include <lockstep/comm/group.h>

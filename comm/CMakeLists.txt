@@ -1,0 +1,10 @@
+lockstep_add_layer(comm
+  USES array
+  HEADERS group.h mpi.h work.h
+  SOURCES call.cpp combine.cpp failure.cpp formation.cpp group.cpp group_state.cpp handshake.cpp
+          job_queue.cpp link.cpp movement.cpp network.cpp node.cpp plans.cpp reduction.cpp
+          segments.cpp session.cpp shared_memory.cpp topology.cpp transfers.cpp world.cpp
+  LIBRARIES MPI::MPI_CXX Threads::Threads)
+
+# Loops with a branch vectorise only without traps. No value changes.
+set_source_files_properties(combine.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)

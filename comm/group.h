@@ -55,7 +55,7 @@ class Group {
   Joined all_gather_with_sizes(const Array&, int dim = 0) const;
   Array gather(const Array&, int root, int dim = 0) const;  ///< Undefined on the other ranks.
   Joined gather_with_sizes(const Array&, int root, int dim = 0) const;
-  /// This rank's part of root's array. The array and sizes of the other ranks are ignored.
+  /// This rank's part of root's array. Only root's array, dim and sizes count.
   Array scatter(const Array&, int root, int dim = 0, const Sizes& = {}) const;
   /// This rank's part of what all_reduce would give.
   Array reduce_scatter(const Array&, ReduceOp = ReduceOp::sum, int dim = 0,

@@ -24,7 +24,8 @@ struct Weight {
 
 /// Reduces every segment in place, under one handshake, and returns the sum of the ranks' counts.
 /// A weighted segment becomes the sum over ranks of scale * x, divided by that total unless it is
-/// 0. A rank whose scale is 0 adds nothing, whatever its memory holds.
+/// 0. A rank whose scale is 0 adds nothing, whatever its memory holds. In a group of one whose
+/// scale equals its count, nothing is touched.
 double all_reduce_segments(const Group&, std::span<const Segment>, Weight = {});
 
 /// Every rank's text, in rank order.

@@ -1,13 +1,14 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <utility>
 
 namespace lockstep {
 
 class Group;
 namespace detail {
-class Job;
+struct Job;
 }
 
 /// A handle to a job or a collective that runs in the background. Dropping it cancels nothing.
@@ -33,15 +34,15 @@ class WorkFor : public Work {
  public:
   Result get() const {
     wait();
-    return *result_;
+    return result_->value();
   }
 
  private:
   friend Group;
-  WorkFor(Work work, std::shared_ptr<Result> result)
+  WorkFor(Work work, std::shared_ptr<std::optional<Result>> result)
       : Work(std::move(work)), result_(std::move(result)) {}
 
-  std::shared_ptr<Result> result_;
+  std::shared_ptr<std::optional<Result>> result_;
 };
 
 }  // namespace lockstep

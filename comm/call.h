@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include <lockstep/comm/group.h>
+
+namespace lockstep::detail {
+
+/// All that the ranks must agree on in one collective. It is plain bytes, so it can be sent.
+struct Call {
+  enum class Kind {
+    all_reduce,
+    broadcast,
+    reduce,
+    all_gather,
+    gather,
+    scatter,
+    reduce_scatter,
+    all_to_all,
+    barrier,
+    split,
+    duplicate,
+    start,
+    allocate_shared,
+  };
+  /// In a shape, the length that may differ between ranks.
+  static constexpr std::int64_t any_length = -1;
+
+  Kind kind = Kind::barrier;
+  std::optional<ReduceOp> op;
+  std::optional<Dtype> dtype;
+  Shape shape;  ///< Only with a dtype.
+  std::optional<int> root;
+  std::optional<int> dim;
+  std::optional<std::uint64_t> layout;  ///< A digest of further segments, or of the parts' sizes.
+  std::uint64_t sequence = 0;
+
+  bool operator==(const Call&) const = default;
+};
+
+const char* name_of(Call::Kind);
+/// As in "all_reduce(float32 [2, 3], sum) as collective 7".
+std::string to_string(const Call&);
+
+/// Folds `value` into a digest, which starts as 0.
+constexpr std::uint64_t digest_with(std::uint64_t digest, std::uint64_t value) {
+  constexpr std::uint64_t golden_ratio = 0x9e3779b97f4a7c15;
+  const std::uint64_t mixed = (digest + value + 1) * golden_ratio;
+  return mixed ^ (mixed >> 32);
+}
+
+}  // namespace lockstep::detail

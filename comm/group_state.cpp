@@ -1,0 +1,48 @@
+#include <exception>
+
+#include <lockstep/array/fail.h>
+#include <lockstep/comm/group_state.h>
+
+namespace lockstep::detail {
+
+GroupState::GroupState(const Charter& charter)
+    : options(charter.options),
+      machines(charter.machines),
+      link(charter.network, charter.channel, options),
+      node(link, charter.leaders, charter.board),
+      queue(std::make_shared<JobQueue>(options.use_thread &&
+                                       (!charter.network || charter.network->allows_threads()))) {}
+
+GroupState::~GroupState() {
+  // This ends a collective in flight here, and any in which a peer waits for this rank in vain.
+  link.break_group(fmt::format("{} has left the group", link.name_of(link.rank())));
+  queue->close();
+}
+
+void GroupState::run(Card card, const std::function<void(const Agreement&)>& body) {
+  queue->run_in_turn([&] {
+    link.begin_collective(name_of(card.call.kind));
+    card.call.sequence = link.sequence();
+    try {
+      body(shake_hands(link, node, card));
+    } catch (const std::exception& failure) {
+      link.break_group(fmt::format("{} failed: {}", link.name_of(link.rank()), failure.what()));
+      throw;
+    }
+    link.finish_collective();
+  });
+}
+
+void GroupState::run(const Call& call, const std::function<void()>& body) {
+  run(Card{call}, [&](const Agreement&) { body(); });
+}
+
+void GroupState::abort(const std::string& reason) {
+  link.break_group(fmt::format("{} aborted: {}", link.name_of(link.rank()), reason));
+  // This rank may not call MPI again for a long time, and a notice moves only while it does.
+  if (const auto& network = link.network()) {
+    poll_for(Seconds(0.1), [&] { return network->notices_are_sent(); });
+  }
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,131 @@
+#include <utility>
+
+#include <lockstep/array/fail.h>
+#include <lockstep/array/process.h>
+#include <lockstep/comm/group.h>
+#include <lockstep/comm/job_queue.h>
+
+namespace lockstep {
+namespace detail {
+namespace {
+
+thread_local const JobQueue* queue_of_this_thread = nullptr;
+
+}  // namespace
+
+bool this_thread_is_awaited() {
+  return queue_of_this_thread == nullptr || queue_of_this_thread->has_waiters();
+}
+
+std::shared_ptr<Job> JobQueue::submit(std::function<void()> body) {
+  auto job = std::make_shared<Job>();
+  job->queue = weak_from_this();
+  job->body = std::move(body);
+  {
+    const Lock lock(mutex_);
+    if (closed_) fail<GroupError>("submit: the group is being destroyed");
+    if (use_thread_ && !thread_.joinable()) {
+      thread_ = std::thread([self = shared_from_this()] { self->serve(); });
+    }
+    jobs_.push_back(job);
+  }
+  job_can_start_.notify_one();
+  return job;
+}
+
+void JobQueue::wait_for(const Job& job) {
+  Lock lock(mutex_);
+  if (!job.done && runner_ == std::this_thread::get_id()) {
+    fail("wait: a job cannot wait for later work of its own group; make the blocking call");
+  }
+  block_until(lock, [&] { return job.done.load(); });
+}
+
+void JobQueue::run_in_turn(const std::function<void()>& body) {
+  Lock lock(mutex_);
+  if (runner_ == std::this_thread::get_id()) {
+    lock.unlock();
+    body();
+    return;
+  }
+  block_until(lock, [&] { return idle() && jobs_.empty(); });
+  const std::exception_ptr failure = run_as_runner(lock, body);
+  if (!jobs_.empty()) job_can_start_.notify_one();
+  if (failure) std::rethrow_exception(failure);
+}
+
+void JobQueue::close() {
+  Lock lock(mutex_);
+  closed_ = true;
+  const auto cancelled = std::exchange(jobs_, {});
+  for (const auto& job : cancelled) {
+    job->failure = std::make_exception_ptr(GroupError("wait: the group was destroyed first"));
+    job->done = true;
+  }
+  lock.unlock();
+  job_can_start_.notify_one();
+  turn_ended_.notify_all();
+  if (thread_.get_id() == std::this_thread::get_id()) {
+    thread_.detach();  // A job held the last handle to its own group.
+  } else if (thread_.joinable()) {
+    thread_.join();
+  }
+}
+
+void JobQueue::block_until(Lock& lock, const std::function<bool()>& ready) {
+  ++waiters_;
+  while (!ready()) {
+    if (!use_thread_ && idle() && !jobs_.empty()) {
+      run_next(lock);
+    } else {
+      turn_ended_.wait(lock);
+    }
+  }
+  --waiters_;
+}
+
+std::exception_ptr JobQueue::run_as_runner(Lock& lock, const std::function<void()>& body) {
+  std::exception_ptr failure;
+  runner_ = std::this_thread::get_id();
+  lock.unlock();
+  try {
+    body();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  lock.lock();
+  runner_ = {};
+  turn_ended_.notify_all();
+  return failure;
+}
+
+void JobQueue::run_next(Lock& lock) {
+  const std::shared_ptr<Job> job = std::move(jobs_.front());
+  jobs_.pop_front();
+  // What the job captured dies with no lock held, and before a waiter goes on.
+  job->failure = run_as_runner(lock, [&] { std::exchange(job->body, nullptr)(); });
+  job->done = true;
+}
+
+void JobQueue::serve() {
+  queue_of_this_thread = this;
+  keep_kernels_on_this_thread();
+  Lock lock(mutex_);
+  while (true) {
+    job_can_start_.wait(lock, [&] { return closed_ || (idle() && !jobs_.empty()); });
+    if (closed_) return;
+    run_next(lock);
+  }
+}
+
+}  // namespace detail
+
+void Work::wait() const {
+  if (!job_) return;
+  if (const auto queue = job_->queue.lock()) queue->wait_for(*job_);
+  if (job_->failure) std::rethrow_exception(job_->failure);
+}
+
+bool Work::done() const { return !job_ || job_->done; }
+
+}  // namespace lockstep

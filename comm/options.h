@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstddef>
+#include <limits>
+#include <optional>
+
+#include <lockstep/comm/group.h>
+
+namespace lockstep::detail {
+
+/// How a group works. One made by split() or duplicate() inherits its parent's options.
+struct GroupOptions {
+  /// Without it, MPI carries everything.
+  bool share_memory = true;
+  /// Stands in for the machine that this rank is on.
+  std::optional<int> machine;
+  /// The most that is staged, or sent in one message. The same on all ranks, and at least 8.
+  std::size_t chunk_bytes = std::size_t{1} << 20;
+  /// One piece of shared memory above this size is refused, as if there were no room.
+  std::size_t shared_bytes_limit = std::numeric_limits<std::size_t>::max();
+  /// Seconds to wait for another rank, or 0 for ever.
+  double timeout = 600;
+  /// Without a thread, jobs run when someone waits for them.
+  bool use_thread = true;
+};
+
+/// Group::duplicate(), with other options.
+Group duplicate_with(const Group&, const GroupOptions&);
+
+}  // namespace lockstep::detail

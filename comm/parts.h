@@ -1,0 +1,25 @@
+// Cutting a length into one part for each rank.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+namespace lockstep::detail {
+
+struct Part {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;
+
+  std::int64_t length() const { return end - begin; }
+};
+
+/// Part `index` of `parts` that are as even as they can be, with the longer ones first.
+inline Part even_part(std::int64_t length, std::size_t parts, std::size_t index) {
+  const auto count = static_cast<std::int64_t>(parts);
+  const auto start = [&](std::int64_t i) {
+    return (i * (length / count)) + std::min(i, length % count);
+  };
+  return {start(static_cast<std::int64_t>(index)), start(static_cast<std::int64_t>(index) + 1)};
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,41 @@
+// How the library waits. Nothing in it blocks on another rank, so every wait can be given up.
+#pragma once
+
+#include <chrono>
+#include <thread>
+
+namespace lockstep::detail {
+
+using Seconds = std::chrono::duration<double>;
+
+class Stopwatch {
+ public:
+  Seconds elapsed() const { return std::chrono::steady_clock::now() - start_; }
+
+ private:
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+};
+
+/// Lets others use the core between two polls. An urgent wait spins, but only while it is young:
+/// after that a sleep adds little to it, and the rank that is late may need this very core.
+inline void pause_between_polls(Seconds waited, bool urgent) {
+  using namespace std::chrono_literals;
+  if (urgent && waited < 10ms) {
+    std::this_thread::yield();
+  } else {
+    std::this_thread::sleep_for(waited < 200ms ? 50us : 1000us);
+  }
+}
+
+/// Whether `ready()` came true within `limit`.
+template <class Ready>
+bool poll_for(Seconds limit, const Ready& ready) {
+  const Stopwatch stopwatch;
+  while (!ready()) {
+    if (stopwatch.elapsed() > limit) return false;
+    pause_between_polls(stopwatch.elapsed(), /*urgent=*/false);
+  }
+  return true;
+}
+
+}  // namespace lockstep::detail

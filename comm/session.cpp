@@ -1,0 +1,138 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <mutex>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include <lockstep/array/process.h>
+#include <lockstep/array/scoped.h>
+#include <lockstep/comm/group_state.h>
+#include <lockstep/comm/mpi_calls.h>
+#include <lockstep/comm/session.h>
+
+namespace lockstep::detail {
+namespace {
+
+/// mpirun kills the job when a rank fails. This is how long the others get to say why.
+constexpr Seconds grace_after_failure{1};
+
+struct Session {
+  std::mutex mutex;
+  pid_t process = getpid();
+  bool started_mpi = false;
+  std::vector<std::shared_ptr<Network>> networks;
+  std::shared_ptr<Network> world_network;
+  std::optional<Group> world;
+};
+
+/// Never destroyed: exit handlers and the groups' threads outlive static objects.
+Session& session() {
+  static Immortal<Session> instance;
+  return instance.value;
+}
+
+bool mpi_has_ended() {
+  int ended = 0;
+  MPI_Finalized(&ended);
+  return ended != 0;
+}
+
+/// Tells all peers that this rank has gone, and keeps MPI moving until they have all said the
+/// same. A peer that waits for this rank throws; one that computes alone is left to finish.
+void leave_networks(const std::string& how, Seconds patience) {
+  std::unique_lock lock(session().mutex);
+  std::vector<std::shared_ptr<Network>> networks = session().networks;
+  lock.unlock();
+  std::erase_if(networks, [](const auto& network) { return network->exiting(); });
+
+  for (const auto& network : networks) network->announce_exit(how);
+  poll_for(patience, [&] {
+    return std::ranges::all_of(networks, [](const auto& network) {
+      return network->peers_exited() == network->size() - 1 && network->notices_are_sent();
+    });
+  });
+  for (const auto& network : networks) network->close();
+}
+
+void at_process_exit(int status, void* /*unused*/) {
+  const bool in_forked_child = getpid() != session().process;
+  if (in_forked_child || mpi_has_ended()) return;
+  std::unique_lock lock(session().mutex);
+  const std::optional<Group>& world = session().world;
+  const bool finalize =
+      session().started_mpi && status == 0 && !(world && GroupAccess::state(*world).link.broken());
+  lock.unlock();
+
+  leave_networks(fmt::format("has exited with status {}", status),
+                 finalize ? Seconds::max() : grace_after_failure);
+  if (finalize) MPI_Finalize();
+}
+
+int at_mpi_finalize(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) {
+  leave_networks("has called MPI_Finalize", Seconds::max());
+  return MPI_SUCCESS;
+}
+
+void watch_for_the_end() {
+  on_exit(at_process_exit, nullptr);
+  // MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF, while all of MPI still works.
+  int key = MPI_KEYVAL_INVALID;
+  MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, at_mpi_finalize, &key, nullptr);
+  MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
+  MPI_Comm_free_keyval(&key);
+}
+
+void open_world_network() {
+  const bool start = !mpi_has_started();
+  if (start) {
+    int level = MPI_THREAD_SINGLE;
+    check_mpi("MPI_Init_thread", MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level));
+  }
+  auto network = open_network(MPI_COMM_WORLD);
+  const std::scoped_lock lock(session().mutex);
+  session().started_mpi = start;
+  session().world_network = std::move(network);
+}
+
+}  // namespace
+
+bool mpi_has_started() {
+  int started = 0;
+  MPI_Initialized(&started);
+  return started != 0;
+}
+
+std::shared_ptr<Network> world_network() {
+  static std::once_flag opened;
+  std::call_once(opened, open_world_network);
+  return world_network_if_open();
+}
+
+std::shared_ptr<Network> world_network_if_open() {
+  const std::scoped_lock lock(session().mutex);
+  return session().world_network;
+}
+
+std::shared_ptr<Network> open_network(MPI_Comm communicator) {
+  if (mpi_has_ended()) fail("Group: MPI_Finalize has been called");
+  auto network = std::make_shared<Network>(communicator);
+  const std::scoped_lock lock(session().mutex);
+  if (session().networks.empty()) {
+    watch_for_the_end();
+    const Topology& topology = network->topology();
+    const int fair_share = topology.local_cores / topology.local_size;
+    set_default_num_threads(std::max(1, std::min(allowed_cores(), fair_share)));
+  }
+  session().networks.push_back(network);
+  return network;
+}
+
+void finalize_only_if_unbroken(const Group& world) {
+  const std::scoped_lock lock(session().mutex);
+  session().world = world;
+}
+
+}  // namespace lockstep::detail
