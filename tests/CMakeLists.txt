@@ -18,6 +18,10 @@ endfunction()
 
 lockstep_add_unit_tests(unit *)
 
+add_executable(distributed_tests support/distributed_main.cpp)
+target_link_libraries(distributed_tests PRIVATE test_support)
+include(support/distributed.cmake)
+
 add_subdirectory(array)
 
 add_subdirectory(files)

@@ -1,0 +1,16 @@
+target_sources(distributed_tests PRIVATE
+  async_test.cpp fault_test.cpp movement_test.cpp reduction_test.cpp)
+
+# Five ranks are the fewest that make uneven nodes with more than one rank each.
+lockstep_add_distributed_tests(comm Comm/* RANKS 1 2 3 4 5)
+lockstep_add_distributed_tests(comm_over_tcp Comm/*/Mpi RANKS 3 ENVIRONMENT OMPI_MCA_btl=self,tcp)
+
+add_executable(comm_scenarios scenarios.cpp)
+target_link_libraries(comm_scenarios PRIVATE test_support MPI::MPI_CXX)
+foreach(case no_launcher cores_are_shared guest early_exit timeout one_message lone_failure
+             small_dev_shm)
+  add_test(NAME comm_job.${case} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/jobs_test.sh
+           ${MPIEXEC_EXECUTABLE} $<TARGET_FILE:comm_scenarios> ${case})
+  set_tests_properties(comm_job.${case} PROPERTIES
+    ENVIRONMENT "${LOCKSTEP_MPIRUN_ENVIRONMENT}" SKIP_RETURN_CODE 77 TIMEOUT 90)
+endforeach()
