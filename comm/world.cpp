@@ -44,7 +44,9 @@ Group make_world() {
     refuse_ranks_without_mpi();
     return GroupAccess::make({.options = options});
   }
-  Group world = found_group(world_network(), options);
+  const std::shared_ptr<Network> network = world_network();
+  if (network->size() == 1) refuse_ranks_without_mpi();
+  Group world = found_group(network, options);
   finalize_only_if_unbroken(world);
   return world;
 }

@@ -1,5 +1,6 @@
 target_sources(distributed_tests PRIVATE
   async_test.cpp fault_test.cpp movement_test.cpp reduction_test.cpp)
+target_link_libraries(distributed_tests PRIVATE MPI::MPI_CXX)
 
 # Five ranks are the fewest that make uneven nodes with more than one rank each.
 lockstep_add_distributed_tests(comm Comm/* RANKS 1 2 3 4 5)

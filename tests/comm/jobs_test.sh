@@ -43,6 +43,8 @@ case_no_launcher() {
     run fails env "$variable" "$scenarios" sum
     expect 1 "$variable .* mpirun"
   done
+  WORLD_SIZE=2 job fails 1 sum
+  expect 1 'WORLD_SIZE=2 .* mpirun'
   LOCKSTEP_TIMEOUT=soon run fails "$scenarios" sum
   expect 1 "LOCKSTEP_TIMEOUT: 'soon'"
 }

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include <lockstep/array/access.h>
 #include <lockstep/comm/segments.h>
 
 #include "comm/layouts.h"
@@ -146,6 +147,16 @@ TEST_P(Movement, BadArgumentsLeaveTheGroupUsable) {
       detail::all_reduce_segments(group, std::array{detail::Segment{array, ReduceOp::sum, true}}),
       "weighted", "int32");
   group.barrier();
+}
+
+TEST_P(Movement, WritersRefuseAnArrayThatIsReadOnly) {
+  const Array array = detail::ArrayAccess::read_only_while(Array::zeros({2}), [] { return true; });
+  EXPECT_ERROR(group.all_reduce(array), "all_reduce", "grad");
+  EXPECT_ERROR(group.broadcast_async(array, 0), "broadcast", "grad");
+  EXPECT_ERROR(group.reduce(array, 0), "reduce", "grad");
+  EXPECT_ERROR(group.all_reduce(Array::zeros({1}).expand({3})), "all_reduce");
+  EXPECT_TRUE(same(group.reduce_scatter(array),
+                   Array::zeros({2}).slice(0, rank, size == 1 ? 2 : rank + 1)));
 }
 
 RUN_IN_EVERY_LAYOUT(Movement);

@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <set>
 
+#include <lockstep/comm/group_state.h>
 #include <lockstep/comm/segments.h>
 
 #include "comm/layouts.h"
@@ -30,6 +32,19 @@ class Reductions : public InEveryLayout {
     return shared;
   }
 };
+
+// A silent fallback to MPI would pass every other test.
+TEST_P(Reductions, TheLayoutIsTheOneAskedFor) {
+  std::set<int> machines;
+  for (int r = 0; r < size; ++r) machines.insert(GetParam().machine_of(r));
+  const detail::Node& node = detail::GroupAccess::state(group).node;
+  EXPECT_EQ(node.node_count(), GetParam().share_memory ? std::ssize(machines) : size);
+
+  const Array shared = group.allocate_shared({10});
+  const Array alias = Array::wrap(shared.data<float>() + 3, {7}, Dtype::float32);
+  EXPECT_EQ(node.locate(alias).has_value(), GetParam().share_memory && group.local_size() > 1);
+  EXPECT_FALSE(node.locate(Array::zeros({10})).has_value());
+}
 
 TEST_P(Reductions, EveryOpOnEveryDtype) {
   for (const Dtype dtype : all_dtypes) {
@@ -210,6 +225,7 @@ TEST_P(Reductions, WorkWhereSomeMachinesRefuseSharedMemory) {
     const Group small = make_group(cramped);
     const Array array = small.allocate_shared({20000});
     EXPECT_TRUE(same(array, Array::zeros({20000})));
+    EXPECT_FALSE(rank == last && detail::GroupAccess::state(small).node.locate(array));
     array.copy_(samples(rank, {20000}));
     small.all_reduce(array);
     EXPECT_TRUE(same(array, reduced({20000})));
