@@ -33,6 +33,8 @@ lockstep_expose(lockstep.h umbrella_include)
 target_include_directories(lockstep INTERFACE $<BUILD_INTERFACE:${umbrella_include}>)
 
 add_subdirectory(array)
+add_subdirectory(autograd)
+add_subdirectory(nn)
 
 add_subdirectory(comm)
 

@@ -77,6 +77,10 @@ struct AddScaled : Takes<3> { static auto of(auto a, auto b, auto by) { return a
 struct Where     : Takes<3> { static auto of(auto is, auto a, auto b) { return is != 0 ? a : b; } };
 // clang-format on
 
+struct Clamp : Takes<3> {
+  static auto of(auto x, auto low, auto high) { return Minimum::of(Maximum::of(x, low), high); }
+};
+
 struct Lerp : Real<3> {
   /// Exact at both ends.
   static auto of(auto from, auto to, auto weight) {
@@ -129,7 +133,7 @@ struct List {
 using All = List<Add, Sub, Mul, Div, Pow, Maximum, Minimum, Equal, NotEqual, Less, LessEqual, And,
                  Or, IsFinite, Neg, Abs, Sign, Floor, Ceil, Round, Sqrt, Rsqrt, Exp, Expm1, Log,
                  Log1p, Sin, Cos, Tan, Atan, Erf, Tanh, Sigmoid, Silu, Gelu, Relu, ReluGrad,
-                 AddScaled, Where, Lerp, Softplus, GeluGrad, GeluTanh, GeluTanhGrad>;
+                 AddScaled, Where, Clamp, Lerp, Softplus, GeluGrad, GeluTanh, GeluTanhGrad>;
 
 }  // namespace functor
 

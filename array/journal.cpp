@@ -54,10 +54,8 @@ bool Journal::predates(const Array& array) const {
   return ArrayAccess::storage(array)->serial < first_serial_;
 }
 
-bool Journal::rewinds(const Array& array) const {
-  return std::ranges::any_of(overwritten_, [&](const Snapshot& snapshot) {
-    return snapshot.storage == ArrayAccess::storage(array);
-  });
+bool Journal::rewinds(const std::shared_ptr<Storage>& storage) const {
+  return std::ranges::count(overwritten_, storage, &Snapshot::storage) > 0;
 }
 
 bool Journal::is_replaying() const {
@@ -67,7 +65,8 @@ bool Journal::is_replaying() const {
 void Journal::before_write(const Array& array) {
   if (replaying_ || !predates(array)) return;
   if (outer_ != nullptr) outer_->before_write(array);
-  if (!rewinds(array)) overwritten_.emplace_back(ArrayAccess::storage(array));
+  const auto& storage = ArrayAccess::storage(array);
+  if (!rewinds(storage)) overwritten_.emplace_back(storage);
 }
 
 Draw Journal::draw(const std::function<Draw()>& fresh) {

@@ -25,8 +25,8 @@ class Journal {
 
   /// Whether `array` was made before the recording began.
   bool predates(const Array& array) const;
-  /// Whether replay() winds `array` back.
-  bool rewinds(const Array& array) const;
+  /// Whether replay() winds `storage` back.
+  bool rewinds(const std::shared_ptr<Storage>& storage) const;
   bool is_replaying() const;
 
   void before_write(const Array&);

@@ -66,10 +66,10 @@ struct Window {
   Pair dilation;
 };
 
-struct Averaging {
-  Window window;
-  bool adaptive;  ///< Ignore `window`, and cover the image evenly.
-  bool count_padding;
+struct Pooling {
+  Window window;       ///< With no dilation.
+  bool adaptive;       ///< Ignore `window`, and cover the image evenly.
+  bool count_padding;  ///< In an average.
 };
 
 class Kernels {
@@ -139,10 +139,10 @@ class Kernels {
   /// The transpose of unfold(): each pixel is the sum of its copies.
   virtual void fold(const Window&, const Array& patches, const Output& images) const = 0;
   /// `places` (int64) gets row * width + column of each maximum.
-  virtual void max_pool(const Window&, const Array& images, const Output& places,
+  virtual void max_pool(const Pooling&, const Array& images, const Output& places,
                         const Output&) const = 0;
-  virtual void average_pool(const Averaging&, const Array& images, const Output&) const = 0;
-  virtual void average_pool_transposed(const Averaging&, const Array& pooled,
+  virtual void average_pool(const Pooling&, const Array& images, const Output&) const = 0;
+  virtual void average_pool_transposed(const Pooling&, const Array& pooled,
                                        const Output& images) const = 0;
 };
 

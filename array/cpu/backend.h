@@ -34,9 +34,9 @@ class CpuKernels final : public Kernels {
                      const Array&, const Output&) const override;
   void unfold(const Window&, const Array&, const Output&) const override;
   void fold(const Window&, const Array&, const Output&) const override;
-  void max_pool(const Window&, const Array&, const Output&, const Output&) const override;
-  void average_pool(const Averaging&, const Array&, const Output&) const override;
-  void average_pool_transposed(const Averaging&, const Array&, const Output&) const override;
+  void max_pool(const Pooling&, const Array&, const Output&, const Output&) const override;
+  void average_pool(const Pooling&, const Array&, const Output&) const override;
+  void average_pool_transposed(const Pooling&, const Array&, const Output&) const override;
 };
 
 }  // namespace lockstep::detail::cpu

@@ -79,32 +79,46 @@ void add_scaled(T* sum, const T* added, T scale, std::int64_t count) {
   for (std::int64_t i = 0; i < count; ++i) sum[i] += added[i] * scale;
 }
 
-/// The rows, or the columns, that one average covers.
+/// The first of equals stays, and NaN beats every number.
+template <class T>
+void challenge(T* best, std::int64_t* best_place, const T* value, std::int64_t place,
+               std::int64_t count) {
+#pragma omp simd
+  for (std::int64_t i = 0; i < count; ++i) {
+    const T held = best[i];
+    const std::int64_t held_place = best_place[i];
+    const bool wins = value[i] > held || functor::is_nan(value[i]);
+    best[i] = wins ? value[i] : held;
+    best_place[i] = wins ? place : held_place;
+  }
+}
+
+/// The rows, or the columns, that one window of a pooling covers.
 struct Span {
   std::int64_t begin;
   std::int64_t end;
   std::int64_t counted;
 };
 
-Span span_of(const Averaging& averaging, std::size_t axis, std::int64_t place, std::int64_t size,
+Span span_of(const Pooling& pooling, std::size_t axis, std::int64_t place, std::int64_t size,
              std::int64_t pooled_size) {
-  if (averaging.adaptive) {
+  if (pooling.adaptive) {
     const std::int64_t begin = place * size / pooled_size;
     const std::int64_t end = divide_up((place + 1) * size, pooled_size);
     return {begin, end, end - begin};
   }
-  const Window& window = averaging.window;
+  const Window& window = pooling.window;
   const std::int64_t start = place * window.stride[axis] - window.padding[axis];
   const std::int64_t begin = std::max<std::int64_t>(start, 0);
   const std::int64_t end = std::min(start + window.size[axis], size);
-  return {begin, end, averaging.count_padding ? window.size[axis] : end - begin};
+  return {begin, end, pooling.count_padding ? window.size[axis] : end - begin};
 }
 
 template <class T>
-void average(const Averaging& averaging, Images<T> full, Images<T> pooled, bool transposed) {
+void average(const Pooling& pooling, Images<T> full, Images<T> pooled, bool transposed) {
   for_each_pixel(pooled, transposed ? &full : &pooled, [=](auto image, auto y, auto x) {
-    const Span rows = span_of(averaging, 0, y, full.height, pooled.height);
-    const Span columns = span_of(averaging, 1, x, full.width, pooled.width);
+    const Span rows = span_of(pooling, 0, y, full.height, pooled.height);
+    const Span columns = span_of(pooling, 1, x, full.width, pooled.width);
     const T share = 1 / static_cast<T>(rows.counted * columns.counted);
     T* mean = pooled.pixel(image, y, x);
     for (std::int64_t row = rows.begin; row < rows.end; ++row) {
@@ -147,48 +161,39 @@ void CpuKernels::fold(const Window& window, const Array& patches, const Output& 
   });
 }
 
-void CpuKernels::max_pool(const Window& window, const Array& images, const Output& places,
+void CpuKernels::max_pool(const Pooling& pooling, const Array& images, const Output& places,
                           const Output& output) const {
   for_real(images.dtype(), [&]<class T>() {
     const Images<T> in(images);
     const Images<T> out(output);
     const Images<std::int64_t> where(places);
     for_each_pixel(out, nullptr, [=](auto image, auto y, auto x) {
+      const Span rows = span_of(pooling, 0, y, in.height, out.height);
+      const Span columns = span_of(pooling, 1, x, in.width, out.width);
       T* best = out.pixel(image, y, x);
       std::int64_t* best_place = where.pixel(image, y, x);
-      bool first = true;
-      for_each_tap(window, in, y, x, [&](auto /*tap*/, auto row, auto column, bool inside) {
-        if (!inside) return;
-        const T* value = in.pixel(image, row, column);
-        const std::int64_t place = row * in.width + column;
-        if (std::exchange(first, false)) {
-          std::copy_n(value, in.channels, best);
-          std::fill_n(best_place, in.channels, place);
-          return;
+      std::fill_n(best, in.channels, -std::numeric_limits<T>::infinity());
+      std::fill_n(best_place, in.channels, rows.begin * in.width + columns.begin);
+      for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+        for (std::int64_t column = columns.begin; column < columns.end; ++column) {
+          challenge(best, best_place, in.pixel(image, row, column), row * in.width + column,
+                    in.channels);
         }
-#pragma omp simd
-        for (std::int64_t c = 0; c < in.channels; ++c) {
-          const T held = best[c];
-          const std::int64_t held_place = best_place[c];
-          const bool wins = value[c] > held || functor::is_nan(value[c]);
-          best[c] = wins ? value[c] : held;
-          best_place[c] = wins ? place : held_place;
-        }
-      });
+      }
     });
   });
 }
 
-void CpuKernels::average_pool(const Averaging& averaging, const Array& images,
+void CpuKernels::average_pool(const Pooling& pooling, const Array& images,
                               const Output& output) const {
   for_real(images.dtype(),
-           [&]<class T>() { average(averaging, Images<T>(images), Images<T>(output), false); });
+           [&]<class T>() { average(pooling, Images<T>(images), Images<T>(output), false); });
 }
 
-void CpuKernels::average_pool_transposed(const Averaging& averaging, const Array& pooled,
+void CpuKernels::average_pool_transposed(const Pooling& pooling, const Array& pooled,
                                          const Output& images) const {
   for_real(images.dtype(),
-           [&]<class T>() { average(averaging, Images<T>(images), Images<T>(pooled), true); });
+           [&]<class T>() { average(pooling, Images<T>(images), Images<T>(pooled), true); });
 }
 
 }  // namespace lockstep::detail::cpu

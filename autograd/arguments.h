@@ -1,0 +1,44 @@
+// Argument types that accept several spellings. Programs rarely need to name them.
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <initializer_list>
+
+#include <lockstep/array/shape.h>
+
+namespace lockstep::args {
+
+/// A number that remembers whether it was an integer: `ids + 1` keeps its dtype; `ids * 0.5` does
+/// not.
+struct Number {
+  Number(std::floating_point auto number) : real(static_cast<double>(number)) {}
+  Number(std::integral auto number)
+      : real(static_cast<double>(number)),
+        integer(static_cast<std::int64_t>(number)),
+        is_integer(true) {}
+
+  double real;
+  std::int64_t integer = 0;
+  bool is_integer = false;
+};
+
+/// One dimension or size, or several, as in `sum(1)` and `sum({0, 2})`.
+struct Dims {
+  Dims(std::int64_t dim) : list{dim} {}
+  Dims(std::initializer_list<std::int64_t> dims) : list(dims) {}
+  Dims(const Shape& dims) : list(dims) {}
+
+  Shape list;
+};
+
+/// A height and a width, or one number for both.
+struct Size2d {
+  Size2d(std::int64_t both) : height(both), width(both) {}
+  Size2d(std::int64_t rows, std::int64_t columns) : height(rows), width(columns) {}
+
+  std::int64_t height;
+  std::int64_t width;
+};
+
+}  // namespace lockstep::args

@@ -1,0 +1,129 @@
+#include <algorithm>
+
+#include <lockstep/array/fail.h>
+#include <lockstep/autograd/checkpoint.h>
+#include <lockstep/autograd/grad_mode.h>
+#include <lockstep/autograd/node.h>
+#include <lockstep/autograd/replay.h>
+#include <lockstep/autograd/tensor_impl.h>
+
+namespace lockstep {
+namespace detail {
+namespace {
+
+thread_local Replay* current_replay = nullptr;
+
+/// Holds saved tensors, and is never part of a graph.
+struct KeptInputs final : Function {
+  std::string name() const override { return "checkpoint"; }
+  Tensors forward(const Tensors& /*inputs*/) override { return {}; }
+  Tensors backward(const Tensors& /*grad_outputs*/) override { return {}; }
+};
+
+void take_saved_tensors(const Function& original, const Function& twin) {
+  Node& node = node_of(original);
+  const Node& other = node_of(twin);
+  if (original.name() != twin.name() || node.outputs != other.outputs ||
+      node.saved.size() != other.saved.size()) {
+    fail("checkpoint: the segment ran differently the second time: {} became {}, or changed",
+         original.name(), twin.name());
+  }
+  for (std::size_t index = 0; index < node.saved.size(); ++index) {
+    node.saved[index].array = other.saved[index].array;
+    node.saved[index].version = other.saved[index].version;
+  }
+  node.saved_state = Node::Saved::held;
+}
+
+}  // namespace
+
+Replay::Pause::Pause() : none_(current_replay, nullptr) {}
+
+Replay* Replay::current() { return current_replay; }
+
+void Replay::keep_inputs(const Tensors& inputs) {
+  inputs_ = std::make_shared<KeptInputs>();
+  for (const Tensor& input : inputs) {
+    SavedTensor& saved = node_of(*inputs_).saved.emplace_back();
+    if (!input.defined()) continue;
+    saved = {array_of(input), array_of(input).version(), gradient_edge(input)};
+  }
+  if (current_replay != nullptr) current_replay->note_node(inputs_);
+}
+
+Tensors Replay::run_first(const Tensors& inputs) {
+  keep_inputs(inputs);
+  Tensors outputs;
+  {
+    const Scoped running(current_replay, this);
+    journal_.record([&] { outputs = code_(inputs); });
+  }
+  std::erase_if(reads_, [&](const Read& read) { return journal_.rewinds(read.storage.lock()); });
+  for (const auto& weak : nodes_) {
+    const auto function = weak.lock();
+    if (!function) continue;
+    node_of(*function).replay = shared_from_this();
+    node_of(*function).drop_saved();
+  }
+  return outputs;
+}
+
+void Replay::run_again() {
+  const Tensors inputs = inputs_->saved_tensors();
+  require_reads_unchanged();
+  std::vector<std::shared_ptr<Function>> twins;
+  {
+    const EnableGrad recording;
+    const Scoped running(current_replay, this);
+    const Scoped collecting(twins_, &twins);
+    journal_.replay([&] { code_(inputs); });
+  }
+  if (twins.size() != nodes_.size()) {
+    fail("checkpoint: the segment recorded {} ops at first, but {} when it ran again",
+         nodes_.size(), twins.size());
+  }
+  for (std::size_t index = 0; index < twins.size(); ++index) {
+    const auto original = nodes_[index].lock();
+    if (original && node_of(*original).saved_state == Node::Saved::dropped) {
+      take_saved_tensors(*original, *twins[index]);
+    }
+  }
+}
+
+void Replay::require_reads_unchanged() const {
+  for (const Read& read : reads_) {
+    const auto storage = read.storage.lock();
+    if (!storage || storage->version == read.version) continue;
+    fail(
+        "checkpoint: a tensor (shape {}) that the segment reads was changed in place after the "
+        "forward pass, so the segment cannot be run again",
+        read.shape);
+  }
+}
+
+void Replay::note_reads(const Tensors& tensors) {
+  if (twins_ != nullptr) return;
+  for (const Tensor& tensor : tensors) {
+    if (!tensor.defined() || !journal_.predates(array_of(tensor))) continue;
+    const Array& array = array_of(tensor);
+    reads_.push_back({ArrayAccess::storage(array), array.version(), array.shape()});
+  }
+}
+
+void Replay::note_node(const std::shared_ptr<Function>& function) {
+  if (twins_ != nullptr) {
+    twins_->push_back(function);
+  } else {
+    nodes_.push_back(function);
+  }
+}
+
+}  // namespace detail
+
+Tensors checkpoint(std::function<Tensors(const Tensors&)> segment, const Tensors& inputs) {
+  if (!segment) detail::fail("checkpoint: the segment is an empty function");
+  if (!is_grad_enabled()) return segment(inputs);
+  return std::make_shared<detail::Replay>(std::move(segment))->run_first(inputs);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,76 @@
+#include <lockstep/array/compute.h>
+#include <lockstep/array/draw.h>
+#include <lockstep/autograd/factories.h>
+
+namespace lockstep {
+namespace {
+
+using detail::Distribution;
+
+Tensor leaf(const Array& values, const TensorOptions& options) {
+  return Tensor(values.to(options.dtype).to(options.device)).requires_grad_(options.requires_grad);
+}
+
+Tensor standard(Distribution::Kind kind, const Shape& shape, const Generator& generator,
+                const TensorOptions& options) {
+  return leaf(detail::random_array({kind, 0, 1}, shape, options.dtype, options.device, generator),
+              options);
+}
+
+}  // namespace
+
+TensorOptions options_like(const Tensor& model) { return {model.dtype(), model.device()}; }
+
+Tensor tensor(const std::vector<double>& values, Shape shape, TensorOptions options) {
+  return leaf(Array::from_vector(values, shape), options);
+}
+
+Tensor full(Shape shape, double value, TensorOptions options) {
+  return leaf(Array::full(shape, value, options.dtype, options.device), options);
+}
+
+Tensor zeros(Shape shape, TensorOptions options) { return full(shape, 0, options); }
+Tensor ones(Shape shape, TensorOptions options) { return full(shape, 1, options); }
+Tensor zeros_like(const Tensor& model) { return zeros(model.shape(), options_like(model)); }
+Tensor ones_like(const Tensor& model) { return ones(model.shape(), options_like(model)); }
+
+Tensor arange(std::int64_t count, Device device) { return Tensor(detail::iota(count, device)); }
+
+Tensor linspace(double first, double last, std::int64_t count, TensorOptions options) {
+  const auto number = [&](double value) {
+    return Array::full({}, value, Dtype::float64, options.device);
+  };
+  const Array progress =
+      detail::map("linspace", detail::functor::Div{}, detail::iota(count, options.device),
+                  number(count > 1 ? static_cast<double>(count - 1) : 1));
+  return leaf(
+      detail::map("linspace", detail::functor::Lerp{}, number(first), number(last), progress),
+      options);
+}
+
+Tensor rand(Shape shape, TensorOptions options) {
+  return rand(shape, default_generator(), options);
+}
+
+Tensor rand(Shape shape, const Generator& generator, TensorOptions options) {
+  return standard(Distribution::Kind::uniform, shape, generator, options);
+}
+
+Tensor randn(Shape shape, TensorOptions options) {
+  return randn(shape, default_generator(), options);
+}
+
+Tensor randn(Shape shape, const Generator& generator, TensorOptions options) {
+  return standard(Distribution::Kind::normal, shape, generator, options);
+}
+
+Tensor randint(std::int64_t low, std::int64_t high, Shape shape, const Generator& generator,
+               Device device) {
+  return Tensor(detail::random_integers(low, high, shape, device, generator));
+}
+
+Tensor randperm(std::int64_t count, const Generator& generator, Device device) {
+  return Tensor(detail::random_permutation(count, generator).to(device));
+}
+
+}  // namespace lockstep

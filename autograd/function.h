@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <lockstep/autograd/tensor.h>
+
+namespace lockstep {
+
+namespace detail {
+struct Node;
+struct FunctionAccess;
+Tensors run(const std::shared_ptr<Function>&, const Tensors& inputs);
+}  // namespace detail
+
+/// Where a gradient goes next: to `function`, as the gradient of its output number `output`.
+struct Edge {
+  std::shared_ptr<Function> function;  ///< Null for an input that needs no gradient.
+  std::size_t output = 0;
+};
+
+/// One object is the operation, its context and its node in the graph. Built-ins are Functions too.
+class Function {
+ public:
+  Function();
+  Function(const Function&) = delete;
+  Function& operator=(const Function&) = delete;
+  virtual ~Function();
+
+  virtual std::string name() const = 0;
+  virtual Tensors forward(const Tensors& inputs) = 0;  ///< Runs with recording off.
+  /// One gradient for each output in (zeros for one that was not used), one for each input out.
+  /// An undefined tensor stands for no gradient.
+  virtual Tensors backward(const Tensors& grad_outputs) = 0;
+  virtual void setup_context(const Tensors& inputs, const Tensors& outputs);  ///< After forward.
+  /// Say so if backward() is not made of recorded ops on saved inputs and outputs. A second
+  /// derivative is then an error, rather than wrong.
+  virtual bool once_differentiable() const;
+  virtual bool communicates() const;  ///< Whether backward() calls a collective.
+
+  std::vector<Edge> next_functions() const;  ///< One for each input.
+  Tensors saved_tensors() const;
+  bool needs_input_grad(std::size_t input) const;
+
+  /// Runs before backward(). It returns other gradients for the outputs, or none to keep them.
+  HookHandle register_prehook(std::function<Tensors(const Tensors& grad_outputs)>);
+  /// Runs after backward(). It returns other gradients for the inputs, or none to keep them.
+  HookHandle register_hook(
+      std::function<Tensors(const Tensors& grad_inputs, const Tensors& grad_outputs)>);
+
+ protected:
+  /// Call these from forward() or setup_context().
+  void save_for_backward(Tensors);
+  void mark_non_differentiable(Tensors outputs);
+
+ private:
+  friend detail::FunctionAccess;
+  std::unique_ptr<detail::Node> node_;
+};
+
+/// The node that stands for a leaf.
+class AccumulateGrad : public Function {
+ public:
+  explicit AccumulateGrad(Tensor variable);
+
+  Tensor variable() const { return variable_; }
+  std::string name() const override;
+  Tensors forward(const Tensors& inputs) override;
+  Tensors backward(const Tensors& grad_outputs) override;
+
+ private:
+  Tensor variable_;
+};
+
+/// Constructs F from `arguments`, runs it on `inputs` and records it.
+template <class F, class... Arguments>
+Tensors apply(const Tensors& inputs, Arguments&&... arguments) {
+  return detail::run(std::make_shared<F>(std::forward<Arguments>(arguments)...), inputs);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,84 @@
+// Leaves: where gradients end.
+#include <lockstep/array/compute.h>
+#include <lockstep/array/fail.h>
+#include <lockstep/array/geometry.h>
+#include <lockstep/autograd/grad_mode.h>
+#include <lockstep/autograd/node.h>
+#include <lockstep/autograd/ops.h>
+#include <lockstep/autograd/sink.h>
+#include <lockstep/autograd/tensor_impl.h>
+
+namespace lockstep {
+namespace detail {
+
+Edge gradient_edge(const Tensor& tensor) {
+  if (const Edge& history = history_of(tensor); history.function) return history;
+  TensorImpl& leaf = impl_of(tensor);
+  if (!leaf.wants_grad) return {};
+  const std::scoped_lock lock(leaf.mutex);
+  std::shared_ptr<Function> accumulator = leaf.accumulator.lock();
+  if (!accumulator) leaf.accumulator = accumulator = std::make_shared<AccumulateGrad>(tensor);
+  return {std::move(accumulator), 0};
+}
+
+void accumulate_grad(TensorImpl& owner, const Tensor& gradient) {
+  const std::scoped_lock lock(owner.mutex);
+  Tensor& sum = owner.grad;
+  if (!sum.defined()) {
+    if (!array_of(gradient).is_contiguous()) {
+      sum = gradient.contiguous();
+    } else {
+      sum = is_expendable(gradient) ? gradient : gradient.clone();
+    }
+    return;
+  }
+  const Array& memory = array_of(sum);
+  if (is_grad_enabled() || sum.requires_grad() || repeats_elements(sum.shape(), memory.strides())) {
+    sum = sum + gradient;
+  } else {
+    map_into("AccumulateGrad", memory, functor::Add{}, memory, array_of(gradient));
+  }
+}
+
+void move_leaf(const Tensor& tensor, Device device, Dtype dtype) {
+  if (tensor.device() == device && tensor.dtype() == dtype) return;
+  TensorImpl& leaf = impl_of(tensor);
+  if (!leaf.sink.expired()) {
+    fail("to: a parameter (shape {}) cannot move while DistributedDataParallel wraps it",
+         tensor.shape());
+  }
+  const auto moved = [&](const Array& array) { return array.to(device).to(dtype); };
+  leaf.array = moved(leaf.array);
+  leaf.alias = {};
+  leaf.accumulator.reset();
+  if (leaf.grad.defined()) leaf.grad = Tensor(moved(array_of(leaf.grad)));
+}
+
+}  // namespace detail
+
+AccumulateGrad::AccumulateGrad(Tensor variable) : variable_(std::move(variable)) {
+  detail::Node& node = detail::node_of(*this);
+  node.leaf = variable_;
+  node.outputs.emplace_back(variable_);
+  node.stamp();
+}
+
+std::string AccumulateGrad::name() const { return "AccumulateGrad"; }
+
+Tensors AccumulateGrad::forward(const Tensors& /*inputs*/) { return {variable_}; }
+
+Tensors AccumulateGrad::backward(const Tensors& grad_outputs) {
+  const Tensor& gradient = grad_outputs.at(0);
+  detail::TensorImpl& leaf = detail::impl_of(variable_);
+  if (gradient.defined()) {
+    detail::Spec(variable_).check("AccumulateGrad, for a leaf that has moved", gradient);
+  }
+  if (const auto sink = leaf.sink.lock()) {
+    sink->receive(gradient);
+  } else if (gradient.defined()) {
+    detail::accumulate_grad(leaf, gradient);
+  }
+  return {};
+}
+
+}  // namespace lockstep

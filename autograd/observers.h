@@ -1,0 +1,9 @@
+#pragma once
+
+#include <lockstep/autograd/inspect.h>
+
+namespace lockstep::detail {
+
+void notify_observers(const BackwardEvent&);
+
+}  // namespace lockstep::detail

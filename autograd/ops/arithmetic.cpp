@@ -1,0 +1,74 @@
+#include <lockstep/autograd/ops/pointwise.h>
+
+namespace lockstep {
+
+using namespace detail;
+using args::Number;
+
+namespace {
+constexpr Partial unchanged{nothing, [](const At& at) { return at.grad; }};
+constexpr Partial negated{nothing, [](const At& at) { return -at.grad; }};
+}  // namespace
+
+Tensor operator+(const Tensor& a, const Tensor& b) {
+  return pointwise({"add", functor::Add{}, unchanged, unchanged}, {a, b});
+}
+
+Tensor operator-(const Tensor& a, const Tensor& b) {
+  return pointwise({"sub", functor::Sub{}, unchanged, negated}, {a, b});
+}
+
+Tensor operator-(const Tensor& a) { return pointwise({"neg", functor::Neg{}, negated}, {a}); }
+
+Tensor operator*(const Tensor& a, const Tensor& b) {
+  constexpr Partial by_a{reads_b, [](const At& at) { return at.grad * at.b; }};
+  constexpr Partial by_b{reads_a, [](const At& at) { return at.grad * at.a; }};
+  return pointwise({"mul", functor::Mul{}, by_a, by_b}, {a, b});
+}
+
+Tensor operator/(const Tensor& a, const Tensor& b) {
+  constexpr Partial by_a{reads_b, [](const At& at) { return at.grad / at.b; }};
+  constexpr Partial by_b{reads_a | reads_b,
+                         [](const At& at) { return -at.grad * (at.a / at.b / at.b); }};
+  return pointwise({"div", functor::Div{}, by_a, by_b}, {a, b});
+}
+
+Tensor pow(const Tensor& base, const Tensor& exponent) {
+  // At 0^0 and 0^b the plain formulas multiply zero by infinity, so they are steered round it.
+  constexpr Partial by_base{reads_a | reads_b, [](const At& at) {
+                              const Tensor is_constant = logical_and(at.a == 0, at.b == 0);
+                              return at.grad * at.b *
+                                     pow(at.a, masked_fill(at.b - 1, is_constant, 0));
+                            }};
+  constexpr Partial by_exponent{reads_a | reads_result, [](const At& at) {
+                                  return at.grad * at.result *
+                                         log(masked_fill(at.a, at.a == 0, 1).to(at.result.dtype()));
+                                }};
+  return pointwise({"pow", functor::Pow{}, by_base, by_exponent}, {base, exponent});
+}
+
+Tensor Tensor::pow(double exponent) const {
+  // The powers that derivatives meet most are much faster as products.
+  if (exponent == 1) return clone();
+  if (exponent == 2) return *this * *this;
+  if (exponent == 3) return *this * *this * *this;
+  return lockstep::pow(*this, constant("pow", *this, exponent));
+}
+
+Tensor lerp(const Tensor& start, const Tensor& end, double weight) {
+  constexpr Partial by_start{reads_c, [](const At& at) { return at.grad * (1 - at.c); }};
+  constexpr Partial by_end{reads_c, [](const At& at) { return at.grad * at.c; }};
+  return pointwise({"lerp", functor::Lerp{}, by_start, by_end},
+                   {start, end, constant("lerp", start, weight)});
+}
+
+Tensor operator+(const Tensor& a, Number b) { return a + constant("add", a, b); }
+Tensor operator+(Number a, const Tensor& b) { return b + a; }
+Tensor operator-(const Tensor& a, Number b) { return a - constant("sub", a, b); }
+Tensor operator-(Number a, const Tensor& b) { return constant("sub", b, a) - b; }
+Tensor operator*(const Tensor& a, Number b) { return a * constant("mul", a, b); }
+Tensor operator*(Number a, const Tensor& b) { return b * a; }
+Tensor operator/(const Tensor& a, Number b) { return a / constant("div", a, b); }
+Tensor operator/(Number a, const Tensor& b) { return constant("div", b, a) / b; }
+
+}  // namespace lockstep

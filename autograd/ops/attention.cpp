@@ -1,0 +1,168 @@
+// Attention, for a block of queries at a time. Backward computes a block's weights again, so no
+// more than one block of them ever exists.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include <lockstep/array/access.h>
+#include <lockstep/array/backend.h>
+#include <lockstep/autograd/ops/support.h>
+
+namespace lockstep {
+
+using namespace detail;
+
+namespace {
+
+constexpr const char* op_name = "scaled_dot_product_attention";
+constexpr std::int64_t block_queries = 64;
+constexpr double minus_infinity = -std::numeric_limits<double>::infinity();
+
+struct Settings {
+  bool causal;
+  double scale;
+};
+
+/// The weights of the queries from number `first` on. It serves both for one block, with nothing
+/// recorded, and for all the queries at once, where higher derivatives are needed.
+Tensor weights_of(const Tensor& query, const Tensor& key, const Tensor& mask, std::int64_t first,
+                  const Settings& settings) {
+  Tensor scores = matmul(query * settings.scale, key.transpose(-1, -2));
+  if (settings.causal) {
+    const Tensor query_places = (arange(query.size(-2), query.device()) + first).unsqueeze(1);
+    const Tensor is_future = arange(key.size(-2), key.device()) > query_places;
+    scores = masked_fill(scores, is_future, minus_infinity);
+  }
+  if (mask.defined() && mask.dtype() == Dtype::boolean) {
+    scores = where(mask, scores, constant(op_name, scores, minus_infinity));
+  } else if (mask.defined()) {
+    scores = scores + mask;
+  }
+  return softmax_rows(op_name, Softmax::masked, scores);
+}
+
+/// From {query, key, value, mask}.
+Tensor attend_plainly(const Tensors& inputs, const Settings& settings) {
+  return matmul(weights_of(inputs[0], inputs[1], inputs[3], 0, settings), inputs[2]);
+}
+
+/// Some queries, and the keys that they may look at.
+struct Block {
+  Tensor of_queries(const Tensor& all) const { return all.slice(-2, first, first + block_queries); }
+  Tensor of_keys(const Tensor& all) const { return all.slice(-2, 0, key_count); }
+
+  std::int64_t first;
+  std::int64_t key_count;
+  Tensor weights;
+};
+
+class Attention final : public Builtin {
+ public:
+  explicit Attention(const Settings& settings) : Builtin(op_name), settings_(settings) {}
+
+  Tensors forward(const Tensors& inputs) override {
+    const Tensor& query = inputs[0];
+    const Tensor& value = inputs[2];
+    save_for_backward(inputs);
+    // In the layout of the queries, so that merging the heads again needs no copy.
+    const Shape shape = query.shape().with(query.dim() - 1, value.size(-1));
+    const Tensor result(shape == query.shape()
+                            ? empty_like(query, query.dtype())
+                            : Array::empty(shape, query.dtype(), query.device()));
+    for_each_block(inputs, [&](const Block& block) {
+      gemm_into(op(), block.of_queries(result), block.weights, block.of_keys(value));
+    });
+    return {result};
+  }
+
+  Tensors backward(const Tensors& grads) override {
+    const Tensors saved = saved_tensors();
+    if (is_grad_enabled()) {
+      const auto plainly = [&](const Tensors& inputs) { return attend_plainly(inputs, settings_); };
+      return differentiate(plainly, saved, grads[0]);
+    }
+    const Tensor& query = saved[0];
+    const Tensor& key = saved[1];
+    const Tensor& value = saved[2];
+    const Tensor query_grad(empty_like(query, query.dtype()));
+    const Tensor key_grad = Tensor(empty_like(key, key.dtype())).fill_(0);
+    const Tensor value_grad = Tensor(empty_like(value, value.dtype())).fill_(0);
+    for_each_block(saved, [&](const Block& block) {
+      const Tensor grad = block.of_queries(grads[0]);
+      gemm_into(op(), block.of_keys(value_grad), block.weights.transpose(-1, -2), grad,
+                Write::accumulate);
+      const Tensor score_grad = matmul(grad, block.of_keys(value).transpose(-1, -2));
+      launch(op(), &Kernels::softmax_gradient, Softmax::plain, array_of(score_grad),
+             array_of(block.weights), Output(score_grad));
+      gemm_into(op(), block.of_queries(query_grad), score_grad, block.of_keys(key));
+      gemm_into(op(), block.of_keys(key_grad), score_grad.transpose(-1, -2),
+                block.of_queries(query), Write::accumulate);
+    });
+    return {query_grad.mul_(settings_.scale), key_grad.mul_(settings_.scale), value_grad, {}};
+  }
+
+ private:
+  void for_each_block(const Tensors& inputs, const std::function<void(const Block&)>& visit) const {
+    const Tensor& query = inputs[0];
+    const Tensor& key = inputs[1];
+    for (std::int64_t first = 0; first < query.size(-2); first += block_queries) {
+      Block block{first, key.size(-2), {}};
+      if (settings_.causal) block.key_count = std::min(block.key_count, first + block_queries);
+      const Tensor mask = inputs[3].defined()
+                              ? block.of_queries(inputs[3]).slice(-1, 0, block.key_count)
+                              : Tensor();
+      block.weights =
+          weights_of(block.of_queries(query), block.of_keys(key), mask, first, settings_);
+      visit(block);
+    }
+  }
+
+  Settings settings_;
+};
+
+Shape batch_of(const Tensor& tensor) { return tensor.shape().slice(0, tensor.dim() - 2); }
+
+Shape with_matrix(Shape batch, std::int64_t rows, std::int64_t columns) {
+  batch.push_back(rows);
+  batch.push_back(columns);
+  return batch;
+}
+
+}  // namespace
+
+Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                                    const AttentionOptions& options) {
+  require_defined(op_name, key);
+  require_defined(op_name, value);
+  require_same_float(op_name, query, {key, value});
+  if (std::min({query.dim(), key.dim(), value.dim()}) < 2 || query.size(-1) != key.size(-1) ||
+      key.size(-2) != value.size(-2)) {
+    fail("{}: queries {}, keys {} and values {} do not fit together", op_name, query.shape(),
+         key.shape(), value.shape());
+  }
+  const Shape batch = broadcast_shapes(op_name, batch_of(query),
+                                       broadcast_shapes(op_name, batch_of(key), batch_of(value)));
+  Tensors inputs;
+  for (const Tensor& input : {query, key, value}) {
+    inputs.push_back(widened(input).expand(with_matrix(batch, input.size(-2), input.size(-1))));
+  }
+
+  Tensor mask = options.mask;
+  if (mask.defined()) {
+    const Shape scores = with_matrix(batch, query.size(-2), key.size(-2));
+    const bool added = is_floating(mask.dtype());
+    if (!broadcasts_to(mask.shape(), scores) || !(added || mask.dtype() == Dtype::boolean)) {
+      fail("{}: the mask must be boolean or floating-point and broadcast to {}, but is {} {}",
+           op_name, scores, mask.dtype(), mask.shape());
+    }
+    mask = (added ? mask.to(inputs[0].dtype()) : mask).expand(scores);
+  }
+  inputs.push_back(mask);
+
+  const auto width = static_cast<double>(query.size(-1));
+  const Settings settings{options.is_causal, options.scale.value_or(1 / std::sqrt(width))};
+  if (mask.requires_grad()) return attend_plainly(inputs, settings).to(query.dtype());
+  return apply<Attention>(inputs, settings)[0].to(query.dtype());
+}
+
+}  // namespace lockstep

@@ -1,0 +1,127 @@
+// Picking elements by index, and adding them back. Each of the two is the other's derivative.
+#include <lockstep/array/dispatch.h>
+#include <lockstep/autograd/engine.h>
+#include <lockstep/autograd/ops/support.h>
+
+namespace lockstep {
+
+using namespace detail;
+
+namespace {
+
+class Take final : public Builtin {
+ public:
+  Take(const char* op, int dim) : Builtin(op), dim_(dim) {}
+
+  Tensors forward(const Tensors& inputs) override {
+    save_for_backward({inputs[1]});
+    return {Tensor(take(op(), inputs[0], dim_, inputs[1]))};
+  }
+
+  Tensors backward(const Tensors& grads) override {
+    const Tensor index = saved_tensors()[0];
+    if (is_grad_enabled() || compute_dtype(grads[0].dtype()) != grads[0].dtype()) {
+      return {spread_along(op(), grads[0], dim_, index, input_spec(0).shape[dim_]), {}};
+    }
+    const Array sums = gradient_buffer(*this, 0);
+    sums.fill_(0);
+    scatter_add_into(op(), sums, grads[0], dim_, index);
+    return {Tensor(sums), {}};
+  }
+
+ private:
+  int dim_;
+};
+
+class Spread final : public Builtin {
+ public:
+  Spread(const char* op, int dim, std::int64_t size) : Builtin(op), dim_(dim), size_(size) {}
+
+  Tensors forward(const Tensors& inputs) override {
+    const Tensor& source = inputs[0];
+    save_for_backward({inputs[1]});
+    const Array sums = Array::zeros(source.shape().with(dim_, size_), compute_dtype(source.dtype()),
+                                    source.device());
+    scatter_add_into(op(), sums, source, dim_, inputs[1]);
+    return {Tensor(sums.to(source.dtype()))};
+  }
+
+  Tensors backward(const Tensors& grads) override {
+    return {take_along(op(), grads[0], dim_, saved_tensors()[0]), {}};
+  }
+
+ private:
+  int dim_;
+  std::int64_t size_;
+};
+
+Tensor as_indices(std::string_view op, const Tensor& indices) {
+  require_defined(op, indices);
+  if (is_floating(indices.dtype()) || indices.dtype() == Dtype::boolean) {
+    fail("{}: indices must be integers, not {}", op, indices.dtype());
+  }
+  return indices.to(Dtype::int64);
+}
+
+/// A list of indices along `dim`, repeated over the other dimensions of `shape`.
+Tensor index_grid(std::string_view op, const Tensor& indices, int dim, const Shape& shape) {
+  const Tensor list = as_indices(op, indices);
+  if (list.dim() > 1) fail("{}: indices must be a list, but have shape {}", op, list.shape());
+  Shape line = shape;
+  for (std::int64_t& size : line) size = 1;
+  return list.reshape(line.with(dim, list.numel())).expand(shape.with(dim, list.numel()));
+}
+
+}  // namespace
+
+Tensor detail::take_along(const char* op, const Tensor& source, int dim, const Tensor& index) {
+  return apply<Take>({source, index}, op, dim)[0];
+}
+
+Tensor detail::spread_along(const char* op, const Tensor& source, int dim, const Tensor& index,
+                            std::int64_t size) {
+  return apply<Spread>({source, index}, op, dim, size)[0];
+}
+
+Tensor take_along_dim(const Tensor& input, const Tensor& indices, int dim) {
+  constexpr const char* op = "take_along_dim";
+  require_defined(op, input);
+  const Tensor index = as_indices(op, indices);
+  dim = wrap_dim(op, dim, input.shape());
+  if (index.dim() != input.dim()) {
+    fail("{}: shapes {} and {} differ in their number of dimensions", op, input.shape(),
+         index.shape());
+  }
+  const Shape others = broadcast_shapes(op, input.shape().with(dim, 1), index.shape().with(dim, 1));
+  return take_along(op, input.expand(others.with(dim, input.size(dim))), dim,
+                    index.expand(others.with(dim, index.size(dim))));
+}
+
+Tensor index_select(const Tensor& input, int dim, const Tensor& indices) {
+  constexpr const char* op = "index_select";
+  require_defined(op, input);
+  dim = wrap_dim(op, dim, input.shape());
+  return take_along(op, input, dim, index_grid(op, indices, dim, input.shape()));
+}
+
+Tensor index_add(const Tensor& input, int dim, const Tensor& indices, const Tensor& source) {
+  constexpr const char* op = "index_add";
+  require_defined(op, input);
+  require_defined(op, source);
+  dim = wrap_dim(op, dim, input.shape());
+  const Tensor index = index_grid(op, indices, dim, input.shape());
+  require_shape(op, "source", source, index.shape());
+  return input + spread_along(op, source, dim, index, input.size(dim));
+}
+
+Tensor embedding(const Tensor& ids, const Tensor& weight) {
+  constexpr const char* op = "embedding";
+  require_defined(op, ids);
+  require_defined(op, weight);
+  if (weight.dim() != 2) fail("{}: the weight has shape {}, not [ids, width]", op, weight.shape());
+  Shape shape = ids.shape();
+  shape.push_back(weight.size(1));
+  return take_along(op, weight, 0, index_grid(op, ids.flatten(), 0, weight.shape())).reshape(shape);
+}
+
+}  // namespace lockstep

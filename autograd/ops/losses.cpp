@@ -1,0 +1,78 @@
+// Losses are made of other ops, so their derivatives are not written anywhere.
+#include <lockstep/autograd/ops/support.h>
+
+namespace lockstep {
+
+using namespace detail;
+
+namespace {
+
+Tensor reduced(const Tensor& losses, Reduction reduction) {
+  if (reduction == Reduction::none) return losses;
+  return reduction == Reduction::sum ? losses.sum() : losses.mean();
+}
+
+/// A target that merely broadcasts, as [n] does against [n, 1], is nearly always a mistake.
+void require_pair(std::string_view op, const Tensor& input, const Tensor& target) {
+  require_same_float(op, input);
+  require_defined(op, target);
+  require_shape(op, "target", target, input.shape());
+}
+
+}  // namespace
+
+Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOptions options) {
+  constexpr const char* op = "cross_entropy";
+  require_same_float(op, logits);
+  require_defined(op, targets);
+  const double smoothing = options.label_smoothing;
+  if (!(smoothing >= 0 && smoothing <= 1)) {
+    fail("{}: label_smoothing must be from 0 to 1, not {}", op, smoothing);
+  }
+  const int classes = logits.dim() == 1 ? 0 : 1;
+  const bool are_probabilities = is_floating(targets.dtype());
+  if (logits.dim() == 0 ||
+      targets.shape() != (are_probabilities ? logits.shape() : logits.shape().erased(classes))) {
+    fail(
+        "{}: logits of shape {} do not fit {} targets of shape {}. Classes lie along dimension 1, "
+        "and class numbers are integers",
+        op, logits.shape(), targets.dtype(), targets.shape());
+  }
+
+  const Tensor log_chances = log_softmax(widened(logits), classes);
+  const auto smoothed_loss = [&](const Tensor& log_chance) {
+    return smoothing == 0 ? -log_chance : -lerp(log_chance, log_chances.mean(classes), smoothing);
+  };
+  if (are_probabilities) {
+    const Tensor losses = smoothed_loss((log_chances * targets).sum(classes));
+    return reduced(losses, options.reduction).to(logits.dtype());
+  }
+
+  const Tensor labels = targets.to(Dtype::int64);
+  const Tensor ignored = labels == options.ignore_index;
+  const Tensor index = masked_fill(labels, ignored, 0).unsqueeze(classes);
+  const Tensor picked = take_along(op, log_chances, classes, index).squeeze(classes);
+  const Tensor losses = masked_fill(smoothed_loss(picked), ignored, 0);
+  if (options.reduction != Reduction::mean) {
+    return reduced(losses, options.reduction).to(logits.dtype());
+  }
+  return (losses.sum() / logical_not(ignored).sum()).to(logits.dtype());
+}
+
+Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction) {
+  require_pair("mse_loss", input, target);
+  return reduced((input - target).pow(2), reduction);
+}
+
+Tensor l1_loss(const Tensor& input, const Tensor& target, Reduction reduction) {
+  require_pair("l1_loss", input, target);
+  return reduced(abs(input - target), reduction);
+}
+
+Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targets,
+                                        Reduction reduction) {
+  require_pair("binary_cross_entropy_with_logits", logits, targets);
+  return reduced(targets * softplus(-logits) + (1 - targets) * softplus(logits), reduction);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,110 @@
+#include <lockstep/autograd/engine.h>
+#include <lockstep/autograd/ops/support.h>
+
+namespace lockstep {
+
+using namespace detail;
+
+namespace {
+
+/// [..., n] as [rows, n].
+Tensor as_rows(const Tensor& values) {
+  if (values.dim() == 2) return values;
+  return values.reshape({values.shape().erased(values.dim() - 1).numel(), values.size(-1)});
+}
+
+/// The two factors of a product. Each is saved only if the other needs a gradient.
+class Product : public Builtin {
+ protected:
+  using Builtin::Builtin;
+
+  void save_factors(const Tensors& inputs) {
+    save_for_backward(
+        {needs_input_grad(1) ? inputs[0] : Tensor(), needs_input_grad(0) ? inputs[1] : Tensor()});
+  }
+
+  /// a b, as the gradient of an input: if nothing is recorded, straight into its final place.
+  Tensor gradient_product(std::size_t input, const Tensor& a, const Tensor& b) const {
+    const Shape& shape = input_spec(input).shape;
+    if (is_grad_enabled() || a.dim() > 2 || b.dim() > 2) return sum_to(matmul(a, b), shape);
+    const Array result = gradient_buffer(*this, input);
+    gemm_into(op(), result, a, b);
+    return Tensor(result);
+  }
+};
+
+/// For operands of two dimensions or more.
+struct Matmul final : Product {
+  Matmul() : Product("matmul") {}
+
+  Tensors forward(const Tensors& inputs) override {
+    save_factors(inputs);
+    return {Tensor(gemm(op(), inputs[0], inputs[1]))};
+  }
+
+  Tensors backward(const Tensors& grads) override {
+    const Tensors saved = saved_tensors();
+    Tensors results(2);
+    if (needs_input_grad(0)) results[0] = gradient_product(0, grads[0], saved[1].transpose(-1, -2));
+    if (needs_input_grad(1)) results[1] = gradient_product(1, saved[0].transpose(-1, -2), grads[0]);
+    return results;
+  }
+};
+
+/// For an input of two dimensions.
+struct Linear final : Product {
+  Linear() : Product("linear") {}
+
+  Tensors forward(const Tensors& inputs) override {
+    const Tensor& input = inputs[0];
+    const Tensor& bias = inputs[2];
+    save_factors(inputs);
+    const Array result =
+        Array::empty({input.size(0), inputs[1].size(0)}, input.dtype(), input.device());
+    if (bias.defined()) result.copy_(bias);
+    gemm_into(op(), result, input, array_of(inputs[1]).transpose(0, 1),
+              bias.defined() ? Write::accumulate : Write::overwrite);
+    return {Tensor(result)};
+  }
+
+  Tensors backward(const Tensors& grads) override {
+    const Tensors saved = saved_tensors();
+    const Tensor& grad = grads[0];
+    Tensors results(3);
+    if (needs_input_grad(0)) results[0] = gradient_product(0, grad, saved[1]);
+    if (needs_input_grad(1)) results[1] = gradient_product(1, grad.transpose(0, 1), saved[0]);
+    if (needs_input_grad(2)) results[2] = grad.sum(0);
+    return results;
+  }
+};
+
+}  // namespace
+
+Tensor matmul(const Tensor& a, const Tensor& b) {
+  require_defined("matmul", b);
+  require_same_float("matmul", a, {b});
+  if (a.dim() == 0 || b.dim() == 0 || a.size(-1) != b.size(b.dim() == 1 ? 0 : -2)) {
+    fail("matmul: shapes {} and {} cannot be multiplied", a.shape(), b.shape());
+  }
+  if (b.dim() == 1) return matmul(a, b.unsqueeze(1)).squeeze(-1);
+  if (a.dim() == 1) return matmul(a.unsqueeze(0), b).squeeze(-2);
+  if (a.dim() > 2 && b.dim() == 2) {  // One tall product is faster than many short ones.
+    return matmul(as_rows(a), b).reshape(a.shape().with(a.dim() - 1, b.size(1)));
+  }
+  return apply<Matmul>({a, b})[0];
+}
+
+Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
+  require_defined("linear", weight);
+  require_same_float("linear", input, {weight, bias});
+  if (input.dim() == 0 || weight.dim() != 2 || input.size(-1) != weight.size(1)) {
+    fail("linear: an input of shape {} does not fit a weight of shape {}", input.shape(),
+         weight.shape());
+  }
+  require_shape("linear", "bias", bias, {weight.size(0)});
+  Tensor rows = apply<Linear>({as_rows(input), weight, bias})[0];
+  if (input.dim() == 2) return rows;
+  return rows.reshape(input.shape().with(input.dim() - 1, weight.size(0)));
+}
+
+}  // namespace lockstep

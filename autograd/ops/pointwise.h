@@ -1,0 +1,40 @@
+// Element-wise ops are rules: a functor, and a partial derivative for each operand.
+#pragma once
+
+#include <array>
+
+#include <lockstep/autograd/ops/support.h>
+
+namespace lockstep::detail {
+
+/// Where a derivative is taken. Only the tensors that it reads are defined.
+struct At {
+  Tensor grad;
+  Tensor a;
+  Tensor b;
+  Tensor c;
+  Tensor result;
+};
+
+/// What a derivative reads, so that nothing else is saved.
+enum Reads : unsigned { nothing = 0, reads_a = 1, reads_b = 2, reads_c = 4, reads_result = 8 };
+
+struct Partial {
+  unsigned reads = nothing;
+  Tensor (*times_grad)(const At&) = nullptr;  ///< Null for an operand that never has a gradient.
+};
+
+struct Rule {
+  const char* op;
+  Functor functor;
+  Partial by_a;
+  Partial by_b;
+  Partial by_c;
+};
+
+Tensor pointwise(const Rule&, const Tensors& operands);
+
+/// For a fused kernel inside a derivative, where nothing is being recorded.
+Tensor unrecorded(Functor, const Tensor& a, const Tensor& b);
+
+}  // namespace lockstep::detail

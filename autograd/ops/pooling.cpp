@@ -1,0 +1,102 @@
+#include <lockstep/array/backend.h>
+#include <lockstep/autograd/ops/images.h>
+
+namespace lockstep {
+
+using namespace detail;
+
+namespace {
+
+// Until the public functions at the end, images are [n, height, width, channels].
+
+class MaxPool final : public Builtin {
+ public:
+  MaxPool(const char* op, const Pooling& pooling, const Shape& result)
+      : Builtin(op), pooling_(pooling), result_(result) {}
+
+  Tensors forward(const Tensors& inputs) override {
+    const Array result = Array::empty(result_, inputs[0].dtype(), inputs[0].device());
+    const Array places = Array::empty(result_, Dtype::int64, inputs[0].device());
+    launch(op(), &Kernels::max_pool, pooling_, array_of(inputs[0]), Output(places), Output(result));
+    save_for_backward({Tensor(places)});
+    return {Tensor(result)};
+  }
+
+  Tensors backward(const Tensors& grads) override {
+    const Shape& input = input_spec(0).shape;
+    const Tensor places = saved_tensors()[0].flatten(1, 2);
+    return {
+        spread_along(op(), grads[0].flatten(1, 2), 1, places, input[1] * input[2]).reshape(input)};
+  }
+
+ private:
+  Pooling pooling_;
+  Shape result_;
+};
+
+/// Averaging and its transpose are each the other's derivative.
+Tensor average(const char* op, const Pooling& pooling, const Tensor& images, const Shape& result,
+               bool transposed = false) {
+  return linear_map(
+      op, images,
+      [=](const Array& x) {
+        Array y = Array::empty(result, x.dtype(), x.device());
+        launch(op, transposed ? &Kernels::average_pool_transposed : &Kernels::average_pool, pooling,
+               x.contiguous(), Output(y));
+        return y;
+      },
+      [=](const Tensor& grad, const Spec& input) {
+        return average(op, pooling, grad, input.shape, !transposed);
+      });
+}
+
+enum class Kind { max, average };
+
+Tensor pool(const char* op, Kind kind, const Pooling& pooling, const Tensor& input,
+            args::Size2d size) {
+  const Tensor images = channels_last(widened(input));
+  const Shape result{input.size(0), size.height, size.width, input.size(1)};
+  const Tensor pooled = kind == Kind::max ? apply<MaxPool>({images}, op, pooling, result)[0]
+                                          : average(op, pooling, images, result);
+  return channels_first(pooled).to(input.dtype());
+}
+
+Tensor pool_by_window(const char* op, Kind kind, const Tensor& input, args::Size2d size,
+                      const Pool2dOptions& options) {
+  require_images(op, input);
+  const Window window = make_window(op, size, options.stride.value_or(size), options.padding, 1);
+  if (2 * window.padding[0] > size.height || 2 * window.padding[1] > size.width) {
+    fail("{}: padding ({}, {}) is more than half of the window ({}, {})", op, window.padding[0],
+         window.padding[1], size.height, size.width);
+  }
+  const Shape result = slid_shape(op, input.shape(), window);
+  return pool(op, kind, {window, false, options.count_include_pad}, input, {result[2], result[3]});
+}
+
+Tensor pool_to_size(const char* op, Kind kind, const Tensor& input, args::Size2d size) {
+  require_images(op, input);
+  if (size.height < 1 || size.width < 1) {
+    fail("{}: the output size must be positive, not ({}, {})", op, size.height, size.width);
+  }
+  return pool(op, kind, {.adaptive = true}, input, size);
+}
+
+}  // namespace
+
+Tensor max_pool2d(const Tensor& input, args::Size2d window, Pool2dOptions options) {
+  return pool_by_window("max_pool2d", Kind::max, input, window, options);
+}
+
+Tensor avg_pool2d(const Tensor& input, args::Size2d window, Pool2dOptions options) {
+  return pool_by_window("avg_pool2d", Kind::average, input, window, options);
+}
+
+Tensor adaptive_max_pool2d(const Tensor& input, args::Size2d output_size) {
+  return pool_to_size("adaptive_max_pool2d", Kind::max, input, output_size);
+}
+
+Tensor adaptive_avg_pool2d(const Tensor& input, args::Size2d output_size) {
+  return pool_to_size("adaptive_avg_pool2d", Kind::average, input, output_size);
+}
+
+}  // namespace lockstep

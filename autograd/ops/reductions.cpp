@@ -1,0 +1,133 @@
+#include <algorithm>
+#include <limits>
+
+#include <lockstep/autograd/ops/support.h>
+
+namespace lockstep {
+
+using namespace detail;
+using args::Dims;
+
+namespace {
+
+Shape all_dims(const Tensor& tensor) {
+  Shape dims;
+  for (int dim = 0; dim < tensor.dim(); ++dim) dims.push_back(dim);
+  return dims;
+}
+
+/// The dimensions of one reduction, checked, and the shapes that follow from them.
+struct Over {
+  Over(std::string_view op, const Tensor& input, const Dims& given, bool keepdim) {
+    require_defined(op, input);
+    kept_shape = input.shape();
+    for (const std::int64_t named : given.list) {
+      const int dim = wrap_dim(op, named, input.shape());
+      if (std::ranges::count(dims, dim) > 0) fail("{}: {} repeats a dimension", op, given.list);
+      dims.push_back(dim);
+      count *= std::exchange(kept_shape[dim], 1);
+    }
+    for (int dim = 0; dim < input.dim(); ++dim) {
+      if (keepdim || std::ranges::count(dims, dim) == 0) result_shape.push_back(kept_shape[dim]);
+    }
+  }
+
+  Shape dims;
+  Shape kept_shape;  ///< With 1 for each reduced dimension.
+  Shape result_shape;
+  std::int64_t count = 1;  ///< Elements that go into each result.
+};
+
+class Extreme final : public Builtin {
+ public:
+  Extreme(const char* op, Reduce kind, const Over& over) : Builtin(op), kind_(kind), over_(over) {}
+
+  Tensors forward(const Tensors& inputs) override {
+    const Tensor result(reduce(op(), kind_, inputs[0], over_.dims).reshape(over_.result_shape));
+    save_for_backward({inputs[0], result});
+    return {result};
+  }
+
+  Tensors backward(const Tensors& grads) override {
+    const Tensors saved = saved_tensors();
+    const Tensor won = logical_or(saved[0] == saved[1].reshape(over_.kept_shape), isnan(saved[0]));
+    return {grads[0].reshape(over_.kept_shape) / won.sum(over_.dims, true) * won};
+  }
+
+ private:
+  Reduce kind_;
+  Over over_;
+};
+
+Tensor extreme(const char* op, Reduce kind, const Tensor& input, const Dims& dims, bool keepdim) {
+  return apply<Extreme>({input}, op, kind, Over(op, input, dims, keepdim))[0];
+}
+
+Tensor place_of(const char* op, Reduce kind, const Tensor& input, const Dims& dims, bool keepdim) {
+  const Over over(op, input, dims, keepdim);
+  return Tensor(reduce(op, kind, input, over.dims).reshape(over.result_shape));
+}
+
+}  // namespace
+
+Tensor Tensor::sum(const Dims& dims, bool keepdim) const {
+  const Over over("sum", *this, dims, keepdim);
+  return linear_map(
+      "sum", *this,
+      [=](const Array& x) {
+        return reduce("sum", Reduce::sum, x, over.dims).reshape(over.result_shape);
+      },
+      [kept = over.kept_shape](const Tensor& grad, const Spec& input) {
+        return grad.reshape(kept).expand(input.shape);
+      });
+}
+
+Tensor Tensor::mean(const Dims& dims, bool keepdim) const {
+  require_same_float("mean", *this);
+  const Over over("mean", *this, dims, keepdim);
+  return (widened(*this).sum(dims, keepdim) / over.count).to(dtype());
+}
+
+Tensor Tensor::var(const Dims& dims, bool keepdim, double correction) const {
+  require_same_float("var", *this);
+  const Over over("var", *this, dims, keepdim);
+  const Tensor wide = widened(*this);
+  const Tensor squares = (wide - wide.mean(dims, true)).pow(2).sum(dims, keepdim);
+  return (squares / std::max(static_cast<double>(over.count) - correction, 0.0)).to(dtype());
+}
+
+Tensor Tensor::logsumexp(const Dims& dims, bool keepdim) const {
+  require_same_float("logsumexp", *this);
+  const Over over("logsumexp", *this, dims, keepdim);
+  if (over.count == 0) return sum(dims, keepdim) - std::numeric_limits<double>::infinity();
+  // Any finite shift gives the same result, so it takes no part in the gradient.
+  const Tensor peak = detach().max(dims, true);
+  const Tensor shift = masked_fill(peak, logical_not(isfinite(peak)), 0);
+  return (log(exp(*this - shift).sum(dims, true)) + shift).reshape(over.result_shape);
+}
+
+Tensor Tensor::max(const Dims& dims, bool keepdim) const {
+  return extreme("max", Reduce::max, *this, dims, keepdim);
+}
+
+Tensor Tensor::min(const Dims& dims, bool keepdim) const {
+  return extreme("min", Reduce::min, *this, dims, keepdim);
+}
+
+Tensor Tensor::argmax(int dim, bool keepdim) const {
+  return place_of("argmax", Reduce::argmax, *this, dim, keepdim);
+}
+
+Tensor Tensor::argmin(int dim, bool keepdim) const {
+  return place_of("argmin", Reduce::argmin, *this, dim, keepdim);
+}
+
+Tensor Tensor::sum() const { return sum(all_dims(*this)); }
+Tensor Tensor::mean() const { return mean(all_dims(*this)); }
+Tensor Tensor::var() const { return var(all_dims(*this)); }
+Tensor Tensor::max() const { return max(all_dims(*this)); }
+Tensor Tensor::min() const { return min(all_dims(*this)); }
+Tensor Tensor::argmax() const { return detach().flatten().argmax(0); }
+Tensor Tensor::argmin() const { return detach().flatten().argmin(0); }
+
+}  // namespace lockstep

@@ -1,0 +1,71 @@
+#include <lockstep/array/dispatch.h>
+#include <lockstep/autograd/grad.h>
+#include <lockstep/autograd/ops/support.h>
+
+namespace lockstep::detail {
+
+Tensors Builtin::differentiate(const std::function<Tensor(const Tensors&)>& composite,
+                               Tensors inputs, const Tensor& grad_output) const {
+  // Each input gets a node of its own, in case one is another, or was computed from another.
+  Tensors wanted;
+  std::vector<std::size_t> places;
+  for (std::size_t input = 0; input < inputs.size(); ++input) {
+    if (!needs_input_grad(input) || !inputs[input].requires_grad()) continue;
+    inputs[input] = wanted.emplace_back(inputs[input].reshape(inputs[input].shape()));
+    places.push_back(input);
+  }
+  Tensors gradients(inputs.size());
+  if (wanted.empty()) return gradients;
+  const Tensors found =
+      grad({composite(inputs)}, wanted, {.grad_outputs = {grad_output}, .create_graph = true});
+  for (std::size_t index = 0; index < found.size(); ++index)
+    gradients[places[index]] = found[index];
+  return gradients;
+}
+
+void require_defined(std::string_view op, const Tensor& tensor) {
+  if (!tensor.defined()) fail("{}: an operand is an undefined tensor", op);
+}
+
+void require_same_float(std::string_view op, const Tensor& first, const Tensors& others) {
+  require_defined(op, first);
+  if (!is_floating(first.dtype())) {
+    fail("{}: needs a floating-point tensor, not {}", op, first.dtype());
+  }
+  for (const Tensor& other : others) {
+    if (!other.defined() || other.dtype() == first.dtype()) continue;
+    fail("{}: needs operands of one dtype, not {} and {}", op, first.dtype(), other.dtype());
+  }
+}
+
+void require_shape(std::string_view op, std::string_view role, const Tensor& tensor,
+                   const Shape& shape) {
+  if (!tensor.defined() || tensor.shape() == shape) return;
+  fail("{}: the {} has shape {}, but must have {}", op, role, tensor.shape(), shape);
+}
+
+Tensor widened(const Tensor& tensor) {
+  return tensor.defined() ? tensor.to(compute_dtype(tensor.dtype())) : tensor;
+}
+
+Array contiguous_array(const Tensor& tensor) {
+  return tensor.defined() ? array_of(tensor).contiguous() : Array();
+}
+
+Tensor constant(std::string_view op, const Tensor& other, args::Number number) {
+  require_defined(op, other);
+  return Tensor(number.is_integer ? constant_beside(array_of(other), number.integer)
+                                  : constant_beside(array_of(other), number.real));
+}
+
+Tensor sum_to(const Tensor& tensor, const Shape& shape) {
+  if (tensor.shape() == shape) return tensor;
+  const int added = tensor.dim() - static_cast<int>(shape.size());
+  Shape dims;
+  for (int dim = 0; dim < tensor.dim(); ++dim) {
+    if (dim < added || shape[dim - added] != tensor.size(dim)) dims.push_back(dim);
+  }
+  return tensor.sum(dims, true).reshape(shape);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,91 @@
+// What the built-in ops share.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include <lockstep/array/compute.h>
+#include <lockstep/array/fail.h>
+#include <lockstep/array/geometry.h>
+#include <lockstep/autograd/factories.h>
+#include <lockstep/autograd/grad_mode.h>
+#include <lockstep/autograd/node.h>
+#include <lockstep/autograd/ops.h>
+#include <lockstep/autograd/tensor_impl.h>
+
+namespace lockstep::detail {
+
+/// A Function of the library's own.
+class Builtin : public Function {
+ public:
+  explicit Builtin(const char* op) : op_(op) {}
+  std::string name() const final { return op_; }
+
+ protected:
+  const char* op() const { return op_; }
+  /// What an input that needs a gradient was like.
+  const Spec& input_spec(std::size_t input) const { return spec_of(node_of(*this).edges[input]); }
+
+  /// The gradients of `composite`, which computes this op from other ops. A backward that is one
+  /// fused kernel falls back on this while recording, and so has derivatives of any order.
+  Tensors differentiate(const std::function<Tensor(const Tensors&)>& composite, Tensors inputs,
+                        const Tensor& grad_output) const;
+
+ private:
+  const char* op_;
+};
+
+/// A linear op of one tensor. `compute` works on its array. Its derivative is its transpose, which
+/// `transpose(gradient, input's spec)` applies with recorded ops.
+template <class Compute, class Transpose>
+class LinearMap final : public Builtin {
+ public:
+  LinearMap(const char* op, Compute compute, Transpose transpose)
+      : Builtin(op), compute_(std::move(compute)), transpose_(std::move(transpose)) {
+    node_of(*this).is_view = true;  // If its result shares the input's memory at all.
+  }
+  Tensors forward(const Tensors& inputs) override {
+    return {Tensor(compute_(array_of(inputs[0])))};
+  }
+  Tensors backward(const Tensors& grads) override { return {transpose_(grads[0], input_spec(0))}; }
+
+ private:
+  Compute compute_;
+  Transpose transpose_;
+};
+
+void require_defined(std::string_view op, const Tensor&);
+
+template <class Compute, class Transpose>
+Tensor linear_map(const char* op, const Tensor& input, Compute compute, Transpose transpose) {
+  require_defined(op, input);
+  return apply<LinearMap<Compute, Transpose>>({input}, op, std::move(compute),
+                                              std::move(transpose))[0];
+}
+
+/// Refuses tensors that are not all of the first one's floating-point dtype. Undefined ones pass.
+void require_same_float(std::string_view op, const Tensor& first, const Tensors& others = {});
+void require_shape(std::string_view op, std::string_view role, const Tensor&, const Shape&);
+
+/// In the dtype that kernels compute in: 16-bit floats become float32. Undefined stays undefined.
+Tensor widened(const Tensor&);
+/// The tensor's values in row-major order. Undefined stays undefined.
+Array contiguous_array(const Tensor&);
+
+/// A number as an operand beside `other`.
+Tensor constant(std::string_view op, const Tensor& other, args::Number);
+
+/// Undoes broadcasting from `shape`.
+Tensor sum_to(const Tensor&, const Shape& shape);
+
+/// take_along_dim() with int64 `index` of the result's shape, and `op` in its errors.
+Tensor take_along(const char* op, const Tensor& source, int dim, const Tensor& index);
+/// Its transpose: `source` summed into zeros that have `size` along `dim`.
+Tensor spread_along(const char* op, const Tensor& source, int dim, const Tensor& index,
+                    std::int64_t size);
+
+/// Softmax along the last dimension.
+Tensor softmax_rows(const char* op, Softmax, const Tensor&);
+
+}  // namespace lockstep::detail

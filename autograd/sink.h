@@ -1,0 +1,58 @@
+// How something outside the engine, such as a Reducer, takes charge of a leaf's gradient.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <lockstep/autograd/tensor.h>
+
+namespace lockstep::detail {
+
+/// Follows an outermost backward from the moment it is enlisted to the end.
+class PassListener {
+ public:
+  virtual ~PassListener() = default;
+  /// Listeners are told in the order of this number, which is the same on every rank.
+  virtual std::uint64_t seniority() const = 0;
+  /// A task has announced all its leaves, or a node that communicates has run.
+  virtual void proceed() = 0;
+  /// The engine has finished, or has given up with `failure`. It must not wait for other ranks.
+  virtual void close(const std::optional<std::string>& failure) = 0;
+  /// Called once every listener has been closed.
+  virtual void wait() = 0;
+};
+
+/// An outermost backward, with all the backwards nested in it.
+struct Pass {
+  /// The samples that the loss is a mean over, if the caller said.
+  std::optional<double> count;
+  std::vector<std::shared_ptr<PassListener>> listeners;
+  /// Announced nodes that communicate and have yet to run.
+  std::size_t collectives_ahead = 0;
+
+  /// What one unit of this pass's gradients counts for, against those of other passes and ranks.
+  double weight() const { return count.value_or(0) > 0 ? *count : 1; }
+};
+
+/// The gradient-ready hook of one leaf. It stands in for plain accumulation into `.grad`.
+class GradientSink {
+ public:
+  virtual ~GradientSink() = default;
+  /// A task of `pass` will reach the leaf, and call receive() once.
+  virtual void announce(Pass& pass, bool nested) = 0;
+  /// Memory that the gradient may be computed straight into, or an undefined array.
+  virtual Array destination() = 0;
+  /// The task's whole gradient; undefined if nothing flowed.
+  virtual void receive(const Tensor& gradient) = 0;
+  /// The user has set or cleared `.grad`.
+  virtual void gradient_replaced() = 0;
+  /// Throws if an optimizer must not use `.grad` as it is.
+  virtual void require_complete() const = 0;
+  /// An optimizer takes a step, whether or not this leaf has a gradient.
+  virtual void count_step() = 0;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,211 @@
+#include <algorithm>
+
+#include <lockstep/array/compute.h>
+#include <lockstep/array/scoped.h>
+#include <lockstep/autograd/evaluate.h>
+#include <lockstep/autograd/grad_mode.h>
+#include <lockstep/autograd/node.h>
+#include <lockstep/autograd/ops.h>
+#include <lockstep/autograd/task.h>
+#include <lockstep/autograd/tensor_impl.h>
+
+namespace lockstep::detail {
+namespace {
+
+/// Leaves go first, so that a bucket can leave as soon as its gradients exist.
+constexpr std::uint64_t leaf_priority = std::uint64_t{1} << 63;
+
+void add_gradient(Tensor& sum, Tensor gradient) {
+  if (!sum.defined()) {
+    sum = std::move(gradient);
+  } else if (!is_grad_enabled() && is_expendable(sum)) {
+    map_into("backward", array_of(sum), functor::Add{}, array_of(sum), array_of(gradient));
+  } else {
+    sum = sum + gradient;
+  }
+}
+
+void scale_all(Tensors& gradients, double factor) {
+  for (Tensor& gradient : gradients) {
+    if (gradient.defined() && is_floating(gradient.dtype())) gradient = gradient * factor;
+  }
+}
+
+}  // namespace
+
+Task::Task(const Request& request, Pass& pass, const Task* outer)
+    : request_(request),
+      pass_(pass),
+      depth_(outer != nullptr ? outer->depth_ + 1 : 0),
+      weighted_(outer != nullptr && outer->weighted_) {}
+
+Tensors Task::run() {
+  std::vector<Visit*> found = discover();
+  if (request_.wanted) prune(found);
+  announce(found);
+
+  const GradMode recording(request_.create_graph);
+  for (std::size_t index = 0; index < request_.roots.size(); ++index) {
+    deliver(request_.roots[index], request_.seeds[index]);
+  }
+  while (!ready_.empty()) {
+    Visit& visit = *ready_.top();
+    ready_.pop();
+    process(visit);
+  }
+  return std::move(answers_);
+}
+
+/// Finds the nodes behind the roots, and counts the edges into each.
+std::vector<Task::Visit*> Task::discover() {
+  // Edges lead back in time, so grad() need not look at what is older than all that it wants.
+  std::uint64_t oldest = request_.wanted ? leaf_priority : 0;
+  for (const Edge& edge : request_.wanted.value_or(std::vector<Edge>())) {
+    oldest = std::min(oldest, node_of(*edge.function).sequence);
+  }
+
+  std::vector<Visit*> found;
+  const auto reach = [&](const Edge& edge) {
+    if (!edge.function) return;
+    const Node& node = node_of(*edge.function);
+    if (node.sequence < oldest) return;
+    Visit& visit = visits_[edge.function.get()];
+    if (visit.dependencies++ > 0) return;
+    visit.function = edge.function;
+    visit.priority = node.sequence | (node.leaf.defined() ? leaf_priority : 0);
+    // A leaf that was frozen after the forward pass takes no gradient.
+    visit.runs = !node.leaf.defined() || impl_of(node.leaf).wants_grad;
+    found.push_back(&visit);
+  };
+  std::ranges::for_each(request_.roots, reach);
+  for (std::size_t next = 0; next < found.size();) {
+    std::ranges::for_each(node_of(*found[next++]->function).edges, reach);
+  }
+  return found;
+}
+
+/// For grad(): only the nodes that lead to a wanted gradient run.
+void Task::prune(std::vector<Visit*>& found) {
+  const std::vector<Edge>& wanted = *request_.wanted;
+  answers_.resize(wanted.size());
+  for (std::size_t index = 0; index < wanted.size(); ++index) {
+    const auto visit = visits_.find(wanted[index].function.get());
+    if (visit != visits_.end()) visit->second.answers.push_back(index);
+  }
+  std::ranges::sort(found, {},
+                    [](const Visit* visit) { return node_of(*visit->function).sequence; });
+  for (Visit* visit : found) {
+    visit->runs = std::ranges::any_of(node_of(*visit->function).edges, [&](const Edge& edge) {
+      const auto next = visits_.find(edge.function.get());
+      return next != visits_.end() && next->second.matters();
+    });
+  }
+}
+
+void Task::announce(const std::vector<Visit*>& found) {
+  const Function* freed = nullptr;
+  for (const Visit* visit : found) {
+    if (!visit->runs) continue;
+    const Node& node = node_of(*visit->function);
+    if (node.saved_state == Node::Saved::freed) freed = visit->function.get();
+    if (visit->function->communicates()) ++pass_.collectives_ahead;
+    if (!node.leaf.defined()) continue;
+    if (const auto sink = impl_of(node.leaf).sink.lock()) sink->announce(pass_, depth_ > 0);
+  }
+  // Before any gradient has changed, but after every listener has joined, to hear of the failure.
+  if (freed != nullptr) require_unfreed(*freed);
+  notify_listeners();
+}
+
+void Task::deliver(const Edge& edge, Tensor gradient) {
+  const auto found = visits_.find(edge.function.get());
+  if (found == visits_.end() || !found->second.matters()) return;
+  Visit& visit = found->second;
+  visit.gradients.resize(node_of(*visit.function).outputs.size());
+  if (gradient.defined()) add_gradient(visit.gradients[edge.output], std::move(gradient));
+  if (--visit.dependencies == 0) ready_.push(&visit);
+}
+
+void Task::process(Visit& visit) {
+  Function& function = *visit.function;
+  Node& node = node_of(function);
+  Tensors gradients = std::move(visit.gradients);
+  if (node.leaf.defined()) return process_leaf(visit, gradients);
+
+  run_tensor_hooks(function, gradients, !request_.wanted);
+  for (const std::size_t index : visit.answers) {
+    answers_[index] = gradients[(*request_.wanted)[index].output];
+  }
+  if (!visit.runs) return;
+
+  // Other ranks count on a node that communicates, even if nothing has reached it here.
+  const bool communicates = function.communicates();
+  Tensors results(node.edges.size());
+  if (communicates || std::ranges::any_of(gradients, &Tensor::defined)) {
+    const Scoped running(running_, &function);
+    results =
+        communicates ? call_weighted(function, gradients) : evaluate(function, gradients, depth_);
+  }
+  gradients.clear();
+  if (!request_.retain_graph) {
+    node.free_saved();
+  } else if (node.replay) {
+    node.drop_saved();
+  }
+  for (std::size_t input = 0; input < results.size(); ++input) {
+    deliver(node.edges[input], std::move(results[input]));
+  }
+  if (communicates) {
+    --pass_.collectives_ahead;
+    notify_listeners();
+  }
+}
+
+void Task::process_leaf(Visit& visit, Tensors& gradients) {
+  if (weighted_ && visit.runs) scale_all(gradients, 1 / pass_.weight());
+  run_tensor_hooks(*visit.function, gradients, false);
+  for (const std::size_t index : visit.answers) answers_[index] = gradients[0];
+  if (!visit.runs) return;
+  if (gradients[0].defined()) {
+    evaluate(*visit.function, gradients, depth_);
+  } else {
+    visit.function->backward(gradients);
+  }
+}
+
+/// Ranks weigh their losses by their own counts, so gradients cross between them with the weight
+/// on.
+Tensors Task::call_weighted(Function& function, Tensors& grad_outputs) {
+  if (weighted_ || pass_.weight() == 1) return evaluate(function, grad_outputs, depth_);
+  const Scoped weighted(weighted_, true);
+  scale_all(grad_outputs, pass_.weight());
+  Tensors results = evaluate(function, grad_outputs, depth_);
+  scale_all(results, 1 / pass_.weight());
+  return results;
+}
+
+void Task::notify_listeners() const {
+  for (const auto& listener : pass_.listeners) listener->proceed();
+}
+
+bool Task::is_pruned(const Function& function, const Edge& edge) const {
+  if (running_ != &function || !request_.wanted) return false;
+  const auto next = visits_.find(edge.function.get());
+  return next == visits_.end() || !next->second.matters();
+}
+
+Array Task::destination(const Function& function, const Edge& edge) const {
+  const Node& next = node_of(*edge.function);
+  if (running_ != &function || !next.leaf.defined() || request_.wanted || request_.create_graph ||
+      weighted_) {
+    return {};
+  }
+  // Nothing may run between this node and the leaf's, least of all a hook that keeps the gradient.
+  const Visit& visit = visits_.at(edge.function.get());
+  const bool only_source = visit.dependencies == 1 && visit.gradients.empty();
+  const bool watched = node_of(function).hooks || next.hooks || !impl_of(next.leaf).hooks.empty();
+  const auto sink = impl_of(next.leaf).sink.lock();
+  return sink && visit.runs && only_source && !watched ? sink->destination() : Array();
+}
+
+}  // namespace lockstep::detail

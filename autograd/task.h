@@ -1,0 +1,59 @@
+#pragma once
+
+#include <queue>
+#include <unordered_map>
+#include <vector>
+
+#include <lockstep/autograd/engine.h>
+
+namespace lockstep::detail {
+
+/// The walk over the graph for one Request.
+class Task {
+ public:
+  /// `outer` is the task whose node started this one, if any.
+  Task(const Request&, Pass&, const Task* outer);
+
+  /// Returns the wanted gradients.
+  Tensors run();
+
+  Pass& pass() const { return pass_; }
+  bool is_pruned(const Function& function, const Edge& edge) const;
+  /// The sink's own memory, if `edge` brings a leaf all of its gradient and it may go straight in.
+  Array destination(const Function& function, const Edge& edge) const;
+
+ private:
+  struct Visit {
+    std::shared_ptr<Function> function;
+    std::uint64_t priority = 0;
+    std::size_t dependencies = 0;  ///< Edges into the node whose gradient has yet to come.
+    Tensors gradients;             ///< The sum so far, for each output.
+    bool runs = true;
+    std::vector<std::size_t> answers;  ///< The wanted gradients that are this node's.
+    bool matters() const { return runs || !answers.empty(); }
+  };
+  struct ByPriority {
+    bool operator()(const Visit* a, const Visit* b) const { return a->priority < b->priority; }
+  };
+
+  std::vector<Visit*> discover();
+  void prune(std::vector<Visit*>&);
+  void announce(const std::vector<Visit*>&);
+  void deliver(const Edge&, Tensor gradient);
+  void process(Visit&);
+  void process_leaf(Visit&, Tensors& gradients);
+  Tensors call_weighted(Function&, Tensors& grad_outputs);
+  void notify_listeners() const;
+
+  const Request& request_;
+  Pass& pass_;
+  int depth_;
+  /// Whether gradients carry the pass's weight, as they do inside a node that communicates.
+  bool weighted_;
+  const Function* running_ = nullptr;
+  std::unordered_map<const Function*, Visit> visits_;
+  std::priority_queue<Visit*, std::vector<Visit*>, ByPriority> ready_;
+  Tensors answers_;
+};
+
+}  // namespace lockstep::detail

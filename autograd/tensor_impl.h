@@ -1,0 +1,66 @@
+// What the handles to one tensor share.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+
+#include <lockstep/autograd/function.h>
+#include <lockstep/autograd/hook_list.h>
+
+namespace lockstep::detail {
+
+class GradientSink;
+
+/// Ties a tensor to the one whose memory it shows, since a write to either changes both.
+struct Alias {
+  Tensor base;  ///< Undefined for a tensor that is no view.
+  std::uint64_t base_writes_seen = 0;
+  /// Whether the gradient of the view is simply part of the base's. That is unknown for the output
+  /// of a user's Function, and untrue for a view made under NoGrad.
+  bool transparent = false;
+};
+
+struct TensorImpl {
+  Array array;
+  Edge history;  ///< Null for a leaf. Read it through history_of().
+  Alias alias;
+  std::uint64_t recorded_writes = 0;
+  bool retains_grad = false;
+
+  // For leaves
+  bool wants_grad = false;
+  TensorHooks hooks;
+  std::weak_ptr<GradientSink> sink;
+
+  std::mutex mutex;  ///< Guards these two, for threads whose graphs share a leaf.
+  std::weak_ptr<Function> accumulator;
+  Tensor grad;
+};
+
+struct TensorAccess {
+  static TensorImpl& impl(const Tensor&);
+  static std::weak_ptr<TensorImpl> weak(const Tensor& tensor) { return tensor.impl_; }
+  static bool is_only_handle(const Tensor& tensor) { return tensor.impl_.use_count() == 1; }
+};
+
+inline TensorImpl& impl_of(const Tensor& tensor) { return TensorAccess::impl(tensor); }
+inline const Array& array_of(const Tensor& tensor) { return impl_of(tensor).array; }
+
+/// The Function that made the tensor's present values, after any write to its base.
+const Edge& history_of(const Tensor&);
+void set_history(const Tensor&, Edge);
+
+/// Where the tensor's gradient goes: its history, its AccumulateGrad, or nowhere.
+Edge gradient_edge(const Tensor&);
+
+/// Whether the tensor may be overwritten or kept without anyone noticing.
+bool is_expendable(const Tensor&);
+
+/// Adds to `.grad`, as a leaf does that has no sink.
+void accumulate_grad(TensorImpl&, const Tensor& gradient);
+
+/// Gives a leaf other memory, of another device or dtype. Its handles and its gradient follow.
+void move_leaf(const Tensor&, Device, Dtype);
+
+}  // namespace lockstep::detail

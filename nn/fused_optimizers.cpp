@@ -1,0 +1,113 @@
+// The built-in optimizers. Each updates a parameter in one pass over memory.
+#include <limits>
+
+#include <lockstep/array/backend.h>
+#include <lockstep/array/dispatch.h>
+#include <lockstep/array/fail.h>
+#include <lockstep/autograd/tensor_impl.h>
+#include <lockstep/nn/optimizer.h>
+
+namespace lockstep::optim {
+namespace {
+
+using detail::Kernels;
+using detail::Output;
+using State = std::map<std::string, Tensor>;
+
+void require_range(const char* op, const char* name, double value,
+                   double limit = std::numeric_limits<double>::infinity()) {
+  if (value >= 0 && value < limit) return;
+  detail::fail("{}: {} must be at least 0 and below {}, not {}", op, name, limit, value);
+}
+
+SgdOptions checked(const SgdOptions& options) {
+  require_range("Sgd", "momentum", options.momentum);
+  require_range("Sgd", "weight_decay", options.weight_decay);
+  return options;
+}
+
+template <class Options>
+Options checked(const char* op, const Options& options) {
+  require_range(op, "beta1", options.beta1, 1);
+  require_range(op, "beta2", options.beta2, 1);
+  require_range(op, "eps", options.eps);
+  require_range(op, "weight_decay", options.weight_decay);
+  return options;
+}
+
+/// As the kernels want it. For nearly every tensor that is the tensor's own memory.
+Array plain(const Tensor& tensor) {
+  return detail::array_of(tensor).to(detail::compute_dtype(tensor.dtype())).contiguous();
+}
+
+/// A running average that starts at zero, and follows its weight to another device or dtype.
+Output running(State& state, const std::string& name, const Array& weight) {
+  Tensor& kept = state[name];
+  if (!kept.defined()) kept = Tensor(Array::zeros(weight.shape(), weight.dtype(), weight.device()));
+  kept = kept.to(weight.device()).to(weight.dtype());
+  return Output(kept);
+}
+
+void write_back(const Tensor& parameter, const Array& weight) {
+  const Array& own = detail::array_of(parameter);
+  if (!own.shares_memory_with(weight)) own.copy_(weight);
+}
+
+void adam_update(const char* op, const Tensor& parameter, const Tensor& grad, State& state,
+                 const detail::AdamStep& step) {
+  const Output weight(plain(parameter));
+  launch(op, &Kernels::adam, step, plain(grad), running(state, "exp_avg", weight),
+         running(state, "exp_avg_sq", weight), weight);
+  write_back(parameter, weight);
+}
+
+}  // namespace
+
+Sgd::Sgd(Tensors parameters, SgdOptions options)
+    : Optimizer(std::move(parameters), options.lr), options_{checked(options)} {}
+
+void Sgd::add_group(Tensors parameters, SgdOptions options) {
+  Optimizer::add_group(std::move(parameters), checked(options).lr);
+  options_.push_back(options);
+}
+
+void Sgd::update(const Update& u) {
+  const SgdOptions& options = options_[u.group];
+  const Output weight(plain(u.parameter));
+  const Output velocity =
+      options.momentum != 0 ? running(u.state, "momentum_buffer", weight) : Output(Array());
+  launch("Sgd", &Kernels::sgd,
+         detail::SgdStep{u.lr, options.momentum, options.weight_decay, options.nesterov},
+         plain(u.grad), velocity, weight);
+  write_back(u.parameter, weight);
+}
+
+Adam::Adam(Tensors parameters, AdamOptions options)
+    : Optimizer(std::move(parameters), options.lr), options_{checked("Adam", options)} {}
+
+void Adam::add_group(Tensors parameters, AdamOptions options) {
+  Optimizer::add_group(std::move(parameters), checked("Adam", options).lr);
+  options_.push_back(options);
+}
+
+void Adam::update(const Update& u) {
+  const AdamOptions& options = options_[u.group];
+  adam_update("Adam", u.parameter, u.grad, u.state,
+              {u.lr, options.beta1, options.beta2, options.eps, options.weight_decay, 0, u.step});
+}
+
+AdamW::AdamW(Tensors parameters, AdamWOptions options)
+    : Optimizer(std::move(parameters), options.lr), options_{checked("AdamW", options)} {}
+
+void AdamW::add_group(Tensors parameters, AdamWOptions options) {
+  Optimizer::add_group(std::move(parameters), checked("AdamW", options).lr);
+  options_.push_back(options);
+}
+
+void AdamW::update(const Update& u) {
+  const AdamWOptions& options = options_[u.group];
+  adam_update("AdamW", u.parameter, u.grad, u.state,
+              {u.lr, options.beta1, options.beta2, options.eps, 0, options.weight_decay, u.step});
+}
+
+}  // namespace lockstep::optim

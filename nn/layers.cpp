@@ -1,0 +1,153 @@
+#include <cmath>
+
+#include <lockstep/array/fail.h>
+#include <lockstep/autograd/factories.h>
+#include <lockstep/nn/init.h>
+#include <lockstep/nn/layers.h>
+
+namespace lockstep::nn {
+namespace {
+
+/// The channels in one group of `second`.
+std::int64_t per_group(const char* layer, std::int64_t first, std::int64_t second,
+                       std::int64_t groups) {
+  if (groups < 1 || first % groups != 0 || second % groups != 0) {
+    detail::fail("{}: {} and {} channels do not divide into {} groups", layer, first, second,
+                 groups);
+  }
+  return second / groups;
+}
+
+}  // namespace
+
+void Affine::draw_parameters(const Shape& weight_shape, std::int64_t outputs, Bias wanted) {
+  const auto fan_in = static_cast<double>(weight_shape.erased(0).numel());
+  const double bound = fan_in > 0 ? 1 / std::sqrt(fan_in) : 0;
+  const auto drawn = [&](const Shape& shape) {
+    return init::uniform_(zeros(shape), -bound, bound);
+  };
+  weight = register_parameter("weight", drawn(weight_shape));
+  if (wanted == Bias::with) bias = register_parameter("bias", drawn({outputs}));
+}
+
+void Affine::neutral_parameters(const Shape& shape, Bias wanted) {
+  weight = register_parameter("weight", ones(shape));
+  if (wanted == Bias::with) bias = register_parameter("bias", zeros(shape));
+}
+
+Linear::Linear(std::int64_t in, std::int64_t out, Bias wanted) {
+  draw_parameters({out, in}, out, wanted);
+}
+
+Tensor Linear::forward(const Tensor& input) { return linear(input, weight, bias); }
+
+Conv1d::Conv1d(std::int64_t in, std::int64_t out, std::int64_t kernel, Conv1dOptions chosen,
+               Bias wanted)
+    : options(chosen) {
+  draw_parameters({out, per_group("Conv1d", out, in, options.groups), kernel}, out, wanted);
+}
+
+Tensor Conv1d::forward(const Tensor& input) { return conv1d(input, weight, bias, options); }
+
+Conv2d::Conv2d(std::int64_t in, std::int64_t out, args::Size2d kernel, Conv2dOptions chosen,
+               Bias wanted)
+    : options(chosen) {
+  const std::int64_t depth = per_group("Conv2d", out, in, options.groups);
+  draw_parameters({out, depth, kernel.height, kernel.width}, out, wanted);
+}
+
+Tensor Conv2d::forward(const Tensor& input) { return conv2d(input, weight, bias, options); }
+
+ConvTranspose2d::ConvTranspose2d(std::int64_t in, std::int64_t out, args::Size2d kernel,
+                                 ConvTranspose2dOptions chosen, Bias wanted)
+    : options(chosen) {
+  const std::int64_t depth = per_group("ConvTranspose2d", in, out, options.groups);
+  draw_parameters({in, depth, kernel.height, kernel.width}, out, wanted);
+}
+
+Tensor ConvTranspose2d::forward(const Tensor& input) {
+  return conv_transpose2d(input, weight, bias, options);
+}
+
+Embedding::Embedding(std::int64_t count, std::int64_t width)
+    : weight(register_parameter("weight", randn({count, width}))) {}
+
+Tensor Embedding::forward(const Tensor& ids) { return embedding(ids, weight); }
+
+BatchNorm::BatchNorm(std::int64_t channels, double epsilon, double update_rate)
+    : running_mean(register_buffer("running_mean", zeros({channels}))),
+      running_var(register_buffer("running_var", ones({channels}))),
+      num_batches_tracked(register_buffer("num_batches_tracked", zeros({}, {Dtype::int64}))),
+      eps(epsilon),
+      momentum(update_rate) {
+  neutral_parameters({channels}, Bias::with);
+}
+
+Tensor BatchNorm::forward(const Tensor& input) {
+  Tensor output = batch_norm(input, running_mean, running_var, weight, bias,
+                             {.training = is_training(), .momentum = momentum, .eps = eps});
+  if (is_training()) num_batches_tracked.add_(1);
+  return output;
+}
+
+LayerNorm::LayerNorm(const args::Dims& normalized_shape, double epsilon, Bias wanted)
+    : eps(epsilon) {
+  neutral_parameters(normalized_shape.list, wanted);
+}
+
+Tensor LayerNorm::forward(const Tensor& input) {
+  return layer_norm(input, weight.shape(), weight, bias, eps);
+}
+
+RMSNorm::RMSNorm(const args::Dims& normalized_shape, std::optional<double> epsilon) : eps(epsilon) {
+  neutral_parameters(normalized_shape.list, Bias::without);
+}
+
+Tensor RMSNorm::forward(const Tensor& input) {
+  return rms_norm(input, weight.shape(), weight, eps);
+}
+
+GroupNorm::GroupNorm(std::int64_t group_count, std::int64_t channels, double epsilon)
+    : groups(group_count), eps(epsilon) {
+  neutral_parameters({channels}, Bias::with);
+}
+
+Tensor GroupNorm::forward(const Tensor& input) {
+  return group_norm(input, groups, weight, bias, eps);
+}
+
+Dropout::Dropout(double probability) : p(probability) {
+  if (!(p >= 0 && p <= 1)) detail::fail("Dropout: the probability must be from 0 to 1, not {}", p);
+}
+
+Tensor Dropout::forward(const Tensor& input) { return is_training() ? dropout(input, p) : input; }
+
+ReLU::ReLU() : Lambda(relu) {}
+SiLU::SiLU() : Lambda(silu) {}
+Tanh::Tanh() : Lambda(tanh) {}
+Sigmoid::Sigmoid() : Lambda(sigmoid) {}
+
+LeakyReLU::LeakyReLU(double negative_slope)
+    : Lambda([=](const Tensor& x) { return leaky_relu(x, negative_slope); }) {}
+
+GELU::GELU(GeluApproximation approximation)
+    : Lambda([=](const Tensor& x) { return gelu(x, approximation); }) {}
+
+Flatten::Flatten(int first, int last)
+    : Lambda([=](const Tensor& x) { return x.flatten(first, last); }) {}
+
+MaxPool2d::MaxPool2d(args::Size2d window, Pool2dOptions options)
+    : Lambda([=](const Tensor& x) { return max_pool2d(x, window, options); }) {}
+
+AvgPool2d::AvgPool2d(args::Size2d window, Pool2dOptions options)
+    : Lambda([=](const Tensor& x) { return avg_pool2d(x, window, options); }) {}
+
+AdaptiveAvgPool2d::AdaptiveAvgPool2d(args::Size2d output_size)
+    : Lambda([=](const Tensor& x) { return adaptive_avg_pool2d(x, output_size); }) {}
+
+Tensor Sequential::forward(Tensor values) {
+  for (const auto& layer : layers_) values = layer(values);
+  return values;
+}
+
+}  // namespace lockstep::nn

@@ -1,0 +1,140 @@
+// The standard layers, with PyTorch's parameter names and starting values.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+
+#include <lockstep/autograd/ops.h>
+#include <lockstep/nn/module.h>
+
+namespace lockstep::nn {
+
+enum class Bias { without, with };
+
+/// A layer that has a weight and, unless it is undefined, a bias.
+struct Affine : Module {
+  Tensor weight;
+  Tensor bias;
+
+ protected:
+  /// Uniform within 1 / sqrt(fan-in), for a weight [_, in, ...].
+  void draw_parameters(const Shape& weight_shape, std::int64_t outputs, Bias);
+  /// Ones and zeros, which leave a normalised input as it is.
+  void neutral_parameters(const Shape&, Bias);
+};
+
+struct Linear : Affine {
+  Linear(std::int64_t in, std::int64_t out, Bias = Bias::with);
+  Tensor forward(const Tensor&);
+};
+
+struct Conv1d : Affine {
+  Conv1d(std::int64_t in, std::int64_t out, std::int64_t kernel, Conv1dOptions = {},
+         Bias = Bias::with);
+  Tensor forward(const Tensor&);
+  Conv1dOptions options;
+};
+
+struct Conv2d : Affine {
+  Conv2d(std::int64_t in, std::int64_t out, args::Size2d kernel, Conv2dOptions = {},
+         Bias = Bias::with);
+  Tensor forward(const Tensor&);
+  Conv2dOptions options;
+};
+
+struct ConvTranspose2d : Affine {
+  ConvTranspose2d(std::int64_t in, std::int64_t out, args::Size2d kernel,
+                  ConvTranspose2dOptions = {}, Bias = Bias::with);
+  Tensor forward(const Tensor&);
+  ConvTranspose2dOptions options;
+};
+
+struct Embedding : Module {
+  Embedding(std::int64_t count, std::int64_t width);
+  Tensor forward(const Tensor& ids);
+  Tensor weight;
+};
+
+/// For [n, channels, ...], with any number of further dimensions.
+struct BatchNorm : Affine {
+  explicit BatchNorm(std::int64_t channels, double epsilon = 1e-5, double update_rate = 0.1);
+  Tensor forward(const Tensor&);
+
+  Tensor running_mean;
+  Tensor running_var;
+  Tensor num_batches_tracked;
+  double eps;
+  double momentum;
+};
+struct BatchNorm1d : BatchNorm {
+  using BatchNorm::BatchNorm;
+};
+struct BatchNorm2d : BatchNorm {
+  using BatchNorm::BatchNorm;
+};
+
+struct LayerNorm : Affine {
+  explicit LayerNorm(const args::Dims& normalized_shape, double epsilon = 1e-5, Bias = Bias::with);
+  Tensor forward(const Tensor&);
+  double eps;
+};
+
+struct RMSNorm : Affine {
+  explicit RMSNorm(const args::Dims& normalized_shape, std::optional<double> epsilon = {});
+  Tensor forward(const Tensor&);
+  std::optional<double> eps;
+};
+
+struct GroupNorm : Affine {
+  GroupNorm(std::int64_t group_count, std::int64_t channels, double epsilon = 1e-5);
+  Tensor forward(const Tensor&);
+  std::int64_t groups;
+  double eps;
+};
+
+struct Dropout : Module {
+  explicit Dropout(double probability = 0.5);
+  Tensor forward(const Tensor&);
+  double p;
+};
+
+/// A layer with no state, from any function of one tensor.
+class Lambda : public Module {
+ public:
+  explicit Lambda(std::function<Tensor(const Tensor&)> function) : function_(std::move(function)) {}
+  Tensor forward(const Tensor& input) { return function_(input); }
+
+ private:
+  std::function<Tensor(const Tensor&)> function_;
+};
+
+// clang-format off
+struct ReLU      : Lambda { ReLU(); };
+struct LeakyReLU : Lambda { explicit LeakyReLU(double negative_slope = 0.01); };
+struct GELU      : Lambda { explicit GELU(GeluApproximation = GeluApproximation::none); };
+struct SiLU      : Lambda { SiLU(); };
+struct Tanh      : Lambda { Tanh(); };
+struct Sigmoid   : Lambda { Sigmoid(); };
+struct Flatten   : Lambda { explicit Flatten(int first = 1, int last = -1); };
+struct MaxPool2d : Lambda { explicit MaxPool2d(args::Size2d window, Pool2dOptions = {}); };
+struct AvgPool2d : Lambda { explicit AvgPool2d(args::Size2d window, Pool2dOptions = {}); };
+struct AdaptiveAvgPool2d : Lambda { explicit AdaptiveAvgPool2d(args::Size2d output_size); };
+// clang-format on
+
+/// Layers that run one after another, named "0", "1" and so on.
+class Sequential : public Module {
+ public:
+  template <class M, class... Arguments>
+  M& append(Arguments&&... arguments) {
+    M& layer = add<M>(std::to_string(layers_.size()), std::forward<Arguments>(arguments)...);
+    layers_.emplace_back([&layer](const Tensor& input) { return layer.forward(input); });
+    return layer;
+  }
+  Tensor forward(Tensor);
+
+ private:
+  std::vector<std::function<Tensor(const Tensor&)>> layers_;
+};
+
+}  // namespace lockstep::nn

@@ -1,0 +1,124 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <string>
+#include <vector>
+
+#include <lockstep/autograd/tensor.h>
+
+namespace lockstep::optim {
+
+/// Holds parameters in groups, and what is remembered about each. To write an optimizer, derive
+/// from it and say in update() how one parameter takes one step.
+class Optimizer {
+ public:
+  virtual ~Optimizer();
+
+  /// Updates each parameter that has a gradient. It is an error, and nothing changes, if
+  /// DistributedDataParallel has yet to synchronise one of them.
+  void step();
+  void zero_grad();
+
+  /// Sets the rate of the first group. The others keep their proportion to it.
+  void set_lr(double);
+  void set_lr(std::size_t group, double);
+  double lr(std::size_t group = 0) const;
+  Tensors parameters() const;
+
+ protected:
+  struct Update {
+    const Tensor& parameter;
+    const Tensor& grad;
+    std::size_t group;  ///< Numbered from 0, in the order of add_group().
+    double lr;
+    std::int64_t step;                     ///< 1 the first time that this parameter is updated.
+    std::map<std::string, Tensor>& state;  ///< This parameter's own. Empty at first.
+  };
+
+  Optimizer(Tensors parameters, double lr);
+  Optimizer(Optimizer&&) noexcept;
+  Optimizer& operator=(Optimizer&&) noexcept;
+
+  void add_group(Tensors parameters, double lr);
+  virtual void update(const Update&) = 0;  ///< Runs with recording off.
+
+ private:
+  struct Member {
+    Tensor parameter;
+    std::size_t group;
+    std::int64_t steps = 0;
+    std::map<std::string, Tensor> state;
+  };
+  struct Rate {
+    double lr;
+    double proportion;  ///< To the first group's.
+  };
+
+  void require_group(const char* op, std::size_t) const;
+
+  std::vector<Member> members_;
+  std::vector<Rate> rates_;
+};
+
+struct SgdOptions {
+  double lr = 1e-3;
+  double momentum = 0;
+  double weight_decay = 0;
+  bool nesterov = false;
+};
+
+class Sgd : public Optimizer {
+ public:
+  Sgd(Tensors parameters, SgdOptions = {});
+  void add_group(Tensors parameters, SgdOptions);
+
+ protected:
+  void update(const Update&) override;
+
+ private:
+  std::vector<SgdOptions> options_;
+};
+
+struct AdamOptions {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0;  ///< Added to the gradient.
+};
+
+class Adam : public Optimizer {
+ public:
+  Adam(Tensors parameters, AdamOptions = {});
+  void add_group(Tensors parameters, AdamOptions);
+
+ protected:
+  void update(const Update&) override;
+
+ private:
+  std::vector<AdamOptions> options_;
+};
+
+struct AdamWOptions {
+  double lr = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0.01;  ///< Shrinks the weight, apart from the gradient.
+};
+
+class AdamW : public Optimizer {
+ public:
+  AdamW(Tensors parameters, AdamWOptions = {});
+  void add_group(Tensors parameters, AdamWOptions);
+
+ protected:
+  void update(const Update&) override;
+
+ private:
+  std::vector<AdamWOptions> options_;
+};
+
+}  // namespace lockstep::optim
