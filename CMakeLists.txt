@@ -37,6 +37,7 @@ add_subdirectory(autograd)
 add_subdirectory(nn)
 
 add_subdirectory(comm)
+add_subdirectory(reducer)
 
 include(cmake/install.cmake)
 

@@ -25,3 +25,6 @@
 #include <lockstep/nn/module.h>
 #include <lockstep/nn/optimizer.h>
 #include <lockstep/nn/schedule.h>
+#include <lockstep/reducer/collectives.h>
+#include <lockstep/reducer/ddp.h>
+#include <lockstep/reducer/sync_batch_norm.h>

@@ -45,11 +45,6 @@ bool is_sole_owner(const Array& array) {
          !repeats_elements(array.shape(), array.strides());
 }
 
-Array with_own_version(const Array& array) {
-  return Array::wrap(array.data(), array.shape(), array.dtype(), ArrayAccess::storage(array),
-                     array.device());
-}
-
 Array empty_like(const Array& model, Dtype dtype) {
   const Shape shape = model.shape();
   Array result = Array::empty(shape, dtype, model.device());

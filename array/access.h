@@ -57,9 +57,6 @@ void require_writable(std::string_view op, const Array&);
 /// Whether nothing else can see this array's memory, all of which it covers.
 bool is_sole_owner(const Array&);
 
-/// A contiguous array's memory under a version counter of its own, for one part of a large buffer.
-Array with_own_version(const Array&);
-
 /// New memory whose dimensions lie in the same order as those of `model`.
 Array empty_like(const Array& model, Dtype);
 

@@ -48,7 +48,7 @@ std::string message_of(const std::exception_ptr& failure) {
 
 }  // namespace
 
-Tensors run_pass(const Request& request, Pass& pass) {
+Tensors run_pass(Pass& pass, const std::function<Request()>& make_request) {
   std::exception_ptr failure;
   const auto attempt = [&failure](const auto& action) {
     try {
@@ -59,7 +59,7 @@ Tensors run_pass(const Request& request, Pass& pass) {
   };
 
   Tensors answers;
-  attempt([&] { answers = run_task(request, pass); });
+  attempt([&] { answers = run_task(make_request(), pass); });
 
   // Whatever happened, every listener gets to finish: other ranks are waiting for it.
   const auto message = failure ? std::optional(message_of(failure)) : std::nullopt;
@@ -76,7 +76,7 @@ Tensors run_backward(const Request& request) {
     return run_task(request, current_task->pass());
   }
   Pass pass;
-  return run_pass(request, pass);
+  return run_pass(pass, [&] { return request; });
 }
 
 bool is_in_backward() { return current_task != nullptr; }

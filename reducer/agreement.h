@@ -1,0 +1,34 @@
+// Finding out whether ranks agree, and if not, saying how they differ.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <lockstep/reducer/layout.h>
+#include <lockstep/reducer/ledger.h>
+
+namespace lockstep::detail {
+
+/// A collective. Unless all ranks give the same lines and none has a problem, it throws on every
+/// rank a plain Error that shows the first difference.
+void require_same_model(const Group&, const std::vector<std::string>& lines,
+                        const std::string& problem);
+
+/// Of the bits of all the arrays.
+std::int64_t checksum(std::span<const NamedArray>);
+
+/// What this rank wrote in the ledger, in full.
+struct Testimony {
+  std::optional<std::string> failure;
+  std::int64_t steps = 0;
+};
+
+/// If the ledger shows that the step went wrong, asks the ranks for the details and returns them,
+/// in the same words on every rank.
+std::optional<std::string> find_fault(const Group&, const Ledger&, const Testimony&,
+                                      std::span<const NamedArray> parameters);
+
+}  // namespace lockstep::detail

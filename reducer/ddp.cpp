@@ -1,0 +1,137 @@
+#include <cmath>
+#include <unordered_set>
+
+#include <lockstep/array/fail.h>
+#include <lockstep/autograd/engine.h>
+#include <lockstep/autograd/factories.h>
+#include <lockstep/autograd/ops.h>
+#include <lockstep/autograd/tensor_impl.h>
+#include <lockstep/nn/module_access.h>
+#include <lockstep/reducer/ddp.h>
+#include <lockstep/reducer/synchronizer.h>
+
+namespace lockstep {
+namespace {
+
+using detail::array_of;
+using detail::fail;
+using detail::impl_of;
+
+constexpr std::size_t default_bucket_bytes = std::size_t{1} << 20;
+
+/// What the ranks share of a module: all but what `local` lists.
+struct Replicated {
+  Replicated(const nn::Module& module, const Tensors& local) {
+    std::unordered_set<const void*> unmatched;
+    for (const Tensor& tensor : local)
+      unmatched.insert(tensor.defined() ? &impl_of(tensor) : nullptr);
+    const auto is_local = [&](const Tensor& tensor) {
+      return unmatched.erase(&impl_of(tensor)) > 0;
+    };
+
+    for (nn::NamedTensor& named : module.named_parameters()) {
+      if (is_local(named.tensor)) continue;
+      if (!impl_of(named.tensor).sink.expired()) {
+        problem = fmt::format("'{}' is already wrapped; list it in DdpOptions::local", named.name);
+      }
+      describe("parameter", named);
+      parameters.push_back(std::move(named));
+    }
+    for (const nn::NamedTensor& named : module.named_buffers()) {
+      if (is_local(named.tensor)) continue;
+      describe("buffer", named);
+      buffers.push_back(array_of(named.tensor));
+    }
+    if (!unmatched.empty()) problem = "DdpOptions::local lists a tensor that is not the module's";
+  }
+
+  void describe(std::string_view kind, const nn::NamedTensor& named) {
+    description.push_back(fmt::format("{} '{}' ({} {})", kind, named.name, named.tensor.dtype(),
+                                      named.tensor.shape()));
+  }
+
+  std::vector<nn::NamedTensor> parameters;
+  std::vector<Array> buffers;
+  std::vector<std::string> description;
+  std::string problem;
+};
+
+detail::Request counted_request(const Tensor& loss, double count, BackwardOptions options) {
+  if (!std::isfinite(count) || count < 0)
+    fail("backward: the count must be at least 0, not {}", count);
+  if (count > 0 && !loss.defined())
+    fail("backward: the loss is undefined, but its count is {}", count);
+  detail::Request request{.retain_graph = options.retain_graph || options.create_graph,
+                          .create_graph = options.create_graph};
+  if (!loss.requires_grad()) return request;
+  if (count > 0) {
+    request.add_root("backward", loss, {});
+  } else {  // Nothing flows from it, but its graph may hold collectives that others wait in.
+    request.roots.push_back(detail::gradient_edge(loss));
+    request.seeds.emplace_back();
+  }
+  return request;
+}
+
+}  // namespace
+
+DistributedDataParallel::DistributedDataParallel(nn::Module& module, Group group,
+                                                 DdpOptions options)
+    : parameters_(module.parameters()) {
+  Replicated shared(module, options.local);
+  shared.description.push_back(
+      fmt::format("bucket_bytes {}, checksum_interval {} and {} bucket_hook", options.bucket_bytes,
+                  options.checksum_interval, options.bucket_hook ? "a" : "no"));
+  detail::require_same_model(group, shared.description, shared.problem);
+  for (const auto& [name, tensor] : shared.parameters) group.broadcast(array_of(tensor), 0);
+  for (const Array& buffer : shared.buffers) group.broadcast(buffer, 0);
+
+  synchronizer_ = std::make_shared<detail::Synchronizer>(
+      shared.parameters, shared.buffers, group,
+      detail::ReducerOptions{options.bucket_bytes > 0 ? options.bucket_bytes : default_bucket_bytes,
+                             options.checksum_interval, std::move(options.bucket_hook)});
+  synchronizer_->attach();
+  detail::ModuleAccess::seal(module, synchronizer_);
+}
+
+DistributedDataParallel::~DistributedDataParallel() = default;
+
+void DistributedDataParallel::backward(const Tensor& loss, double count, BackwardOptions options) {
+  if (detail::is_in_backward()) {
+    fail("backward: a count belongs to a whole backward, so it cannot be given inside another");
+  }
+  detail::Pass pass{.count = std::isfinite(count) && count > 0 ? count : 0};
+  synchronizer_->enlist(pass);
+  // Inside the pass, so that the other ranks hear of a mistake in the arguments too.
+  detail::run_pass(pass, [&] { return counted_request(loss, count, options); });
+}
+
+DistributedDataParallel::NoSync::NoSync(std::shared_ptr<detail::Synchronizer> held)
+    : held_(std::move(held)) {
+  if (held_) held_->hold(1);
+}
+
+DistributedDataParallel::NoSync::~NoSync() {
+  if (held_) held_->hold(-1);
+}
+
+DistributedDataParallel::NoSync DistributedDataParallel::no_sync(bool active) {
+  return NoSync(active ? synchronizer_ : nullptr);
+}
+
+bool DistributedDataParallel::gradients_are_finite() const {
+  // Zero times a number is zero, and times anything else is NaN.
+  const Tensor verdict = zeros({});
+  for (const Tensor& parameter : parameters_) {
+    if (const Tensor grad = parameter.grad(); grad.defined())
+      verdict.add_((grad.detach() * 0).sum());
+  }
+  synchronizer_->reducer().group().all_reduce(verdict);
+  return verdict.item<float>() == 0;
+}
+
+StepStats DistributedDataParallel::last_step() const {
+  return synchronizer_->reducer().last_step();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include <lockstep/comm/group.h>
+#include <lockstep/nn/module.h>
+#include <lockstep/reducer/bucket_hook.h>
+#include <lockstep/reducer/step_stats.h>
+
+namespace lockstep {
+
+namespace detail {
+class Synchronizer;
+}  // namespace detail
+
+struct DdpOptions {
+  /// A bucket is full once it holds this much, so no parameter is split. 0: chosen by the library.
+  std::size_t bucket_bytes = 0;
+  Tensors local = {};  ///< Parameters and buffers that each rank keeps to itself.
+  /// Every this many synchronisations, check that the replicas are identical. 0: never.
+  std::int64_t checksum_interval = 50;
+  BucketHook bucket_hook = {};
+};
+
+/// Keeps `module` the same on every rank. Call the module itself for the forward pass.
+///
+/// An outermost `loss.backward()` that reaches one of its parameters, through a nested backward
+/// too, synchronises: it adds to `.grad` the mean over ranks of the passes since the last
+/// synchronisation, and averages the floating-point buffers that changed. What was already
+/// synchronised is never rescaled. If a rank may reach no parameter at all, use backward() below;
+/// ranks that fall out of step get a GroupError.
+///
+/// Construction gives every rank the weights of rank 0. If the ranks' parameters differ in name,
+/// order, shape or dtype, it throws a plain Error on every rank, and the group stays usable.
+class DistributedDataParallel {
+ public:
+  [[nodiscard]] explicit DistributedDataParallel(nn::Module& module, Group = Group::world(),
+                                                 DdpOptions = {});
+  DistributedDataParallel(const DistributedDataParallel&) = delete;
+  DistributedDataParallel& operator=(const DistributedDataParallel&) = delete;
+  ~DistributedDataParallel();
+
+  /// For uneven work: `loss` is a mean over `count` samples or tokens, and the gradient is that of
+  /// the mean over all of them, on all ranks and in all passes since the last synchronisation.
+  /// With a count of 0 the loss is ignored and may be undefined; a total of 0 adds nothing.
+  void backward(const Tensor& loss, double count, BackwardOptions = {});
+
+  class NoSync {
+   public:
+    NoSync(const NoSync&) = delete;
+    NoSync& operator=(const NoSync&) = delete;
+    ~NoSync();
+
+   private:
+    friend DistributedDataParallel;
+    explicit NoSync(std::shared_ptr<detail::Synchronizer>);
+    std::shared_ptr<detail::Synchronizer> held_;
+  };
+  [[nodiscard]] NoSync no_sync(bool active = true);  ///< While it lives, gradients stay local.
+
+  /// A collective: whether every gradient of every rank, local ones too, is free of NaN and
+  /// infinity. All ranks get the same answer, so all skip a step or none does.
+  bool gradients_are_finite() const;
+
+  StepStats last_step() const;
+
+ private:
+  Tensors parameters_;
+  std::shared_ptr<detail::Synchronizer> synchronizer_;
+};
+
+}  // namespace lockstep

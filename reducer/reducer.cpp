@@ -1,0 +1,228 @@
+// The Reducer's work on the thread that runs backward: counting, summing and handing over.
+#include <algorithm>
+#include <exception>
+
+#include <lockstep/array/compute.h>
+#include <lockstep/array/fail.h>
+#include <lockstep/array/scoped.h>
+#include <lockstep/reducer/reducer.h>
+
+namespace lockstep::detail {
+namespace {
+
+/// How many steps a guess of nested arrivals outlives the last step that had as many.
+constexpr int guess_memory_steps = 4;
+
+/// sum = scale * gradient, plus the old sum if `adds`.
+void store(const Array& sum, const Array& gradient, double scale, bool adds) {
+  constexpr const char* op = "Reducer";
+  if (scale == 1 && adds) {
+    map_into(op, sum, functor::Add{}, sum, gradient);
+  } else if (adds) {
+    map_into(op, sum, functor::AddScaled{}, sum, gradient, constant_beside(sum, scale));
+  } else if (scale != 1) {
+    map_into(op, sum, functor::Mul{}, gradient, constant_beside(sum, scale));
+  } else if (sum.data() != gradient.data() || !gradient.is_contiguous()) {
+    sum.copy_(gradient);
+  }
+}
+
+}  // namespace
+
+Reducer::Reducer(std::vector<NamedArray> parameters, const std::vector<bool>& trainable,
+                 const std::vector<Array>& buffers, const Group& group, ReducerOptions options)
+    : parameters_(std::move(parameters)),
+      group_(group.duplicate()),
+      options_(std::move(options)),
+      buffers_(buffers),
+      entries_(parameters_.size()) {
+  const Array anywhere = Array::from_vector(trainable, {std::ssize(trainable)});
+  group_.all_reduce(anywhere, ReduceOp::max);
+  // Until a backward shows the real order, guess that gradients come last layer first.
+  std::vector<std::size_t> order;
+  for (std::size_t index = parameters_.size(); index-- > 0;) {
+    if (anywhere.data<bool>()[index]) order.push_back(index);
+  }
+  adopt(plan_layout(parameters_, order, options_.bucket_bytes));
+}
+
+void Reducer::begin(std::optional<double> count) {
+  const double weight = count.value_or(0) > 0 ? *count : 1;
+  if (sums_held_ == 0) passes_.unit = weight;
+  scale_ = weight / passes_.unit;
+  passes_.count += count.value_or(0);
+  passes_.plain = passes_.plain || !count;
+
+  pending_.assign(buckets_.size(), 0);
+  for (Entry& entry : entries_) {
+    entry.nested_seen = 0;
+    if (entry.bucket != no_bucket) pending_[entry.bucket] += entry.nested_guess;
+  }
+  stats_ = {.buckets = buckets_.size()};
+  for (const GradientBucket& bucket : buckets_) stats_.bucket_bytes += bucket.flat.nbytes();
+}
+
+void Reducer::announce(std::size_t parameter, bool nested) {
+  Entry& entry = entries_[parameter];
+  const bool was_guessed = nested && entry.nested_seen++ < entry.nested_guess;
+  if (entry.bucket != no_bucket && !was_guessed) ++pending_[entry.bucket];
+}
+
+Array Reducer::destination(std::size_t parameter) const {
+  const Entry& entry = entries_[parameter];
+  return can_use_slot(entry) && !entry.slot_filled ? entry.slot : Array();
+}
+
+void Reducer::receive(std::size_t parameter, const Array& gradient) {
+  Entry& entry = entries_[parameter];
+  if (entry.bucket != no_bucket) --pending_[entry.bucket];
+  if (!gradient.defined()) return;
+
+  entry.last_arrival = ++arrivals_;
+  if (!entry.has_sum()) ++sums_held_;
+  if (can_use_slot(entry)) {
+    store(entry.slot, gradient, scale_, std::exchange(entry.slot_filled, true));
+    return;
+  }
+  const bool adds = entry.side.defined();
+  if (!adds) entry.side = Array::empty(gradient.shape(), gradient.dtype(), gradient.device());
+  store(entry.side, gradient, scale_, adds);
+}
+
+/// From here until wait(), the bucket belongs to the group's thread.
+void Reducer::seal(std::size_t bucket) {
+  for (const std::size_t member : layout_[bucket]) {
+    const Entry& entry = entries_[member];
+    if (entry.slot_filled) {
+      entry.slot.mark_changed();
+    } else {
+      entry.slot.fill_(0);
+    }
+  }
+  sent_ = bucket + 1;
+  ++stats_.collectives;
+}
+
+void Reducer::submit(std::function<void()> job) {
+  in_flight_.push_back(group_.submit([this, job = std::move(job)] {
+    const std::uint64_t before = handshake_count(group_);
+    try {
+      job();
+    } catch (const std::exception& error) {
+      group_.abort(error.what());  // The other ranks may be waiting in what this one skipped.
+      throw;
+    }
+    stats_.exchanges += handshake_count(group_) - before;
+  }));
+}
+
+void Reducer::send_ready_buckets() {
+  while (sent_ + 1 < buckets_.size() && pending_[sent_] == 0) {
+    const GradientBucket* bucket = &buckets_[sent_];
+    seal(sent_);
+    submit([this, bucket] { exchange(bucket, {}); });
+    ++stats_.sent_during_backward;
+  }
+}
+
+void Reducer::update_guesses() {
+  for (Entry& entry : entries_) {
+    if (entry.nested_seen < entry.nested_guess && ++entry.steps_overguessed < guess_memory_steps) {
+      continue;
+    }
+    entry.nested_guess = entry.nested_seen;
+    entry.steps_overguessed = 0;
+  }
+}
+
+void Reducer::end_locally(const std::optional<std::string>& failure) {
+  // The sums are now incomplete. Unless they are cleared, the next synchronisation says so.
+  if (failure) passes_.failure = failure;
+}
+
+Ledger Reducer::write_ledger(const std::vector<bool>& trainable) {
+  Ledger ledger(entries_.size(), buffers_.size());
+  testimony_ = {.failure = passes_.failure};
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    Entry& entry = entries_[index];
+    ledger.set(Ledger::Mark::used, index, entry.has_sum());
+    ledger.set(Ledger::Mark::late, index, entry.side.defined());
+    ledger.set(Ledger::Mark::trainable, index, trainable[index]);
+    testimony_.steps = std::max(testimony_.steps, std::exchange(entry.steps, 0));
+  }
+  buffers_.write_changes(ledger);
+
+  using Figure = Ledger::Figure;
+  ledger.set(Figure::failed, testimony_.failure.has_value());
+  ledger.set(Figure::steps, testimony_.steps);
+  ledger.set(Figure::plain, passes_.plain);
+  // A rank whose count is 1 weighs what a rank of plain passes does.
+  ledger.set(Figure::weighed, passes_.count != 0 && (passes_.plain || passes_.count != 1));
+  const bool checks = options_.checksum_interval > 0 && group_.size() > 1 &&
+                      ++synchronisations_ % options_.checksum_interval == 0;
+  ledger.set(Figure::checksum, checks ? checksum(parameters_) : 0);
+  return ledger;
+}
+
+void Reducer::close(const std::optional<std::string>& failure, const std::vector<bool>& trainable) {
+  end_locally(failure);
+  update_guesses();
+  const std::size_t sent_early = stats_.sent_during_backward;
+  std::ranges::fill(pending_, 0);
+  send_ready_buckets();
+  stats_.sent_during_backward = sent_early;
+  if (!buckets_.empty()) seal(sent_);
+  // One job does all that is left, so that no Reducer's progress waits on another's.
+  submit([this, ledger = write_ledger(trainable)] { finish(ledger); });
+}
+
+bool Reducer::is_done() const { return std::ranges::all_of(in_flight_, &Work::done); }
+
+std::vector<Array> Reducer::wait() {
+  const OnExit start_afresh([this] { forget_sums(); });
+  std::exception_ptr failure;
+  for (const Work& work : std::exchange(in_flight_, {})) {
+    try {
+      work.wait();
+    } catch (...) {
+      if (!failure) failure = std::current_exception();
+    }
+  }
+  if (failure) std::rethrow_exception(failure);
+  if (const auto fault = std::exchange(fault_, {})) fail<GroupError>("backward: {}", *fault);
+  return std::move(means_);
+}
+
+void Reducer::forget_sums() {
+  for (Entry& entry : entries_) {
+    entry.slot_filled = false;
+    entry.side = {};
+  }
+  sums_held_ = 0;
+  sent_ = 0;
+  passes_ = {};
+}
+
+Array Reducer::local_sum(std::size_t parameter) const {
+  const Entry& entry = entries_[parameter];
+  return entry.slot_filled ? entry.slot : entry.side;
+}
+
+void Reducer::set_local_sum(std::size_t parameter, const Array& sum) {
+  Entry& entry = entries_[parameter];
+  if (entry.has_sum()) --sums_held_;
+  entry.slot_filled = sum.defined() && entry.bucket != no_bucket;
+  entry.side = sum.defined() && !entry.slot_filled
+                   ? Array::empty(sum.shape(), sum.dtype(), sum.device())
+                   : Array();
+  if (sum.defined()) {
+    ++sums_held_;
+    store(local_sum(parameter), sum, 1, false);
+  } else if (sums_held_ == 0) {
+    passes_ = {};  // Nothing is left of them, so their samples no longer count.
+  }
+}
+
+void Reducer::count_step(std::size_t parameter) { ++entries_[parameter].steps; }
+
+}  // namespace lockstep::detail

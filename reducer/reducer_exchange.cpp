@@ -1,0 +1,126 @@
+// The Reducer's work on its group's thread. Every choice here follows from the ledger, which is the
+// same on all ranks, so all make the same collectives.
+#include <algorithm>
+#include <numeric>
+
+#include <lockstep/array/compute.h>
+#include <lockstep/reducer/reducer.h>
+
+namespace lockstep::detail {
+namespace {
+
+using Mark = Ledger::Mark;
+
+void append(std::vector<Segment>& segments, const std::vector<Segment>& more) {
+  segments.insert(segments.end(), more.begin(), more.end());
+}
+
+}  // namespace
+
+/// Takes the mean of `bucket`, if there is one, and reduces `riders` in the same exchange.
+/// Returns the count of all ranks together.
+double Reducer::exchange(const GradientBucket* bucket, std::vector<Segment> riders) {
+  const bool hooked = bucket != nullptr && options_.hook;
+  if (bucket != nullptr && !hooked) riders.push_back({.array = bucket->flat, .weighted = true});
+  const double total = all_reduce_segments(group_, riders, passes_.weight());
+  if (hooked) {
+    const Array& flat = bucket->flat;
+    const double share = total > 0 ? passes_.unit / total : 0;
+    map_into("Reducer", flat, functor::Mul{}, flat, constant_beside(flat, share));
+    options_.hook(*bucket, group_);
+  }
+  return total;
+}
+
+void Reducer::finish(const Ledger& ledger) {
+  std::vector<Segment> riders = ledger.segments();
+  append(riders, buffers_.pack_expected());
+  const double total = exchange(buckets_.empty() ? nullptr : &buckets_.back(), std::move(riders));
+  fault_ = find_fault(group_, ledger, testimony_, parameters_);
+  if (fault_) return;
+
+  exchange_late(ledger);
+  buffers_.unpack(ledger);
+  means_.assign(entries_.size(), {});
+  for (std::size_t index = 0; total > 0 && index < entries_.size(); ++index) {
+    const Entry& entry = entries_[index];
+    if (!ledger.get(Mark::used, index)) continue;
+    if (entry.slot.defined() && entry.side.defined()) {
+      map_into("Reducer", entry.slot, functor::Add{}, entry.slot, entry.side);
+    }
+    means_[index] = entry.slot.defined() ? entry.slot : entry.side;
+  }
+  revise_layout(ledger);
+}
+
+/// One more exchange, only if some rank has gradients or buffers that the first one missed.
+void Reducer::exchange_late(const Ledger& ledger) {
+  std::vector<Segment> segments;
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    if (!ledger.get(Mark::late, index)) continue;
+    const Array& like = parameters_[index].values;
+    Array& side = entries_[index].side;
+    if (!side.defined()) side = Array::zeros(like.shape(), like.dtype(), like.device());
+    segments.push_back({.array = side, .weighted = true});
+  }
+  if (!segments.empty()) ++stats_.collectives;
+  append(segments, buffers_.pack_unexpected(ledger));
+  if (!segments.empty()) all_reduce_segments(group_, segments, passes_.weight());
+}
+
+/// Once, to follow rank 0's order of arrival, and again whenever what is trainable changes.
+void Reducer::revise_layout(const Ledger& ledger) {
+  bool changes = false;
+  std::vector<bool> wants_slot(entries_.size());
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    Entry& entry = entries_[index];
+    const bool has_slot = entry.bucket != no_bucket;
+    const bool is_used = ledger.get(Mark::used, index);
+    const bool is_live = is_used || ledger.get(Mark::trainable, index);
+    entry.steps_frozen = is_live ? 0 : entry.steps_frozen + 1;
+    // Patience grows with each thaw, so that freezing in turns soon stops moving the buckets.
+    if (is_live && !has_slot) entry.patience *= 2;
+    wants_slot[index] = is_live || (has_slot && entry.steps_frozen < entry.patience);
+    changes = changes || wants_slot[index] != has_slot || (is_used && !follows_arrival_order_);
+  }
+  if (!changes) return;
+  follows_arrival_order_ = true;
+
+  std::vector<std::uint64_t> arrivals(entries_.size());
+  // Subtracting 1 turns "never" into the latest time of all.
+  std::ranges::transform(entries_, arrivals.begin(),
+                         [](const Entry& e) { return e.last_arrival - 1; });
+  group_.broadcast(Array::wrap(arrivals.data(), {std::ssize(arrivals)}, Dtype::int64), 0);
+  std::vector<std::size_t> order(entries_.size());
+  std::iota(order.rbegin(), order.rend(), 0);
+  std::erase_if(order, [&](std::size_t index) { return !wants_slot[index]; });
+  std::ranges::stable_sort(order, {}, [&](std::size_t index) { return arrivals[index]; });
+
+  Layout layout = plan_layout(parameters_, order, options_.bucket_bytes);
+  if (layout == layout_) return;
+  // The means move out first, so that the old buckets and the new never need room at once.
+  for (Array& mean : means_) {
+    if (mean.defined()) mean = mean.clone();
+  }
+  adopt(std::move(layout));
+}
+
+void Reducer::adopt(Layout layout) {
+  for (Entry& entry : entries_) {
+    entry.bucket = no_bucket;
+    entry.slot = {};
+  }
+  layout_.clear();
+  buckets_.clear();
+  buckets_ = allocate_buckets(parameters_, layout, group_);
+  layout_ = std::move(layout);
+  for (const GradientBucket& bucket : buckets_) {
+    for (std::size_t place = 0; place < bucket.slots.size(); ++place) {
+      Entry& entry = entries_[layout_[bucket.index][place]];
+      entry.bucket = bucket.index;
+      entry.slot = bucket.slots[place].gradient;
+    }
+  }
+}
+
+}  // namespace lockstep::detail
