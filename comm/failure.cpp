@@ -10,8 +10,8 @@
 
 #include <lockstep/array/process.h>
 #include <lockstep/comm/failure.h>
+#include <lockstep/comm/mpi_lifetime.h>
 #include <lockstep/comm/polling.h>
-#include <lockstep/comm/session.h>
 
 namespace lockstep::detail {
 namespace {

@@ -9,7 +9,7 @@
 #include <lockstep/comm/handshake.h>
 #include <lockstep/comm/job_queue.h>
 #include <lockstep/comm/link.h>
-#include <lockstep/comm/node.h>
+#include <lockstep/comm/neighbourhood.h>
 #include <lockstep/comm/options.h>
 
 namespace lockstep::detail {
@@ -40,7 +40,7 @@ struct GroupState {
   const GroupOptions options;
   const std::vector<int> machines;
   Link link;
-  Node node;
+  Neighbourhood node;
   const std::shared_ptr<JobQueue> queue;
 };
 

@@ -81,7 +81,7 @@ Tally tally_cards(std::span<const Card> cards) {
 
 }  // namespace
 
-Agreement shake_hands(Link& link, Node& node, const Card& card) {
+Agreement shake_hands(Link& link, Neighbourhood& node, const Card& card) {
   const std::span<const Card> neighbours = node.show_cards(card);
   const Tally tally = node.node_count() == 1
                           ? tally_cards(neighbours)

@@ -3,7 +3,7 @@
 #include <span>
 
 #include <lockstep/comm/link.h>
-#include <lockstep/comm/node.h>
+#include <lockstep/comm/neighbourhood.h>
 
 namespace lockstep::detail {
 
@@ -14,6 +14,6 @@ struct Agreement {
 
 /// Returns once every rank has made the same call. If two differ, it breaks the group and throws
 /// on every rank. Its messages have one size for all calls, so they always pair up.
-Agreement shake_hands(Link&, Node&, const Card&);
+Agreement shake_hands(Link&, Neighbourhood&, const Card&);
 
 }  // namespace lockstep::detail

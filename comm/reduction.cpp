@@ -123,7 +123,7 @@ class Reduction {
   }
 
   GroupState& group_;
-  Node& node_;
+  Neighbourhood& node_;
   const Segment& segment_;
   const Agreement& agreement_;
   std::size_t element_bytes_;

@@ -8,7 +8,7 @@
 #include <lockstep/array/scoped.h>
 #include <lockstep/comm/group_state.h>
 #include <lockstep/comm/mpi.h>
-#include <lockstep/comm/session.h>
+#include <lockstep/comm/mpi_lifetime.h>
 
 namespace lockstep {
 namespace detail {

@@ -11,7 +11,7 @@
 #include <lockstep/array/scoped.h>
 #include <lockstep/comm/group_state.h>
 #include <lockstep/comm/mpi_calls.h>
-#include <lockstep/comm/session.h>
+#include <lockstep/comm/mpi_lifetime.h>
 
 namespace lockstep::detail {
 namespace {
@@ -19,7 +19,7 @@ namespace {
 /// mpirun kills the job when a rank fails. This is how long the others get to say why.
 constexpr Seconds grace_after_failure{1};
 
-struct Session {
+struct MpiLifetime {
   std::mutex mutex;
   pid_t process = getpid();
   bool started_mpi = false;
@@ -29,8 +29,8 @@ struct Session {
 };
 
 /// Never destroyed: exit handlers and the groups' threads outlive static objects.
-Session& session() {
-  static Immortal<Session> instance;
+MpiLifetime& lifetime() {
+  static Immortal<MpiLifetime> instance;
   return instance.value;
 }
 
@@ -43,8 +43,8 @@ bool mpi_has_ended() {
 /// Tells all peers that this rank has gone, and keeps MPI moving until they have all said the
 /// same. A peer that waits for this rank throws; one that computes alone is left to finish.
 void leave_networks(const std::string& how, Seconds patience) {
-  std::unique_lock lock(session().mutex);
-  std::vector<std::shared_ptr<Network>> networks = session().networks;
+  std::unique_lock lock(lifetime().mutex);
+  std::vector<std::shared_ptr<Network>> networks = lifetime().networks;
   lock.unlock();
   std::erase_if(networks, [](const auto& network) { return network->exiting(); });
 
@@ -58,12 +58,12 @@ void leave_networks(const std::string& how, Seconds patience) {
 }
 
 void at_process_exit(int status, void* /*unused*/) {
-  const bool in_forked_child = getpid() != session().process;
+  const bool in_forked_child = getpid() != lifetime().process;
   if (in_forked_child || mpi_has_ended()) return;
-  std::unique_lock lock(session().mutex);
-  const std::optional<Group>& world = session().world;
+  std::unique_lock lock(lifetime().mutex);
+  const std::optional<Group>& world = lifetime().world;
   const bool finalize =
-      session().started_mpi && status == 0 && !(world && GroupAccess::state(*world).link.broken());
+      lifetime().started_mpi && status == 0 && !(world && GroupAccess::state(*world).link.broken());
   lock.unlock();
 
   leave_networks(fmt::format("has exited with status {}", status),
@@ -92,9 +92,9 @@ void open_world_network() {
     check_mpi("MPI_Init_thread", MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level));
   }
   auto network = open_network(MPI_COMM_WORLD);
-  const std::scoped_lock lock(session().mutex);
-  session().started_mpi = start;
-  session().world_network = std::move(network);
+  const std::scoped_lock lock(lifetime().mutex);
+  lifetime().started_mpi = start;
+  lifetime().world_network = std::move(network);
 }
 
 }  // namespace
@@ -112,27 +112,27 @@ std::shared_ptr<Network> world_network() {
 }
 
 std::shared_ptr<Network> world_network_if_open() {
-  const std::scoped_lock lock(session().mutex);
-  return session().world_network;
+  const std::scoped_lock lock(lifetime().mutex);
+  return lifetime().world_network;
 }
 
 std::shared_ptr<Network> open_network(MPI_Comm communicator) {
   if (mpi_has_ended()) fail("Group: MPI_Finalize has been called");
   auto network = std::make_shared<Network>(communicator);
-  const std::scoped_lock lock(session().mutex);
-  if (session().networks.empty()) {
+  const std::scoped_lock lock(lifetime().mutex);
+  if (lifetime().networks.empty()) {
     watch_for_the_end();
     const Topology& topology = network->topology();
     const int fair_share = topology.local_cores / topology.local_size;
     set_default_num_threads(std::max(1, std::min(allowed_cores(), fair_share)));
   }
-  session().networks.push_back(network);
+  lifetime().networks.push_back(network);
   return network;
 }
 
 void finalize_only_if_unbroken(const Group& world) {
-  const std::scoped_lock lock(session().mutex);
-  session().world = world;
+  const std::scoped_lock lock(lifetime().mutex);
+  lifetime().world = world;
 }
 
 }  // namespace lockstep::detail

@@ -4,20 +4,23 @@
 #include <map>
 #include <utility>
 
-#include <lockstep/comm/node.h>
+#include <lockstep/comm/neighbourhood.h>
 
 namespace lockstep::detail {
 
 /// Only its owner writes to a seat.
-struct alignas(128) Node::Seat {
+struct alignas(128) Neighbourhood::Seat {
   std::uint64_t barriers;
   /// Used in turn: a rank may be one collective ahead of a neighbour that is still reading.
   std::array<Card, 2> cards;
 };
 
-std::size_t Node::board_bytes(std::size_t scratch_bytes) { return sizeof(Seat) + scratch_bytes; }
+std::size_t Neighbourhood::board_bytes(std::size_t scratch_bytes) {
+  return sizeof(Seat) + scratch_bytes;
+}
 
-Node::Node(Link& link, std::span<const int> leaders, std::shared_ptr<SharedMemory> board)
+Neighbourhood::Neighbourhood(Link& link, std::span<const int> leaders,
+                             std::shared_ptr<SharedMemory> board)
     : link_(link), board_(std::move(board)) {
   std::map<int, std::vector<int>> nodes;
   for (int rank = 0; rank < link.size(); ++rank) nodes[leaders[rank]].push_back(rank);
@@ -32,7 +35,7 @@ Node::Node(Link& link, std::span<const int> leaders, std::shared_ptr<SharedMemor
   for (const auto& [leader, ranks] : nodes) lane_.push_back(ranks[index_]);
 }
 
-void Node::barrier() {
+void Neighbourhood::barrier() {
   if (size() == 1) return;
   std::atomic_ref(seat(index_).barriers).store(++barriers_, std::memory_order_release);
   std::size_t arrived = 0;
@@ -45,7 +48,7 @@ void Node::barrier() {
   });
 }
 
-std::span<const Card> Node::show_cards(const Card& card) {
+std::span<const Card> Neighbourhood::show_cards(const Card& card) {
   if (size() == 1) {
     cards_.front() = card;
     return cards_;
@@ -57,11 +60,12 @@ std::span<const Card> Node::show_cards(const Card& card) {
   return cards_;
 }
 
-std::byte* Node::scratch(std::size_t neighbour) const {
+std::byte* Neighbourhood::scratch(std::size_t neighbour) const {
   return board_->part(neighbour) + sizeof(Seat);
 }
 
-std::shared_ptr<SharedMemory> Node::allocate(std::size_t bytes, const GroupOptions& options) {
+std::shared_ptr<SharedMemory> Neighbourhood::allocate(std::size_t bytes,
+                                                      const GroupOptions& options) {
   if (bytes == 0 || node_count_ == link_.size()) return nullptr;
   auto memory = share_memory(link_, neighbours_, bytes, options).memory;
   std::erase_if(allocations_, [](const Allocation& old) { return old.memory.expired(); });
@@ -69,7 +73,7 @@ std::shared_ptr<SharedMemory> Node::allocate(std::size_t bytes, const GroupOptio
   return memory;
 }
 
-std::optional<Placement> Node::locate(const Array& contiguous) const {
+std::optional<Placement> Neighbourhood::locate(const Array& contiguous) const {
   const auto address = reinterpret_cast<std::uintptr_t>(contiguous.data());
   for (const Allocation& allocation : allocations_) {
     auto memory = allocation.memory.lock();
@@ -82,7 +86,7 @@ std::optional<Placement> Node::locate(const Array& contiguous) const {
   return std::nullopt;
 }
 
-Node::Seat& Node::seat(std::size_t neighbour) const {
+Neighbourhood::Seat& Neighbourhood::seat(std::size_t neighbour) const {
   return *reinterpret_cast<Seat*>(board_->part(neighbour));
 }
 

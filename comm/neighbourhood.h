@@ -21,7 +21,7 @@ struct Card {
   std::uint64_t placement = 0;  ///< A digest of where its arrays lie in shared memory.
 };
 
-/// Where an array lies in memory from Node::allocate().
+/// Where an array lies in memory from Neighbourhood::allocate().
 struct Placement {
   std::shared_ptr<SharedMemory> memory;
   std::uint64_t allocation;  ///< The same number on all neighbours.
@@ -30,13 +30,13 @@ struct Placement {
 
 /// The ranks of a group that share memory with this one, its neighbours. A rank that shares none
 /// is a node of its own, so MPI alone is just the layout in which every node has one rank.
-class Node {
+class Neighbourhood {
  public:
   /// Each rank's part of the board holds its cards, its count of barriers and its scratch.
   static std::size_t board_bytes(std::size_t scratch_bytes);
 
   /// `leaders` has, for each rank of the group, the lowest rank of its node.
-  Node(Link&, std::span<const int> leaders, std::shared_ptr<SharedMemory> board);
+  Neighbourhood(Link&, std::span<const int> leaders, std::shared_ptr<SharedMemory> board);
 
   std::size_t size() const { return neighbours_.size(); }
   std::size_t index() const { return index_; }  ///< Of this rank among its neighbours.
