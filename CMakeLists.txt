@@ -39,6 +39,8 @@ add_subdirectory(nn)
 add_subdirectory(comm)
 add_subdirectory(reducer)
 
+add_subdirectory(train)
+
 include(cmake/install.cmake)
 
 if(BUILD_TESTING)

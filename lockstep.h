@@ -28,3 +28,6 @@
 #include <lockstep/reducer/collectives.h>
 #include <lockstep/reducer/ddp.h>
 #include <lockstep/reducer/sync_batch_norm.h>
+#include <lockstep/train/mnist.h>
+#include <lockstep/train/program.h>
+#include <lockstep/train/run.h>

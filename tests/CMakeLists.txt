@@ -25,5 +25,6 @@ include(support/distributed.cmake)
 add_subdirectory(array)
 
 add_subdirectory(files)
+add_subdirectory(train)
 
 add_subdirectory(comm)

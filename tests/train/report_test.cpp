@@ -1,0 +1,36 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include <lockstep/train/report.h>
+
+namespace lockstep::detail {
+namespace {
+
+TEST(Report, HasTheSteadyMedianAndTheLargestPeak) {
+  EXPECT_EQ(to_json({.losses = {2.5, 0.5},
+                     .step_seconds = {9, 4, 1, 2, 3},
+                     .test = train::Evaluation{.loss_sum = 6, .correct = 1, .count = 4},
+                     .peak_rss_kib = {1024, 2560},
+                     .parameter_checksums = {7, 7}}),
+            R"({"ranks":2,"step_ms":2500.0,"peak_rss_mb":2.5,"test_loss":1.5,"test_accuracy":0.25,)"
+            R"("parameter_checksums":[7,7],"losses":[2.5,0.5]})"
+            "\n");
+}
+
+TEST(Report, WhatIsUnknownOrNotFiniteIsNull) {
+  EXPECT_EQ(to_json({.losses = {NAN, INFINITY}, .peak_rss_kib = {0}}),
+            R"({"ranks":1,"step_ms":null,"peak_rss_mb":0.0,"test_loss":null,"test_accuracy":null,)"
+            R"("parameter_checksums":[],"losses":[null,null]})"
+            "\n");
+}
+
+TEST(Report, TheChecksumIsTheCrcOfAllTheBytes) {
+  const auto bytes = [](std::string_view text) {
+    return Tensor(Array::from_vector<std::uint8_t>({text.begin(), text.end()}, {std::ssize(text)}));
+  };
+  EXPECT_EQ(checksum({bytes("1234"), bytes(""), bytes("56789")}), 0xcbf43926);
+}
+
+}  // namespace
+}  // namespace lockstep::detail

@@ -1,0 +1,72 @@
+#include <lockstep/lockstep.h>
+
+#include "counting.h"
+#include "files/scratch.h"
+#include "support/expect.h"
+
+namespace lockstep::train {
+namespace {
+
+struct Training : testing::Test {
+  train::Run start(const Options& options) {
+    return {options, model, optimizer, std::make_shared<Counting>(5)};
+  }
+
+  std::vector<std::int64_t> batch_sizes(Options options) {
+    options.batch_size = 2;
+    train::Run run = start(options);
+    std::vector<std::int64_t> sizes;
+    while (const auto batch = run.next()) sizes.push_back(batch->size);
+    return sizes;
+  }
+
+  nn::Linear model{2, 2};
+  optim::Sgd optimizer{model.parameters(), {}};
+  test::Scratch scratch;
+};
+
+TEST_F(Training, EndsAtTheFirstLimit) {
+  using Sizes = std::vector<std::int64_t>;
+  EXPECT_EQ(batch_sizes({}), (Sizes{2, 2, 1}));
+  EXPECT_EQ(batch_sizes({.epochs = 2}), (Sizes{2, 2, 1, 2, 2, 1}));
+  EXPECT_EQ(batch_sizes({.steps = 4}), (Sizes{2, 2, 1, 2}));
+  EXPECT_EQ(batch_sizes({.epochs = 1, .steps = 4}), (Sizes{2, 2, 1}));
+  EXPECT_EQ(batch_sizes({.epochs = 2, .steps = 2}), (Sizes{2, 2}));
+  EXPECT_EQ(batch_sizes({.steps = 0}), Sizes{});
+  EXPECT_ERROR(batch_sizes({.steps = -1}), "-1");
+}
+
+TEST_F(Training, FollowsTheSchedule) {
+  const optim::Schedule expected = optim::cosine_schedule(0.5, 120);
+  train::Run run = start({.steps = 120, .lr = 0.5});
+  for (int step = 0; run.next(); ++step) ASSERT_EQ(optimizer.lr(), expected(step));
+  EXPECT_EQ(optimizer.lr(), expected(119));
+}
+
+TEST_F(Training, ReportsTheWeightedLossOfEachStepUpToAnEarlyEnd) {
+  train::Run run = start({.steps = 100, .report = scratch / "report"});
+  EXPECT_ERROR(run.record(ones({}), 1), "next()");
+  for (int step = 0; step < 3; ++step) {
+    run.next();
+    run.record(full({}, step), 3);
+    run.record(full({}, step + 4), 1);
+    run.record(Tensor(), 0);
+  }
+  run.finish();
+  EXPECT_TRUE(test::read_file(scratch / "report").ends_with("\"losses\":[1.0,2.0,3.0]}\n"));
+}
+
+TEST_F(Training, EvaluatesAfterEachEpochAndOnceAtTheEnd) {
+  train::Run run = start({.epochs = 3});
+  int evaluations = 0;
+  run.evaluate_on(std::make_shared<Counting>(1), [&](const Tensor& inputs) {
+    ++evaluations;
+    return inputs;
+  });
+  for (int epoch = 0; run.next(); ++epoch) EXPECT_EQ(evaluations, epoch);
+  run.finish();
+  EXPECT_EQ(evaluations, 3);
+}
+
+}  // namespace
+}  // namespace lockstep::train

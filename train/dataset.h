@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include <lockstep/autograd/tensor.h>
+
+namespace lockstep::train {
+
+/// Samples, stacked along dimension 0.
+struct Batch {
+  Tensor inputs;
+  Tensor targets;
+  std::int64_t size = 0;  ///< The number of samples.
+};
+
+/// Numbered samples, the same on every rank.
+class Dataset {
+ public:
+  virtual ~Dataset() = default;
+  virtual std::int64_t size() const = 0;
+  /// The samples with these numbers, in this order. There may be none.
+  virtual Batch batch(std::span<const std::int64_t> indices) const = 0;
+};
+
+}  // namespace lockstep::train

@@ -1,0 +1,47 @@
+#include <lockstep/autograd/grad_mode.h>
+#include <lockstep/autograd/ops.h>
+#include <lockstep/train/evaluation.h>
+
+namespace lockstep::train {
+namespace {
+
+class EvaluationMode {
+ public:
+  explicit EvaluationMode(nn::Module& model) : model_(model), was_training_(model.is_training()) {
+    model.eval();
+  }
+  EvaluationMode(const EvaluationMode&) = delete;
+  ~EvaluationMode() { model_.train(was_training_); }
+
+ private:
+  nn::Module& model_;
+  bool was_training_;
+};
+
+Evaluation sum_over_ranks(const Evaluation& own, const Group& group) {
+  const Array sums = Array::from_vector<double>(
+      {own.loss_sum, static_cast<double>(own.correct), static_cast<double>(own.count)}, {3});
+  group.all_reduce(sums);
+  const auto* values = sums.data<double>();
+  return {values[0], static_cast<std::int64_t>(values[1]), static_cast<std::int64_t>(values[2])};
+}
+
+}  // namespace
+
+Evaluation evaluate(nn::Module& model, const Classifier& classify, Loader& loader) {
+  const EvaluationMode mode(model);
+  const NoGrad no_grad;
+  Evaluation own;
+  for (std::int64_t step = 0; step < loader.steps_per_epoch(); ++step) {
+    const Batch batch = loader.load(step);
+    if (batch.size == 0) continue;
+    const Tensor targets = batch.targets.reshape({-1});
+    const Tensor logits = classify(batch.inputs).reshape({targets.numel(), -1});
+    own.loss_sum += cross_entropy(logits, targets, {.reduction = Reduction::sum}).item<double>();
+    own.correct += (logits.argmax(1) == targets).to(Dtype::int64).sum().item<std::int64_t>();
+    own.count += targets.numel();
+  }
+  return sum_over_ranks(own, loader.group());
+}
+
+}  // namespace lockstep::train

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include <lockstep/nn/module.h>
+#include <lockstep/train/loader.h>
+
+namespace lockstep::train {
+
+/// Sums over all ranks. Unlike means, they add up rightly however the samples were divided.
+struct Evaluation {
+  double loss_sum = 0;
+  std::int64_t correct = 0;
+  std::int64_t count = 0;  ///< Of targets: one for each image, or for each token.
+
+  double loss() const { return loss_sum / static_cast<double>(count); }
+  double accuracy() const { return static_cast<double>(correct) / static_cast<double>(count); }
+};
+
+/// From inputs to logits, which have the classes along their last dimension.
+using Classifier = std::function<Tensor(const Tensor& inputs)>;
+
+/// A collective: cross-entropy and accuracy over one epoch of the loader. For that time `model` is
+/// in evaluation mode and no history is recorded.
+Evaluation evaluate(nn::Module& model, const Classifier&, Loader&);
+
+}  // namespace lockstep::train

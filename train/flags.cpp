@@ -1,0 +1,130 @@
+// The only file that includes CLI11, which is slow to compile.
+#include <CLI/CLI.hpp>
+
+#include <charconv>
+#include <cmath>
+#include <limits>
+
+#include <lockstep/array/array.h>
+#include <lockstep/array/fail.h>
+#include <lockstep/train/flags.h>
+
+namespace lockstep::detail {
+namespace {
+
+using train::Options;
+using train::ScheduleKind;
+
+/// CLI11's own conversions would read 010 as 8, and let nan or a number that overflows pass.
+template <class T>
+T to_number(const std::string& text, T least, T most, std::string_view expected) {
+  T value{};
+  const char* const end = text.data() + text.size();
+  const auto [stop, problem] = std::from_chars(text.data(), end, value);
+  const bool in_range = value >= least && value <= most;
+  if (problem != std::errc() || stop != end || !in_range) fail("'{}' is not {}", text, expected);
+  return value;
+}
+
+template <class T>
+auto whole_number(T least, T most = std::numeric_limits<T>::max()) {
+  return [=](const std::string& text) {
+    return to_number(text, least, most, fmt::format("a whole number from {} to {}", least, most));
+  };
+}
+
+double to_rate(const std::string& text) {
+  return to_number<double>(text, 0, std::numeric_limits<float>::max(),
+                           "a finite number of at least 0");
+}
+
+double to_probability(const std::string& text) {
+  return to_number(text, 0.0, std::nextafter(1.0, 0.0), "a number of at least 0 and below 1");
+}
+
+ScheduleKind to_schedule(const std::string& text) {
+  if (text != "cosine" && text != "constant") fail("'{}' is neither cosine nor constant", text);
+  return text == "cosine" ? ScheduleKind::cosine : ScheduleKind::constant;
+}
+
+std::filesystem::path to_path(const std::string& text) {
+  if (text.empty()) fail("the path is empty");
+  return text;
+}
+
+Device to_device(const std::string& text) {
+  if (text.find(',') != std::string::npos) fail("'{}' is a list; give one device", text);
+  // Only the attempt shows whether this build and this machine have it.
+  return Array::empty({1}, Dtype::float32, text).device();
+}
+
+template <class Field, class Convert>
+CLI::Option* add(CLI::App& app, const std::string& flag, const char* value_name, Field& field,
+                 Convert convert, const std::string& help) {
+  const auto assign = [flag, &field, convert](const CLI::results_t& texts) {
+    try {
+      field = convert(texts.back());
+    } catch (const Error& error) {
+      fail("{}: {}", flag, error.what());
+    }
+    return true;
+  };
+  return app.add_option(flag, assign, help)->type_name(value_name)->take_last();
+}
+
+void add_flags(CLI::App& app, Options& options) {
+  const auto text_of = [](const auto& number) { return fmt::format("{}", number); };
+  const auto text_if = [&](const auto& number) { return number ? text_of(*number) : ""; };
+
+  add(app, "--data", "PATH", options.data, to_path, "Where the data is")
+      ->default_str(options.data.string());
+  add(app, "--epochs", "N", options.epochs, whole_number(0), "Stop after N epochs")
+      ->default_str(text_if(options.epochs));
+  add(app, "--steps", "N", options.steps, whole_number<std::int64_t>(0), "Stop after N steps")
+      ->default_str(text_if(options.steps));
+  add(app, "--batch-size", "N", options.batch_size, whole_number(1), "Over all ranks")
+      ->default_str(text_of(options.batch_size));
+  add(app, "--lr", "X", options.lr, to_rate, "The peak learning rate")
+      ->default_str(text_of(options.lr));
+  add(app, "--schedule", "NAME", options.schedule, to_schedule, "cosine (with warm-up) or constant")
+      ->default_str(options.schedule == ScheduleKind::cosine ? "cosine" : "constant");
+  add(app, "--dropout", "P", options.dropout, to_probability, "The share of activations to drop")
+      ->default_str(text_of(options.dropout));
+  add(app, "--seed", "N", options.seed, whole_number<std::uint64_t>(0),
+      "For the weights, the order of samples and dropout")
+      ->default_str(text_of(options.seed));
+  app.add_flag_callback("--no-shuffle", [&] { options.shuffle = false; }, "Keep the file's order");
+  app.add_flag_callback("--no-eval", [&] { options.eval = false; }, "Skip evaluation");
+  add(app, "--threads", "N", options.threads, whole_number(1, 1024),
+      "For each rank; by default the ranks share the cores");
+  add(app, "--device", "NAME", options.device, to_device, "Where to compute")
+      ->default_str(to_string(options.device));
+  add(app, "--init", "FILE", options.init, to_path, "Start from these weights (safetensors)");
+  add(app, "--save", "FILE", options.save, to_path, "Write the final weights (safetensors)");
+  add(app, "--report", "FILE", options.report, to_path, "Write losses, time and memory (JSON)");
+}
+
+}  // namespace
+
+std::variant<Options, Help> parse_flags(int argc, const char* const* argv,
+                                        const std::string& description, const Options& defaults) {
+  Options options = defaults;
+  CLI::App app(description, std::filesystem::path(argv[0]).filename());
+  add_flags(app, options);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::CallForHelp&) {
+    return Help{app.help()};
+  } catch (const CLI::ParseError& error) {
+    fail("{} (--help lists the flags)", error.what());
+  }
+
+  // A length that the user gave is not cut short by a default of the other kind.
+  const bool gave_epochs = app.count("--epochs") > 0;
+  const bool gave_steps = app.count("--steps") > 0;
+  if (gave_steps && !gave_epochs) options.epochs.reset();
+  if (gave_epochs && !gave_steps) options.steps.reset();
+  return options;
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+
+#include <lockstep/array/device.h>
+
+namespace lockstep::train {
+
+enum class ScheduleKind { cosine, constant };
+
+/// The settings of a run. Each has a flag of its name, and an empty path means none.
+struct Options {
+  std::filesystem::path data;
+  /// Training ends at whichever of these comes first. With neither it lasts one epoch.
+  std::optional<std::int64_t> epochs;
+  std::optional<std::int64_t> steps;
+  std::int64_t batch_size = 128;  ///< Over all ranks.
+  double lr = 1e-3;
+  ScheduleKind schedule = ScheduleKind::cosine;
+  double dropout = 0;
+  std::uint64_t seed = 0;
+  bool shuffle = true;
+  bool eval = true;
+  std::optional<int> threads;  ///< For each rank.
+  Device device;
+  std::filesystem::path init;
+  std::filesystem::path save;
+  std::filesystem::path report;
+};
+
+}  // namespace lockstep::train

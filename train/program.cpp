@@ -1,0 +1,33 @@
+#include <exception>
+#include <iostream>
+
+#include <lockstep/array/process.h>
+#include <lockstep/array/random.h>
+#include <lockstep/array/threads.h>
+#include <lockstep/comm/failure.h>
+#include <lockstep/train/flags.h>
+#include <lockstep/train/program.h>
+
+namespace lockstep::train {
+
+int run_program(int argc, const char* const* argv, const Program& program) {
+  int code_on_failure = 2;
+  try {
+    const auto parsed = detail::parse_flags(argc, argv, program.description, program.defaults);
+    if (const auto* help = std::get_if<detail::Help>(&parsed)) {
+      if (detail::launcher_rank().value_or(0) == 0) std::cout << help->text;
+      return 0;
+    }
+    code_on_failure = 1;
+    const auto& options = std::get<Options>(parsed);
+    manual_seed(options.seed);
+    if (options.threads) set_num_threads(*options.threads);
+    program.body(options);
+    return 0;
+  } catch (const std::exception& error) {
+    detail::report_failure(error.what());
+    return code_on_failure;
+  }
+}
+
+}  // namespace lockstep::train

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <string_view>
+
+namespace lockstep::detail {
+
+/// Shows how far training is: on one line that is redrawn, or else on a plain line now and then.
+class Progress {
+ public:
+  struct Plan {
+    std::int64_t steps = 0;
+    std::int64_t steps_per_epoch = 1;
+    std::int64_t samples_per_epoch = 1;
+  };
+
+  Progress(std::ostream& out, bool redraws, Plan plan)
+      : out_(out), redraws_(redraws), plan_(plan) {}
+  Progress(const Progress&) = delete;
+  /// Ends a line that is being redrawn, so that an error message starts on its own.
+  ~Progress();
+
+  /// `step` steps, at least one, were done in `seconds`. Most calls print nothing.
+  void update(std::int64_t step, double loss, double seconds);
+  /// Prints a line that stays.
+  void say(std::string_view line);
+
+ private:
+  std::ostream& out_;
+  bool redraws_;
+  Plan plan_;
+  double next_update_ = 0;
+  bool line_is_open_ = false;
+};
+
+}  // namespace lockstep::detail

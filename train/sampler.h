@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <vector>
+
+namespace lockstep::train {
+
+struct SamplerOptions {
+  std::int64_t batch_size = 1;  ///< Over all ranks. The last batch of an epoch may be shorter.
+  bool shuffle = true;
+  std::uint64_t seed = 0;
+};
+
+/// Says which samples make the batch of each step. Steps count on through the epochs, so one number
+/// is the whole position. The order of an epoch depends on the seed and the epoch alone.
+class Sampler {
+ public:
+  Sampler(std::int64_t samples, SamplerOptions);
+
+  std::int64_t steps_per_epoch() const { return (samples_ - 1) / options_.batch_size + 1; }
+
+  /// The rank-th contiguous part of the step's batch, valid until the next call. The parts are as
+  /// even as they can be, with the longer ones first, and one may be empty.
+  std::span<const std::int64_t> part(std::int64_t step, int rank, int ranks);
+
+ private:
+  void enter(std::int64_t epoch);
+
+  std::int64_t samples_;
+  SamplerOptions options_;
+  std::int64_t epoch_ = -1;
+  std::vector<std::int64_t> order_;
+};
+
+}  // namespace lockstep::train
