@@ -25,6 +25,8 @@ include(support/distributed.cmake)
 add_subdirectory(array)
 
 add_subdirectory(files)
+
+add_subdirectory(autograd)
 add_subdirectory(train)
 
 add_subdirectory(comm)
