@@ -43,6 +43,10 @@ add_subdirectory(train)
 
 include(cmake/install.cmake)
 
+if(LOCKSTEP_EXAMPLES)
+  add_subdirectory(examples)
+endif()
+
 if(BUILD_TESTING)
   enable_testing()
   add_subdirectory(tests)

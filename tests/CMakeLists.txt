@@ -30,3 +30,7 @@ add_subdirectory(autograd)
 add_subdirectory(train)
 
 add_subdirectory(comm)
+
+if(LOCKSTEP_EXAMPLES)
+  add_subdirectory(examples)
+endif()

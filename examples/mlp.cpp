@@ -1,0 +1,52 @@
+// Trains a three-layer perceptron on Fashion-MNIST: mpirun -np 2 mlp --epochs 5
+#include <lockstep/lockstep.h>
+
+namespace {
+
+using namespace lockstep;
+
+struct Mlp : nn::Module {
+  explicit Mlp(double dropout_rate) : drop(add<nn::Dropout>("drop", dropout_rate)) {}
+
+  Tensor forward(const Tensor& images) {
+    const Tensor first = drop.forward(relu(fc1.forward(images.flatten(1))));
+    const Tensor second = drop.forward(relu(fc2.forward(first)));
+    return fc3.forward(second);
+  }
+
+  nn::Linear& fc1 = add<nn::Linear>("fc1", 28 * 28, 1024);
+  nn::Linear& fc2 = add<nn::Linear>("fc2", 1024, 1024);
+  nn::Linear& fc3 = add<nn::Linear>("fc3", 1024, 10);
+  nn::Dropout& drop;
+};
+
+void train_mlp(const train::Options& options) {
+  Mlp model(options.dropout);
+  model.to(options.device);
+  optim::AdamW optimizer(model.parameters(), {.lr = options.lr, .weight_decay = 0.01});
+
+  train::Run run(options, model, optimizer, train::load_mnist(options.data, train::Split::train));
+  if (options.eval) {
+    run.evaluate_on(train::load_mnist(options.data, train::Split::test),
+                    [&](const Tensor& images) { return model.forward(images); });
+  }
+
+  DistributedDataParallel ddp(model);
+  while (const auto batch = run.next()) {
+    optimizer.zero_grad();
+    const Tensor loss = cross_entropy(model.forward(batch->inputs), batch->targets);
+    ddp.backward(loss, batch->size);
+    optimizer.step();
+    run.record(loss, batch->size);
+  }
+  run.finish();
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const train::Options defaults{
+      .data = "/usr/share/datasets/fashion-mnist", .epochs = 5, .batch_size = 128, .lr = 1e-3};
+  return train::run_program(argc, argv,
+                            {"Trains a perceptron on a folder of IDX files.", defaults, train_mlp});
+}
