@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "autograd/custom.h"
 #include "support/expect.h"
 
@@ -24,7 +26,8 @@ TEST(Function, ASavedOutputCarriesHigherDerivatives) {
     derivative = grad({derivative}, {x}, {.create_graph = true})[0];
     EXPECT_EQ(derivative.item<double>(), expected);
   }
-  EXPECT_NO_THROW(gradgradcheck([](const Tensors& in) { return apply<Cube>(in); }, {leaf({1, -2})}));
+  EXPECT_NO_THROW(
+      gradgradcheck([](const Tensors& in) { return apply<Cube>(in); }, {leaf({1, -2})}));
 }
 
 TEST(Function, ASavedOutputMakesNoCycle) {
