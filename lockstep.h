@@ -31,3 +31,4 @@
 #include <lockstep/train/mnist.h>
 #include <lockstep/train/program.h>
 #include <lockstep/train/run.h>
+#include <lockstep/train/text.h>

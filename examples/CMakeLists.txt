@@ -1,6 +1,6 @@
-foreach(example
-    hello
-    mlp)
-  add_executable(${example} ${example}.cpp)
-  target_link_libraries(${example} PRIVATE lockstep::lockstep)
+foreach(example hello mlp cnn gpt pinn
+                autograd/checkpoint autograd/function autograd/graph autograd/reentrant)
+  string(REPLACE / _ target ${example})
+  add_executable(${target} ${example}.cpp)
+  target_link_libraries(${target} PRIVATE lockstep::lockstep)
 endforeach()

@@ -1,6 +1,6 @@
 lockstep_add_layer(train
   USES reducer
-  HEADERS dataset.h evaluation.h loader.h mnist.h options.h program.h run.h sampler.h
+  HEADERS dataset.h evaluation.h loader.h mnist.h options.h program.h run.h sampler.h text.h
   SOURCES evaluation.cpp flags.cpp loader.cpp loss_log.cpp mnist.cpp process_status.cpp
-          program.cpp progress.cpp rank_zero.cpp report.cpp run.cpp sampler.cpp
+          program.cpp progress.cpp rank_zero.cpp report.cpp run.cpp sampler.cpp text.cpp
   LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json ZLIB::ZLIB)

@@ -7,6 +7,8 @@
 
 namespace lockstep::train {
 
+enum class Split { train, test };
+
 /// Samples, stacked along dimension 0.
 struct Batch {
   Tensor inputs;

@@ -8,8 +8,6 @@
 
 namespace lockstep::train {
 
-enum class Split { train, test };
-
 /// What the model expects. Other data is refused when it is loaded, by the name of its file.
 struct MnistOptions {
   std::int64_t height = 28;

@@ -31,6 +31,8 @@ class Workload:
 
 WORKLOADS = [
     Workload("mlp", steps=20, tolerance=1e-3),
+    Workload("cnn", steps=10, tolerance=2e-3, depends_on_ranks=True),
+    Workload("gpt", steps=10, tolerance=2e-3),
 ]
 
 

@@ -1,5 +1,6 @@
 target_sources(unit_tests PRIVATE
-  flags_test.cpp mnist_test.cpp progress_test.cpp report_test.cpp run_test.cpp sampler_test.cpp)
+  flags_test.cpp mnist_test.cpp progress_test.cpp report_test.cpp run_test.cpp sampler_test.cpp
+  text_test.cpp)
 
 target_sources(distributed_tests PRIVATE ranks_test.cpp)
 lockstep_add_distributed_tests(train Train.* RANKS 1 2 3)

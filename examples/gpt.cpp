@@ -1,0 +1,63 @@
+// Trains a byte-level GPT on a text file, and prints a sample: mpirun -np 2 gpt --data FILE
+#include "gpt.h"
+
+#include <cctype>
+#include <iostream>
+
+namespace gpt {
+namespace {
+
+std::string sample(Gpt& model, int length, const train::Options& options) {
+  constexpr double temperature = 0.8;
+  const NoGrad unrecorded;
+  const Generator generator(options.seed);
+  model.eval();
+  Tensor ids = full({1, 1}, '\n', {Dtype::int64, options.device});
+  for (int drawn = 0; drawn < length; ++drawn) {
+    const Tensor logits = model.forward(ids.slice(1, -context, ids.size(1))).select(1, -1);
+    // The largest logit after adding Gumbel noise is a draw from their softmax.
+    const Tensor noise = -log(-log(rand(logits.shape(), generator, options_like(logits))));
+    ids = cat({ids, (logits / temperature + noise).argmax(1, true)}, 1);
+  }
+  std::string text;
+  for (const int byte : ids.to_vector<int>()) {
+    text += std::iscntrl(byte) != 0 && byte != '\n' ? ' ' : static_cast<char>(byte);
+  }
+  return text;
+}
+
+void train_gpt(const train::Options& options) {
+  Gpt model(options.dropout);
+  model.to(options.device);
+  const Tensors parameters = model.parameters();
+  optim::AdamW optimizer(parameters, {.lr = options.lr, .weight_decay = 0.01});
+
+  train::Run run(options, model, optimizer,
+                 train::load_text(options.data, train::Split::train, context));
+  if (options.eval) {
+    run.evaluate_on(train::load_text(options.data, train::Split::test, context),
+                    [&](const Tensor& ids) { return model.forward(ids); });
+  }
+
+  DistributedDataParallel ddp(model);
+  while (const auto batch = run.next()) {
+    optimizer.zero_grad();
+    const Tensor loss = model.loss(batch->inputs, batch->targets);
+    ddp.backward(loss, batch->targets.numel());
+    nn::clip_grad_norm_(parameters, 1.0);
+    optimizer.step();
+    run.record(loss, batch->targets.numel());
+  }
+  run.finish();
+  if (options.eval && Group::world().rank() == 0) std::cout << sample(model, 300, options) << '\n';
+}
+
+}  // namespace
+}  // namespace gpt
+
+int main(int argc, char** argv) {
+  const lockstep::train::Options defaults{
+      .data = "/usr/share/common-licenses/GPL-3", .epochs = 5, .batch_size = 12, .lr = 1e-3};
+  return lockstep::train::run_program(
+      argc, argv, {"Trains a byte-level GPT on a text file.", defaults, gpt::train_gpt});
+}
