@@ -54,8 +54,7 @@ std::string describe_divergence(const Group& group, std::span<const NamedArray> 
       if (hashes[rank * parameters.size() + index] == hashes[index]) continue;
       return fmt::format(
           "the replicas differ, first in '{}', between rank 0 and rank {}. Change a parameter or "
-          "its "
-          "gradient alike on every rank, or list it in DdpOptions::local",
+          "its gradient alike on every rank, or list it in DdpOptions::local",
           parameters[index].name, rank);
     }
   }

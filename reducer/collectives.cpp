@@ -39,6 +39,11 @@ Tensor run(const char* op, Tensor input, const Plan& plan) {
   return apply<Kind>({input}, op, plan)[0];
 }
 
+/// A scalar is joined as one element.
+Tensor joinable(const Tensor& part) {
+  return part.defined() && part.dim() == 0 ? part.unsqueeze(0) : part;
+}
+
 struct AllReduce final : Collective {
   using Collective::Collective;
   Tensors forward(const Tensors& inputs) override {
@@ -100,7 +105,7 @@ struct GatherToRoot final : Collective {
 }  // namespace
 
 Tensor all_gather(const Tensor& part, const Group& group, int dim) {
-  return run<AllGather>("all_gather", part, {.group = group, .dim = dim});
+  return run<AllGather>("all_gather", joinable(part), {.group = group, .dim = dim});
 }
 
 Tensor all_reduce(const Tensor& term, const Group& group) {
@@ -112,7 +117,7 @@ Tensor reduce_scatter(const Tensor& term, const Group& group, int dim) {
 }
 
 Tensor gather(const Tensor& part, const Group& group, int root, int dim) {
-  return run<GatherToRoot>("gather", part, {group, root, dim});
+  return run<GatherToRoot>("gather", joinable(part), {group, root, dim});
 }
 
 Tensor scatter(const Tensor& whole, const Group& group, int root, int dim) {

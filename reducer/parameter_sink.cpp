@@ -52,17 +52,27 @@ void ParameterSink::set_grad(Tensor grad) {
 }
 
 void ParameterSink::take_grad_as_local() {
-  settled_ = {};
   shown_ = parameter_.grad();
   owner_.reducer().set_local_sum(index_, shown_);
-  if (shown_.defined()) shown_version_ = array_of(shown_).version();
+  shown_version_ = array_of(shown_).version();
+}
+
+/// There is no telling what a change means for a settled part, which must not be averaged again.
+void ParameterSink::accept_users_change() {
+  if (settled_.defined()) {
+    owner_.reducer().spoil(fmt::format(
+        "the gradient of '{}' was changed while only partly synchronised. Change it after the "
+        "last backward, or clear it with zero_grad()",
+        name_));
+  } else {
+    take_grad_as_local();
+  }
 }
 
 void ParameterSink::withdraw() {
   const Tensor grad = parameter_.grad();
   if (shown_.defined()) {
-    // After a change of the user's, there is no telling the settled part from the rest.
-    if (!grad.is_same(shown_) || array_of(grad).version() != shown_version_) take_grad_as_local();
+    if (!grad.is_same(shown_) || array_of(grad).version() != shown_version_) accept_users_change();
     shown_ = {};
     set_grad(std::exchange(settled_, {}));
   } else if (grad.defined() && array_of(grad).shares_memory_with(destination())) {

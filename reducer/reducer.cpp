@@ -90,8 +90,8 @@ void Reducer::receive(std::size_t parameter, const Array& gradient) {
 }
 
 /// From here until wait(), the bucket belongs to the group's thread.
-void Reducer::seal(std::size_t bucket) {
-  for (const std::size_t member : layout_[bucket]) {
+const GradientBucket* Reducer::seal_next_bucket() {
+  for (const std::size_t member : layout_[sent_]) {
     const Entry& entry = entries_[member];
     if (entry.slot_filled) {
       entry.slot.mark_changed();
@@ -99,8 +99,8 @@ void Reducer::seal(std::size_t bucket) {
       entry.slot.fill_(0);
     }
   }
-  sent_ = bucket + 1;
   ++stats_.collectives;
+  return &buckets_[sent_++];
 }
 
 void Reducer::submit(std::function<void()> job) {
@@ -116,11 +116,13 @@ void Reducer::submit(std::function<void()> job) {
   }));
 }
 
+void Reducer::send_next_bucket() {
+  submit([this, bucket = seal_next_bucket()] { exchange(bucket, {}); });
+}
+
 void Reducer::send_ready_buckets() {
   while (sent_ + 1 < buckets_.size() && pending_[sent_] == 0) {
-    const GradientBucket* bucket = &buckets_[sent_];
-    seal(sent_);
-    submit([this, bucket] { exchange(bucket, {}); });
+    send_next_bucket();
     ++stats_.sent_during_backward;
   }
 }
@@ -133,11 +135,6 @@ void Reducer::update_guesses() {
     entry.nested_guess = entry.nested_seen;
     entry.steps_overguessed = 0;
   }
-}
-
-void Reducer::end_locally(const std::optional<std::string>& failure) {
-  // The sums are now incomplete. Unless they are cleared, the next synchronisation says so.
-  if (failure) passes_.failure = failure;
 }
 
 Ledger Reducer::write_ledger(const std::vector<bool>& trainable) {
@@ -164,16 +161,12 @@ Ledger Reducer::write_ledger(const std::vector<bool>& trainable) {
   return ledger;
 }
 
-void Reducer::close(const std::optional<std::string>& failure, const std::vector<bool>& trainable) {
-  end_locally(failure);
+void Reducer::close(const std::vector<bool>& trainable) {
   update_guesses();
-  const std::size_t sent_early = stats_.sent_during_backward;
-  std::ranges::fill(pending_, 0);
-  send_ready_buckets();
-  stats_.sent_during_backward = sent_early;
-  if (!buckets_.empty()) seal(sent_);
+  while (sent_ + 1 < buckets_.size()) send_next_bucket();
+  const GradientBucket* last = buckets_.empty() ? nullptr : seal_next_bucket();
   // One job does all that is left, so that no Reducer's progress waits on another's.
-  submit([this, ledger = write_ledger(trainable)] { finish(ledger); });
+  submit([this, last, ledger = write_ledger(trainable)] { finish(last, ledger); });
 }
 
 bool Reducer::is_done() const { return std::ranges::all_of(in_flight_, &Work::done); }

@@ -25,7 +25,7 @@ struct ReducerOptions {
 /// Readiness decides when a bucket is sent, never whether the answer is right: what misses its
 /// bucket is sent afterwards, once the ledger has told every rank about it.
 ///
-/// A pass is begin(), any number of announce() and receive(), and then either end_locally(), or
+/// A pass is begin(), any number of announce() and receive(), and then, if it is to synchronise,
 /// close() and wait().
 class Reducer {
  public:
@@ -44,9 +44,10 @@ class Reducer {
   /// Sends, in order, the buckets that wait for nothing. The last always waits for close().
   void send_ready_buckets();
 
-  void end_locally(const std::optional<std::string>& failure);
+  /// The sums cannot be trusted. Unless they are cleared first, wait() says why on every rank.
+  void spoil(const std::string& reason) { passes_.failure = reason; }
   /// Sends all the rest, without waiting.
-  void close(const std::optional<std::string>& failure, const std::vector<bool>& trainable);
+  void close(const std::vector<bool>& trainable);
   bool is_done() const;
   /// The mean for each parameter that any rank used, valid until the next pass. If anything went
   /// wrong anywhere, it throws a GroupError on every rank. Either way the sums start afresh.
@@ -95,7 +96,8 @@ class Reducer {
   bool can_use_slot(const Entry& entry) const {
     return entry.bucket != no_bucket && entry.bucket >= sent_;
   }
-  void seal(std::size_t bucket);
+  const GradientBucket* seal_next_bucket();
+  void send_next_bucket();
   void submit(std::function<void()> job);
   void update_guesses();
   void forget_sums();
@@ -103,7 +105,7 @@ class Reducer {
 
   // On the group's thread, in reducer_exchange.cpp
   double exchange(const GradientBucket*, std::vector<Segment> riders);
-  void finish(const Ledger&);
+  void finish(const GradientBucket* last, const Ledger&);
   void exchange_late(const Ledger&);
   void revise_layout(const Ledger&);
   void adopt(Layout);

@@ -32,10 +32,10 @@ double Reducer::exchange(const GradientBucket* bucket, std::vector<Segment> ride
   return total;
 }
 
-void Reducer::finish(const Ledger& ledger) {
+void Reducer::finish(const GradientBucket* last, const Ledger& ledger) {
   std::vector<Segment> riders = ledger.segments();
   append(riders, buffers_.pack_expected());
-  const double total = exchange(buckets_.empty() ? nullptr : &buckets_.back(), std::move(riders));
+  const double total = exchange(last, std::move(riders));
   fault_ = find_fault(group_, ledger, testimony_, parameters_);
   if (fault_) return;
 
@@ -71,6 +71,7 @@ void Reducer::exchange_late(const Ledger& ledger) {
 /// Once, to follow rank 0's order of arrival, and again whenever what is trainable changes.
 void Reducer::revise_layout(const Ledger& ledger) {
   bool changes = false;
+  bool any_used = false;
   std::vector<bool> wants_slot(entries_.size());
   for (std::size_t index = 0; index < entries_.size(); ++index) {
     Entry& entry = entries_[index];
@@ -81,10 +82,11 @@ void Reducer::revise_layout(const Ledger& ledger) {
     // Patience grows with each thaw, so that freezing in turns soon stops moving the buckets.
     if (is_live && !has_slot) entry.patience *= 2;
     wants_slot[index] = is_live || (has_slot && entry.steps_frozen < entry.patience);
-    changes = changes || wants_slot[index] != has_slot || (is_used && !follows_arrival_order_);
+    changes = changes || wants_slot[index] != has_slot;
+    any_used = any_used || is_used;
   }
+  if (any_used && !std::exchange(follows_arrival_order_, true)) changes = true;
   if (!changes) return;
-  follows_arrival_order_ = true;
 
   std::vector<std::uint64_t> arrivals(entries_.size());
   // Subtracting 1 turns "never" into the latest time of all.

@@ -41,7 +41,10 @@ Synchronizer::Synchronizer(const std::vector<nn::NamedTensor>& parameters,
 void Synchronizer::attach() {
   for (ParameterSink& sink : sinks_) {
     impl_of(sink.parameter()).sink = std::shared_ptr<GradientSink>(shared_from_this(), &sink);
-    sink.take_grad_as_local();  // One from before the wrapping was never synchronised.
+    if (!sink.parameter().grad().defined()) continue;
+    // It was never synchronised, and nobody knows its count.
+    reducer_.begin(std::nullopt);
+    sink.take_grad_as_local();
   }
 }
 
@@ -71,11 +74,8 @@ std::vector<bool> Synchronizer::trainable() const {
 
 void Synchronizer::close(const std::optional<std::string>& failure) {
   failure_ = failure;
-  if (synchronises_) {
-    reducer_.close(failure, trainable());
-  } else {
-    reducer_.end_locally(failure);
-  }
+  if (failure) reducer_.spoil(*failure);
+  if (synchronises_) reducer_.close(trainable());
 }
 
 /// A backward that fails before one of the model's own collectives may leave the other ranks inside

@@ -36,6 +36,7 @@ class ParameterSink final : public GradientSink {
   void settle(const Array& mean);
 
  private:
+  void accept_users_change();
   void set_grad(Tensor);
   void keep_undifferentiable();
 

@@ -30,6 +30,7 @@ add_subdirectory(autograd)
 add_subdirectory(train)
 
 add_subdirectory(comm)
+add_subdirectory(reducer)
 
 if(LOCKSTEP_EXAMPLES)
   add_subdirectory(examples)

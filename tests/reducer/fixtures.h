@@ -1,0 +1,105 @@
+// What the Reducer's tests share.
+#pragma once
+
+#include <cmath>
+#include <functional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include <lockstep/lockstep.h>
+
+#include "comm/layouts.h"
+
+namespace lockstep::test {
+
+inline constexpr TensorOptions float64{.dtype = Dtype::float64};
+
+/// A checkpoint as a user would write it. Its backward runs another, so the weights that the
+/// segment uses are in no graph until then.
+class Reentrant final : public Function {
+ public:
+  using Segment = std::function<Tensor(const Tensor&)>;
+  explicit Reentrant(Segment segment) : segment_(std::move(segment)) {}
+
+  std::string name() const override { return "Reentrant"; }
+  Tensors forward(const Tensors& inputs) override {
+    save_for_backward(inputs);
+    return {segment_(inputs[0]).clone()};
+  }
+  Tensors backward(const Tensors& grad_outputs) override {
+    const EnableGrad recording;
+    const Tensor input = saved_tensors()[0].detach().requires_grad_();
+    segment_(input).backward(grad_outputs[0]);
+    return {input.grad()};
+  }
+
+ private:
+  Segment segment_;
+};
+
+inline Tensor reentrant_checkpoint(const Reentrant::Segment& segment, const Tensor& input) {
+  return apply<Reentrant>({input}, segment)[0];
+}
+
+inline Tensor builtin_checkpoint(const Reentrant::Segment& segment, const Tensor& input) {
+  return checkpoint([segment](const Tensors& in) { return Tensors{segment(in[0])}; }, {input})[0];
+}
+
+/// The identity, which runs `action` when backward passes through it.
+inline Tensor on_the_way_back(const Tensor& input, const std::function<void()>& action) {
+  Tensor output = input.clone();
+  output.register_hook([action](const Tensor& /*gradient*/) {
+    action();
+    return Tensor();
+  });
+  return output;
+}
+
+/// Values that every rank can work out for itself.
+inline Tensor waves(const Shape& shape, double phase) {
+  const auto wave = [&](std::int64_t i) { return std::sin(phase + 1.7 * static_cast<double>(i)); };
+  return Tensor(tabulate(shape, Dtype::float64, wave));
+}
+
+inline testing::AssertionResult near(const Tensor& actual, const Tensor& expected,
+                                     double tolerance = 1e-10) {
+  if (!actual.defined() && !expected.defined()) return testing::AssertionSuccess();
+  const auto is_near = [&](double a, double b) {
+    return std::abs(a - b) <= tolerance * (1 + std::abs(b));
+  };
+  if (actual.defined() && expected.defined() && actual.shape() == expected.shape() &&
+      std::ranges::equal(actual.to_vector<double>(), expected.to_vector<double>(), is_near)) {
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << "got " << actual << ", expected " << expected;
+}
+
+inline testing::AssertionResult near(const Tensor& actual, double expected) {
+  return near(actual, full(actual.defined() ? actual.shape() : Shape{}, expected, float64));
+}
+
+/// A collective.
+inline testing::AssertionResult same_on_every_rank(const Tensor& own) {
+  const Array first = Array(own).clone();
+  Group::world().broadcast(first, 0);
+  return same(own, first);
+}
+
+class OnEveryRank : public testing::Test {
+ public:
+  /// The mean over ranks of `value_on(rank)`.
+  double mean_of(const std::function<double(int)>& value_on) const {
+    double sum = 0;
+    for (int other = 0; other < size; ++other) sum += value_on(other);
+    return sum / size;
+  }
+
+  const Group world = Group::world();
+  const int rank = world.rank();
+  const int size = world.size();
+  const int last = size - 1;
+  const std::string last_rank = "rank " + std::to_string(last);
+};
+
+}  // namespace lockstep::test
