@@ -23,8 +23,9 @@ constexpr std::size_t default_bucket_bytes = std::size_t{1} << 20;
 struct Replicated {
   Replicated(const nn::Module& module, const Tensors& local) {
     std::unordered_set<const void*> unmatched;
-    for (const Tensor& tensor : local)
+    for (const Tensor& tensor : local) {
       unmatched.insert(tensor.defined() ? &impl_of(tensor) : nullptr);
+    }
     const auto is_local = [&](const Tensor& tensor) {
       return unmatched.erase(&impl_of(tensor)) > 0;
     };
@@ -57,10 +58,12 @@ struct Replicated {
 };
 
 detail::Request counted_request(const Tensor& loss, double count, BackwardOptions options) {
-  if (!std::isfinite(count) || count < 0)
+  if (!std::isfinite(count) || count < 0) {
     fail("backward: the count must be at least 0, not {}", count);
-  if (count > 0 && !loss.defined())
+  }
+  if (count > 0 && !loss.defined()) {
     fail("backward: the loss is undefined, but its count is {}", count);
+  }
   detail::Request request{.retain_graph = options.retain_graph || options.create_graph,
                           .create_graph = options.create_graph};
   if (!loss.requires_grad()) return request;
@@ -123,8 +126,8 @@ bool DistributedDataParallel::gradients_are_finite() const {
   // Zero times a number is zero, and times anything else is NaN.
   const Tensor verdict = zeros({});
   for (const Tensor& parameter : parameters_) {
-    if (const Tensor grad = parameter.grad(); grad.defined())
-      verdict.add_((grad.detach() * 0).sum());
+    const Tensor grad = parameter.grad();
+    if (grad.defined()) verdict.add_((grad.detach() * 0).sum());
   }
   synchronizer_->reducer().group().all_reduce(verdict);
   return verdict.item<float>() == 0;

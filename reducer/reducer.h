@@ -104,7 +104,7 @@ class Reducer {
   Ledger write_ledger(const std::vector<bool>& trainable);
 
   // On the group's thread, in reducer_exchange.cpp
-  double exchange(const GradientBucket*, std::vector<Segment> riders);
+  void exchange(const GradientBucket*, std::vector<Segment> riders);
   void finish(const GradientBucket* last, const Ledger&);
   void exchange_late(const Ledger&);
   void revise_layout(const Ledger&);
@@ -129,6 +129,7 @@ class Reducer {
   std::vector<int> pending_;  ///< For each bucket, the gradients that it waits for.
   std::size_t sent_ = 0;
   std::vector<Work> in_flight_;
+  double total_count_ = 0;  ///< Of all ranks. Every exchange tells it.
   Testimony testimony_;
   std::optional<std::string> fault_;
   std::vector<Array> means_;

@@ -18,31 +18,31 @@ void append(std::vector<Segment>& segments, const std::vector<Segment>& more) {
 }  // namespace
 
 /// Takes the mean of `bucket`, if there is one, and reduces `riders` in the same exchange.
-/// Returns the count of all ranks together.
-double Reducer::exchange(const GradientBucket* bucket, std::vector<Segment> riders) {
+void Reducer::exchange(const GradientBucket* bucket, std::vector<Segment> riders) {
   const bool hooked = bucket != nullptr && options_.hook;
   if (bucket != nullptr && !hooked) riders.push_back({.array = bucket->flat, .weighted = true});
-  const double total = all_reduce_segments(group_, riders, passes_.weight());
-  if (hooked) {
-    const Array& flat = bucket->flat;
-    const double share = total > 0 ? passes_.unit / total : 0;
-    map_into("Reducer", flat, functor::Mul{}, flat, constant_beside(flat, share));
-    options_.hook(*bucket, group_);
+  const bool total_is_unknown = hooked && bucket->index == 0;
+  if (!riders.empty() || total_is_unknown) {
+    total_count_ = all_reduce_segments(group_, riders, passes_.weight());
   }
-  return total;
+  if (!hooked) return;
+  const Array& flat = bucket->flat;
+  const double share = total_count_ > 0 ? passes_.unit / total_count_ : 0;
+  map_into("Reducer", flat, functor::Mul{}, flat, constant_beside(flat, share));
+  options_.hook(*bucket, group_);
 }
 
 void Reducer::finish(const GradientBucket* last, const Ledger& ledger) {
   std::vector<Segment> riders = ledger.segments();
   append(riders, buffers_.pack_expected());
-  const double total = exchange(last, std::move(riders));
+  exchange(last, std::move(riders));
   fault_ = find_fault(group_, ledger, testimony_, parameters_);
   if (fault_) return;
 
   exchange_late(ledger);
   buffers_.unpack(ledger);
   means_.assign(entries_.size(), {});
-  for (std::size_t index = 0; total > 0 && index < entries_.size(); ++index) {
+  for (std::size_t index = 0; total_count_ > 0 && index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
     if (!ledger.get(Mark::used, index)) continue;
     if (entry.slot.defined() && entry.side.defined()) {

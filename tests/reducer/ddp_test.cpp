@@ -471,6 +471,7 @@ TEST_F(Reducer, AHookReplacesTheCommunicationOfBucketsAlone) {
     EXPECT_TRUE(near(b.grad(), 6 * x_on(last)));
     EXPECT_TRUE(near(buffer, mean_x));
   }
+  EXPECT_EQ(ddp.last_step().exchanges, 4) << "the hook's two, the total count and the ledger";
 }
 
 TEST_F(Reducer, AHookThatThrowsReleasesEveryRank) {
