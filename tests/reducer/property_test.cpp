@@ -1,0 +1,210 @@
+// Whatever each rank runs, the result is that of one process that runs every rank's program.
+#include <cstdlib>
+#include <deque>
+
+#include "reducer/programs.h"
+
+namespace lockstep::test {
+namespace {
+
+using Ddp = DistributedDataParallel;
+
+/// The contract of DistributedDataParallel, with an unwrapped copy of the models for each rank.
+class OneProcess {
+ public:
+  explicit OneProcess(int ranks) : copies_(ranks) {
+    for (Account& account : accounts_) account.sums.resize(ranks);
+  }
+
+  void run(const RandomStep& step) {
+    for (int model = 0; model < 2; ++model) {
+      if (step.clears[model]) accounts_[model] = {.sums = std::vector<Gradients>(copies_.size())};
+    }
+    for (std::size_t rank = 0; rank < copies_.size(); ++rank) {
+      Interpreter(copies_[rank], true).freeze(step.ranks[rank]);
+      for (const RandomPass& pass : step.ranks[rank].passes) run(step, pass, rank);
+    }
+    for (int model = 0; model < 2; ++model) {
+      if (step.synchronises[model]) synchronise(model, step.counted);
+    }
+  }
+
+  Tensor gradient(int model, int weight) const { return accounts_[model].settled[weight]; }
+  bool has_local_sum(int model, int weight, int rank) const {
+    return accounts_[model].sums[rank][weight].defined();
+  }
+  Tensor buffer(int model, int buffer, int rank) const {
+    return copies_[rank][model].buffers()[buffer];
+  }
+
+  void take_weights(int model, const RandomModel& source) {
+    for (const Models& copy : copies_) {
+      for (int weight = 0; weight < RandomModel::weight_count; ++weight) {
+        copy[model].parameters()[weight].detach().copy_(source.parameters()[weight].detach());
+      }
+    }
+  }
+
+ private:
+  using Gradients = std::array<Tensor, RandomModel::weight_count>;
+  struct Account {
+    Gradients settled;
+    std::vector<Gradients> sums;  ///< Each rank's, since the last synchronisation.
+    double count = 0;
+  };
+
+  static void add(Tensor& sum, const Tensor& term, double factor) {
+    if (!term.defined()) return;
+    const Tensor scaled = term.to(Dtype::float64) * factor;
+    sum = sum.defined() ? sum + scaled : scaled;
+  }
+
+  void run(const RandomStep& step, const RandomPass& pass, std::size_t rank) {
+    Models& copy = copies_[rank];
+    const Tensor loss = Interpreter(copy, true).loss(pass);
+    const double count = step.counted ? pass.count : 1;
+    if (count > 0) loss.backward();
+    for (const int model : step.models) {
+      accounts_[model].count += count;
+      for (int weight = 0; weight < RandomModel::weight_count; ++weight) {
+        add(accounts_[model].sums[rank][weight], copy[model].parameters()[weight].grad(), count);
+      }
+      copy[model].zero_grad();
+    }
+  }
+
+  void synchronise(int model, bool counted) {
+    Account& account = accounts_[model];
+    const double total = counted ? account.count : static_cast<double>(copies_.size());
+    for (Gradients& sums : account.sums) {
+      for (int weight = 0; weight < RandomModel::weight_count; ++weight) {
+        add(account.settled[weight], std::exchange(sums[weight], {}), 1 / total);
+      }
+    }
+    account.count = 0;
+
+    for (int index = 0; index < RandomModel::buffer_count; ++index) {
+      Tensors values;
+      for (const Models& copy : copies_) values.push_back(copy[model].buffers()[index]);
+      if (!is_floating(values[0].dtype())) continue;
+      const Tensor mean = stack(values).to(Dtype::float64).mean(0);
+      for (const Tensor& value : values) value.copy_(mean);
+    }
+  }
+
+  std::deque<Models> copies_;
+  std::array<Account, 2> accounts_;
+};
+
+/// This rank's side of a program.
+class Replica {
+ public:
+  Replica(const Group& group, std::size_t bucket_bytes, const RankStep& first)
+      : interpreter_(models, false) {
+    interpreter_.freeze(first);
+    for (RandomModel& model : models) {
+      wrappers_.emplace_back(model, group,
+                             DdpOptions{.bucket_bytes = bucket_bytes, .checksum_interval = 3});
+    }
+  }
+
+  void run(const RandomStep& step, const RankStep& own) {
+    for (int model = 0; model < 2; ++model) {
+      if (step.clears[model]) models[model].zero_grad();
+    }
+    interpreter_.freeze(own);
+    for (const RandomPass& pass : own.passes) {
+      const bool is_last = &pass == &own.passes.back();
+      const auto first_held = wrappers_[0].no_sync(!is_last || !step.synchronises[0]);
+      const auto second_held = wrappers_[1].no_sync(!is_last || !step.synchronises[1]);
+      const Tensor loss = interpreter_.loss(pass);
+      if (!step.counted) {
+        loss.backward();
+      } else if (pass.count > 0 || step.models.size() == 1) {
+        wrappers_[step.models[0]].backward(loss, pass.count);
+      } else {
+        for (const int model : step.models) wrappers_[model].backward({}, 0);
+      }
+    }
+  }
+
+  Models models;
+
+ private:
+  Interpreter interpreter_;
+  std::deque<Ddp> wrappers_;
+};
+
+double tolerance_of(Dtype dtype) {
+  if (dtype == Dtype::float64) return 1e-12;
+  if (dtype == Dtype::float32) return 1e-5;
+  return dtype == Dtype::float16 ? 5e-3 : 4e-2;
+}
+
+void compare(const Replica& replica, const OneProcess& reference, const RandomStep& step,
+             int rank) {
+  for (int model = 0; model < 2; ++model) {
+    SCOPED_TRACE("model " + std::to_string(model));
+    const Tensors weights = replica.models[model].parameters();
+    Tensors shared{zeros({1}, float64)};
+    for (int index = 0; index < RandomModel::weight_count; ++index) {
+      const Tensor grad = weights[index].grad();
+      if (reference.has_local_sum(model, index, rank)) {
+        EXPECT_TRUE(grad.defined()) << "weight " << index;
+      } else {
+        EXPECT_TRUE(
+            near(grad, reference.gradient(model, index), tolerance_of(weights[index].dtype())))
+            << "weight " << index;
+      }
+      if (grad.defined()) shared.push_back(grad.flatten().to(Dtype::float64));
+    }
+    const Tensors buffers = replica.models[model].buffers();
+    for (int index = 0; index < RandomModel::buffer_count; ++index) {
+      EXPECT_TRUE(near(buffers[index], reference.buffer(model, index, rank), 1e-6))
+          << "buffer " << index;
+      if (is_floating(buffers[index].dtype())) shared.push_back(buffers[index].to(Dtype::float64));
+    }
+    if (testing::Test::HasFailure()) return;
+    if (step.synchronises[model]) {
+      EXPECT_TRUE(same_on_every_rank(cat(shared)));
+    }
+  }
+}
+
+void run_program(const Group& group, std::uint32_t seed) {
+  constexpr std::array<std::size_t, 4> bucket_sizes{1, 200, 2500, 0};
+  ProgramWriter writer(seed, group.size());
+  RandomStep step = writer.next_step();
+  Replica replica(group, bucket_sizes[seed % bucket_sizes.size()], step.ranks[group.rank()]);
+  OneProcess reference(group.size());
+  for (int number = 0; number < 16 && !testing::Test::HasFailure(); ++number) {
+    SCOPED_TRACE("seed " + std::to_string(seed) + ", step " + std::to_string(number));
+    replica.run(step, step.ranks[group.rank()]);
+    reference.run(step);
+    compare(replica, reference, step, group.rank());
+    for (int model = 0; model < 2; ++model) {
+      if (!step.synchronises[model]) continue;
+      optim::Sgd(replica.models[model].parameters(), {.lr = 1e-6}).step();
+      reference.take_weights(model, replica.models[model]);
+    }
+    step = writer.next_step();
+  }
+}
+
+class RandomPrograms : public InEveryLayout {};
+
+TEST_P(RandomPrograms, MatchOneProcess) {
+  detail::GroupOptions chosen = options();
+  chosen.chunk_bytes = 1024;
+  const Group ranks = make_group(chosen);
+  const char* asked = std::getenv("LOCKSTEP_TEST_SEEDS");
+  const auto seeds = static_cast<std::uint32_t>(asked != nullptr ? std::stoul(asked) : 12);
+  for (std::uint32_t seed = 0; seed < seeds && !HasFailure(); ++seed) run_program(ranks, seed);
+}
+
+INSTANTIATE_TEST_SUITE_P(Reducer, RandomPrograms,
+                         testing::Values(layouts[0], layouts[1], layouts[2]),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace lockstep::test
