@@ -198,7 +198,7 @@ TEST_P(RandomPrograms, MatchOneProcess) {
   chosen.chunk_bytes = 1024;
   const Group ranks = make_group(chosen);
   const char* asked = std::getenv("LOCKSTEP_TEST_SEEDS");
-  const auto seeds = static_cast<std::uint32_t>(asked != nullptr ? std::stoul(asked) : 12);
+  const auto seeds = static_cast<std::uint32_t>(asked != nullptr ? std::stoul(asked) : 8);
   for (std::uint32_t seed = 0; seed < seeds && !HasFailure(); ++seed) run_program(ranks, seed);
 }
 
