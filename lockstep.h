@@ -17,6 +17,7 @@
 #include <lockstep/autograd/gradcheck.h>
 #include <lockstep/autograd/inspect.h>
 #include <lockstep/autograd/ops.h>
+#include <lockstep/autograd/scatter_gather.h>
 #include <lockstep/autograd/tensor.h>
 #include <lockstep/comm/group.h>
 #include <lockstep/nn/clip.h>

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -12,15 +13,15 @@ namespace lockstep::detail {
 
 /// Where a device's memory really comes from.
 struct SystemMemory {
-  void* (*acquire)(std::size_t bytes);  ///< Null when there is none left.
-  void (*release)(void* block, std::size_t bytes);
+  std::function<void*(std::size_t bytes)> acquire;  ///< Null when there is none left.
+  std::function<void(void* block, std::size_t bytes)> release;
 };
 
 /// Keeps freed blocks for reuse. A training step asks for the same sizes every time, so from the
 /// second step on it costs no system call and no page fault. It must outlive its blocks.
 class CachingAllocator {
  public:
-  explicit CachingAllocator(SystemMemory system) : system_(system) {}
+  explicit CachingAllocator(SystemMemory system) : system_(std::move(system)) {}
   CachingAllocator(const CachingAllocator&) = delete;
   CachingAllocator& operator=(const CachingAllocator&) = delete;
   ~CachingAllocator() { empty_cache(); }

@@ -9,6 +9,7 @@
 #include <lockstep/array/fail.h>
 #include <lockstep/array/geometry.h>
 #include <lockstep/array/journal.h>
+#include <lockstep/array/transfer.h>
 
 namespace lockstep {
 
@@ -25,7 +26,8 @@ Array Array::wrap(void* data, const Shape& shape, Dtype dtype, std::shared_ptr<v
     fail("Array::wrap: the address {} is not aligned for {}", data, dtype);
   }
   Array array;
-  array.storage_ = std::make_shared<detail::Storage>(data, bytes, device, std::move(owner));
+  array.storage_ =
+      std::make_shared<detail::Storage>(data, bytes, detail::resolve(device), std::move(owner));
   array.storage_->borrowed = true;
   array.shape_ = shape;
   array.strides_ = detail::contiguous_strides(shape);
@@ -35,6 +37,7 @@ Array Array::wrap(void* data, const Shape& shape, Dtype dtype, std::shared_ptr<v
 
 Array Array::empty(const Shape& shape, Dtype dtype, Device device) {
   const std::size_t bytes = detail::checked_bytes(shape, dtype);
+  device = detail::resolve(device);
   std::shared_ptr<void> memory = detail::backend_of(device).allocator().allocate(bytes);
   void* data = memory.get();
   Array array = wrap(data, shape, dtype, std::move(memory), device);
@@ -112,10 +115,8 @@ Array Array::to(Dtype dtype) const {
 }
 
 Array Array::to(Device destination) const {
-  if (destination == device()) return *this;
-  Array result = empty(shape_, dtype_, destination);
-  result.copy_(*this);
-  return result;
+  if (detail::resolve(destination) == device()) return *this;
+  return detail::send(*this, destination).receive();
 }
 
 Array Array::clone() const {
@@ -127,7 +128,8 @@ Array Array::clone() const {
 void Array::copy_(const Array& source) const {
   detail::require_distinct_elements("copy_", *this);
   detail::require_defined("copy_", source);
-  launch("copy_", &Kernels::copy, detail::operand_for("copy_", source, *this), Output(*this));
+  launch("copy_", &Kernels::copy, detail::operand_for("copy_", source.to(device()), *this),
+         Output(*this));
 }
 
 void Array::fill_(double value) const {

@@ -60,7 +60,8 @@ class Array {
     return defined() && storage_ == other.storage_;
   }
 
-  /// The first element. Call mark_changed() before writing through it.
+  /// The first element. Call mark_changed() before writing through it, and synchronize() first on
+  /// a device with a stream.
   template <class T = void>
   T* data() const {
     return static_cast<T*>(address());
@@ -84,7 +85,7 @@ class Array {
   Array to(Device) const;
   Array clone() const;
 
-  /// Broadcasts and converts `source` as needed.
+  /// Broadcasts, converts and fetches `source` from another device, as needed.
   void copy_(const Array& source) const;
   void fill_(double value) const;
 

@@ -6,9 +6,16 @@
 namespace lockstep {
 namespace detail {
 
+Device resolve(Device device) {
+  if (device.kind() == Device::Kind::cuda) fail("Device: '{}' needs a build with CUDA", device);
+  if (device.index() >= cpu::most_devices) {
+    fail("Device: there is no '{}'; the last is cpu:{}", device, cpu::most_devices - 1);
+  }
+  return device;
+}
+
 Backend& backend_of(Device device) {
-  if (device != Device()) fail("Device: '{}' is not available; this build has only 'cpu'", device);
-  return cpu::host_backend();
+  return device.index() < 0 ? cpu::host_backend() : cpu::device_backend(device.index());
 }
 
 void CommonDevice::include(const Array& array) {
@@ -22,8 +29,14 @@ void CommonDevice::include(const Array& array) {
 
 }  // namespace detail
 
-MemoryStats memory_stats(Device device) { return detail::backend_of(device).allocator().stats(); }
-void reset_peak_memory(Device device) { detail::backend_of(device).allocator().reset_peak(); }
-void empty_cache(Device device) { detail::backend_of(device).allocator().empty_cache(); }
+namespace {
+detail::Backend& backend_for(Device device) { return detail::backend_of(detail::resolve(device)); }
+}  // namespace
+
+void synchronize(Device device) { detail::wait(backend_for(device).record()); }
+
+MemoryStats memory_stats(Device device) { return backend_for(device).allocator().stats(); }
+void reset_peak_memory(Device device) { backend_for(device).allocator().reset_peak(); }
+void empty_cache(Device device) { backend_for(device).allocator().empty_cache(); }
 
 }  // namespace lockstep

@@ -6,28 +6,48 @@
 #include <string_view>
 
 #include <lockstep/array/allocator.h>
+#include <lockstep/array/event.h>
 #include <lockstep/array/kernels.h>
 
 namespace lockstep::detail {
 
-/// A queue of work that runs in order, some time after it is enqueued.
+/// A queue of calls that run in order, some time after they are enqueued.
 class Stream {
  public:
   virtual ~Stream() = default;
   virtual void enqueue(std::function<void()>) = 0;
 };
 
-/// One device: its memory, its kernels, and when they run.
+/// One device: its memory, its kernels, and the one order in which its work runs.
+/// Any thread may call it. The arrays that it copies are contiguous and not empty.
 class Backend {
  public:
   virtual ~Backend() = default;
   virtual CachingAllocator& allocator() = 0;
   virtual const Kernels& kernels() const = 0;
-  /// Null where kernels are called on the launching thread.
+  /// Null where kernels are called on the launching thread, whether to compute or to enqueue.
   virtual Stream* stream() = 0;
+
+  /// The point after all the work so far.
+  virtual EventHandle record() = 0;
+  /// Has later work wait for an event of another device of this kind. It does not block.
+  virtual void wait_for(const EventHandle&) = 0;
+
+  /// Fills a new array of this device from "cpu". `host` may change as soon as this returns.
+  virtual void upload(const Array& host, const Array& fresh) = 0;
+  /// Fills a new array of another device of this kind, in this device's order. Returns the arrival.
+  virtual EventHandle send(const Array& source, const Array& fresh) = 0;
+
+  // For work on the host beside the device's own. Both block, and neither waits for later work.
+  /// The array's values on "cpu", as they are at `ready`. It may be the very same memory.
+  virtual Array borrow(const Array&, const EventHandle& ready) = 0;
+  /// Gives the array what borrow() returned and the host has since changed.
+  virtual void give_back(const Array& borrowed, const Array&) = 0;
 };
 
-/// Refuses a device that this build or this machine lacks.
+/// Gives "cuda" its number. Refuses a device that this build or this machine lacks.
+Device resolve(Device);
+/// For a device that resolve() returned.
 Backend& backend_of(Device);
 
 /// Finds the one device that all the arrays of a launch are on.

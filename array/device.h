@@ -6,6 +6,7 @@
 namespace lockstep {
 
 /// Where an array lives and its kernels run. "cpu" computes on the calling thread.
+/// "cpu:N" and "cuda:N" each have a stream and memory: their ops return before they have run.
 class Device {
  public:
   enum class Kind { cpu, cuda };
@@ -23,6 +24,9 @@ class Device {
   Kind kind_ = Kind::cpu;
   int index_ = -1;
 };
+
+/// Waits for all of a device's work. Reading values does that by itself; timing and data() do not.
+void synchronize(Device);
 
 std::string to_string(const Device&);
 std::ostream& operator<<(std::ostream&, const Device&);

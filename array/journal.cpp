@@ -11,18 +11,18 @@ namespace {
 thread_local Journal* current_journal = nullptr;
 
 /// Writes through this handle are seen by no journal and no version counter.
-Array raw_bytes(const Storage& storage) {
-  return Array::wrap(storage.data, {static_cast<std::int64_t>(storage.bytes)}, Dtype::uint8, {},
-                     storage.device);
+Array raw_bytes(const std::shared_ptr<Storage>& storage) {
+  return Array::wrap(storage->data, {static_cast<std::int64_t>(storage->bytes)}, Dtype::uint8,
+                     storage, storage->device);
 }
 
 }  // namespace
 
 Journal::Snapshot::Snapshot(const std::shared_ptr<Storage>& original)
-    : storage(original), version(original->version), bytes(raw_bytes(*original).clone()) {}
+    : storage(original), version(original->version), bytes(raw_bytes(original).clone()) {}
 
 void Journal::Snapshot::restore() const {
-  raw_bytes(*storage).copy_(bytes);
+  raw_bytes(storage).copy_(bytes);
   storage->version = version;
 }
 

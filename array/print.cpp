@@ -36,7 +36,7 @@ std::string nested_text(const Array& array, std::size_t depth, bool abridged) {
 std::string to_string(const Array& array) {
   if (!array.defined()) return "undefined";
   if (array.numel() == 0) return "[]";
-  return nested_text(array, 0, array.numel() > most_elements_shown_whole);
+  return nested_text(array.to(Device()), 0, array.numel() > most_elements_shown_whole);
 }
 
 std::ostream& operator<<(std::ostream& out, const Array& array) { return out << to_string(array); }

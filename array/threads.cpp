@@ -13,7 +13,9 @@ constexpr int most_threads = 4096;
 
 std::atomic<int> chosen_threads = 0;
 std::atomic<int> default_threads = 0;
+std::atomic<int> device_threads = 0;
 thread_local bool is_helper_thread = false;
+thread_local bool is_device_thread = false;
 
 /// The first number of OMP_NUM_THREADS, which may be a list; 0 if there is none.
 int threads_from_environment() {
@@ -50,7 +52,13 @@ int detail::cpu::team_size() {
 #else
   constexpr bool sanitizer_sees_openmp = true;
 #endif
-  return is_helper_thread || !sanitizer_sees_openmp ? 1 : num_threads();
+  if (is_helper_thread || !sanitizer_sees_openmp) return 1;
+  return is_device_thread ? std::max(num_threads() / device_threads, 1) : num_threads();
+}
+
+void detail::cpu::share_threads_with_other_devices() {
+  is_device_thread = true;
+  ++device_threads;
 }
 
 }  // namespace lockstep

@@ -1,10 +1,10 @@
 lockstep_add_layer(autograd
   USES array
   HEADERS arguments.h checkpoint.h factories.h function.h grad.h grad_mode.h gradcheck.h inspect.h
-          ops.h tensor.h
+          ops.h scatter_gather.h tensor.h
   SOURCES aliasing.cpp anomaly.cpp call_site.cpp checkpoint.cpp dot.cpp engine.cpp evaluate.cpp
           factories.cpp function.cpp grad.cpp grad_mode.cpp gradcheck.cpp leaf.cpp observers.cpp
-          record.cpp task.cpp tensor.cpp
+          record.cpp scatter_gather.cpp task.cpp tensor.cpp
           ops/activations.cpp ops/arithmetic.cpp ops/attention.cpp ops/convolution.cpp
           ops/images.cpp ops/in_place.cpp ops/indexing.cpp ops/joining.cpp ops/losses.cpp
           ops/matmul.cpp ops/normalization.cpp ops/pointwise.cpp ops/pooling.cpp ops/reductions.cpp

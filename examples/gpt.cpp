@@ -1,11 +1,27 @@
 // Trains a byte-level GPT on a text file, and prints a sample: mpirun -np 2 gpt --data FILE
 #include "gpt.h"
 
-#include <cctype>
+#include <clocale>
+#include <cstdlib>
+#include <cwctype>
 #include <iostream>
 
 namespace gpt {
 namespace {
+
+/// A young model writes any bytes at all. What is not printable UTF-8 becomes a question mark.
+std::string printable(const std::string& bytes) {
+  std::setlocale(LC_CTYPE, "C.UTF-8");
+  std::string text;
+  for (std::size_t at = 0; at < bytes.size();) {
+    wchar_t character = 0;
+    const int length = std::mbtowc(&character, &bytes[at], bytes.size() - at);
+    const bool is_fine = length > 0 && (std::iswprint(character) != 0 || character == '\n');
+    text += is_fine ? bytes.substr(at, length) : "?";
+    at += is_fine ? length : 1;
+  }
+  return text;
+}
 
 std::string sample(Gpt& model, int length, const train::Options& options) {
   constexpr double temperature = 0.8;
@@ -19,11 +35,8 @@ std::string sample(Gpt& model, int length, const train::Options& options) {
     const Tensor noise = -log(-log(rand(logits.shape(), generator, options_like(logits))));
     ids = cat({ids, (logits / temperature + noise).argmax(1, true)}, 1);
   }
-  std::string text;
-  for (const int byte : ids.to_vector<int>()) {
-    text += std::iscntrl(byte) != 0 && byte != '\n' ? ' ' : static_cast<char>(byte);
-  }
-  return text;
+  const auto bytes = ids.to_vector<std::uint8_t>();
+  return printable({bytes.begin(), bytes.end()});
 }
 
 void train_gpt(const train::Options& options) {

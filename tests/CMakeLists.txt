@@ -27,6 +27,8 @@ add_subdirectory(array)
 add_subdirectory(files)
 
 add_subdirectory(autograd)
+
+add_subdirectory(devices)
 add_subdirectory(train)
 
 add_subdirectory(comm)

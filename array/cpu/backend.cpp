@@ -1,8 +1,11 @@
 #include <sys/mman.h>
 
 #include <cstdlib>
+#include <cstring>
 
+#include <lockstep/array/access.h>
 #include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cpu/worker.h>
 #include <lockstep/array/scoped.h>
 
 namespace lockstep::detail::cpu {
@@ -22,22 +25,87 @@ void* acquire(std::size_t bytes) {
 
 void release(void* block, std::size_t /*bytes*/) { std::free(block); }
 
-class HostBackend final : public Backend {
+void copy_bytes(const Array& source, const Array& destination) {
+  std::memcpy(destination.data(), source.data(), source.nbytes());
+}
+
+/// With no worker it is "cpu", where nothing is ever outstanding.
+///
+/// A job holds its arrays, so memory is free only once no stream can touch it. A new array may
+/// therefore be filled at once, by any thread.
+class CpuBackend final : public Backend {
  public:
+  CpuBackend() = default;
+  explicit CpuBackend(std::unique_ptr<Worker> worker) : worker_(std::move(worker)) {}
+
   CachingAllocator& allocator() override { return allocator_; }
   const Kernels& kernels() const override { return kernels_; }
-  Stream* stream() override { return nullptr; }
+  Stream* stream() override { return worker_.get(); }
+  EventHandle record() override { return worker_ ? worker_->record() : nullptr; }
+
+  void wait_for(const EventHandle& event) override {
+    if (event && !event->is_reached()) worker_->enqueue([event] { event->block_until_reached(); });
+  }
+
+  void upload(const Array& host, const Array& fresh) override { copy_bytes(host, fresh); }
+
+  EventHandle send(const Array& source, const Array& fresh) override {
+    worker_->enqueue([=] { copy_bytes(source, fresh); });
+    return record();
+  }
+
+  Array borrow(const Array& array, const EventHandle& ready) override {
+    wait(ready);
+    return Array::wrap(array.data(), array.shape(), array.dtype(), ArrayAccess::storage(array));
+  }
+
+  void give_back(const Array& /*borrowed*/, const Array& /*array*/) override {}
 
  private:
   CachingAllocator allocator_{{acquire, release}};
   CpuKernels kernels_;
+  std::unique_ptr<Worker> worker_;
+};
+
+class Devices {
+ public:
+  Backend& at(int index) {
+    std::call_once(started_.at(index), [&] {
+      CpuBackend& started = backends_[index].emplace(std::make_unique<Worker>());
+      // oneDNN's statics are made by a first product. Making them now has them destroyed only after
+      // finish_all(), which is registered later and so runs earlier.
+      started.kernels().gemm(Array::zeros({2, 2}), Array::zeros({2, 2}), Write::overwrite,
+                             Output(Array::empty({2, 2})));
+      running_[index] = &started;
+      std::atexit(finish_all);
+    });
+    return *running_[index];
+  }
+
+  static Devices& instance() {
+    static Immortal<Devices> devices;
+    return devices.value;
+  }
+
+ private:
+  static void finish_all() {
+    for (Backend* backend : instance().running_) {
+      if (backend != nullptr) backend->record()->block_until_reached();
+    }
+  }
+
+  std::array<std::once_flag, most_devices> started_;
+  std::array<std::optional<CpuBackend>, most_devices> backends_;
+  std::array<std::atomic<Backend*>, most_devices> running_{};
 };
 
 }  // namespace
 
 Backend& host_backend() {
-  static Immortal<HostBackend> backend;
+  static Immortal<CpuBackend> backend;
   return backend.value;
 }
+
+Backend& device_backend(int index) { return Devices::instance().at(index); }
 
 }  // namespace lockstep::detail::cpu

@@ -7,6 +7,10 @@ namespace lockstep::detail::cpu {
 /// The device "cpu", which computes on the calling thread.
 Backend& host_backend();
 
+constexpr int most_devices = 256;
+/// The device "cpu:N". Its thread starts when it is first asked for.
+Backend& device_backend(int index);
+
 /// Implemented family by family in the files of this folder.
 class CpuKernels final : public Kernels {
  public:

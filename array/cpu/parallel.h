@@ -18,6 +18,8 @@ constexpr std::int64_t grain_for(std::int64_t elements) {
 
 /// The threads that a kernel started from this thread may use.
 int team_size();
+/// Called by the thread of each "cpu:N" device. They divide num_threads() among them.
+void share_threads_with_other_devices();
 
 void run_pieces(std::int64_t count, std::int64_t grain,
                 void (*call)(const void* body, std::int64_t begin, std::int64_t end),

@@ -1,0 +1,35 @@
+#include <mutex>
+#include <utility>
+
+#include <lockstep/array/event.h>
+#include <lockstep/array/scoped.h>
+
+namespace lockstep::detail {
+namespace {
+
+struct Deferred {
+  std::mutex mutex;
+  std::exception_ptr failure;
+};
+
+Deferred& deferred() {
+  static Immortal<Deferred> instance;
+  return instance.value;
+}
+
+}  // namespace
+
+void wait(const EventHandle& event) {
+  if (!event) return;
+  event->block_until_reached();
+  const std::scoped_lock lock(deferred().mutex);
+  if (const auto failure = std::exchange(deferred().failure, nullptr))
+    std::rethrow_exception(failure);
+}
+
+void defer_failure(std::exception_ptr failure) {
+  const std::scoped_lock lock(deferred().mutex);
+  if (!deferred().failure) deferred().failure = std::move(failure);
+}
+
+}  // namespace lockstep::detail
