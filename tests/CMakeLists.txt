@@ -23,6 +23,7 @@ target_link_libraries(distributed_tests PRIVATE test_support)
 include(support/distributed.cmake)
 
 add_subdirectory(array)
+add_subdirectory(ops)
 
 add_subdirectory(files)
 

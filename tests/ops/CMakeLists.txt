@@ -1,0 +1,11 @@
+add_library(op_table STATIC inputs.cpp table.cpp)
+target_link_libraries(op_table PUBLIC test_support)
+
+# Feeds make_fixture.py.
+add_executable(describe_table describe_table.cpp)
+target_link_libraries(describe_table PRIVATE op_table)
+
+target_sources(unit_tests PRIVATE table_test.cpp)
+target_compile_definitions(unit_tests PRIVATE
+  PYTORCH_ANSWERS="${CMAKE_CURRENT_SOURCE_DIR}/pytorch_answers.safetensors")
+target_link_libraries(unit_tests PRIVATE op_table)
