@@ -132,7 +132,12 @@ Array constant_beside(const Array& other, double value) {
 
 Array constant_beside(const Array& other, std::int64_t value) {
   if (is_floating(other.dtype())) return constant_beside(other, static_cast<double>(value));
-  return Array::from_vector(std::vector{value}, {}).to(other.device());
+  Array number = Array::from_vector(std::vector{value}, {});
+  if (other.dim() == 0 && other.dtype() != Dtype::boolean) {
+    const Array narrow = number.to(other.dtype());
+    if (narrow.item<std::int64_t>() == value) number = narrow;
+  }
+  return number.to(other.device());
 }
 
 Array iota(std::int64_t count, Device device) {

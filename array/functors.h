@@ -2,7 +2,9 @@
 #pragma once
 
 #include <cmath>
+#include <concepts>
 #include <cstddef>
+#include <cstdint>
 #include <type_traits>
 
 #include <lockstep/array/fast_math.h>
@@ -36,7 +38,6 @@ struct Add : Takes<2> { static auto of(auto a, auto b) { return a + b; } };
 struct Sub : Takes<2> { static auto of(auto a, auto b) { return a - b; } };
 struct Mul : Takes<2> { static auto of(auto a, auto b) { return a * b; } };
 struct Div : Real<2>  { static auto of(auto a, auto b) { return a / b; } };
-struct Pow : Real<2>  { static auto of(auto a, auto b) { return std::pow(a, b); } };
 struct Maximum : Takes<2> { static auto of(auto a, auto b) { return a > b || is_nan(a) ? a : b; } };
 struct Minimum : Takes<2> { static auto of(auto a, auto b) { return a < b || is_nan(a) ? a : b; } };
 
@@ -76,6 +77,22 @@ struct ReluGrad : Real<2>  { static auto of(auto grad, auto y) { return y <= 0 ?
 struct AddScaled : Takes<3> { static auto of(auto a, auto b, auto by) { return a + b * by; } };
 struct Where     : Takes<3> { static auto of(auto is, auto a, auto b) { return is != 0 ? a : b; } };
 // clang-format on
+
+struct Pow : Takes<2> {
+  static auto of(std::floating_point auto a, auto b) { return std::pow(a, b); }
+
+  /// By squaring, and wrapping on overflow. A negative power is truncated, as a quotient would be.
+  static std::int64_t of(std::int64_t base, std::int64_t exponent) {
+    if (exponent < 0 && base != 1 && base != -1) return 0;
+    std::uint64_t result = 1;
+    auto square = static_cast<std::uint64_t>(base);
+    for (auto bits = static_cast<std::uint64_t>(exponent); bits != 0; bits >>= 1) {
+      if ((bits & 1) != 0) result *= square;
+      square *= square;
+    }
+    return static_cast<std::int64_t>(result);
+  }
+};
 
 struct Clamp : Takes<3> {
   static auto of(auto x, auto low, auto high) { return Minimum::of(Maximum::of(x, low), high); }

@@ -44,7 +44,14 @@ Array random_array(const Distribution& distribution, const Shape& shape, Dtype d
   if (!is_floating(dtype)) fail("random: the dtype must be floating-point, not {}", dtype);
   const Array result = Array::empty(shape, compute_dtype(dtype), device);
   launch("random", &Kernels::random, next_draw(generator), distribution, Output(result));
-  return result.to(dtype);
+  Array rounded = result.to(dtype);
+  if (dtype != result.dtype() && distribution.kind == Distribution::Kind::uniform) {
+    // Rounding to 16 bits often reaches the end that is left out.
+    const auto number = [&](double value) { return Array::full({}, value, dtype, device); };
+    const Array at_end = map("random", functor::Equal{}, rounded, number(distribution.b));
+    map_into("random", rounded, functor::Where{}, at_end, number(distribution.a), rounded);
+  }
+  return rounded;
 }
 
 Array random_integers(std::int64_t low, std::int64_t high, const Shape& shape, Device device,

@@ -10,8 +10,7 @@
 
 namespace lockstep {
 
-// ---- arithmetic: tensors broadcast, and a number may stand on either side
-// ------------------------
+// ---- arithmetic: tensors broadcast, and a number may stand on either side -----------------------
 
 Tensor operator+(const Tensor&, const Tensor&);
 Tensor operator+(const Tensor&, args::Number);
@@ -115,8 +114,7 @@ Tensor matmul(const Tensor&, const Tensor&);
 /// input weight^T + bias, for `weight` [out, in].
 Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias = {});
 
-// ---- convolution: of images [n, channels, height, width] or signals [n, channels, length]
-// --------
+// ---- convolution: of images [n, channels, height, width] or signals [n, channels, length] -------
 
 struct Conv1dOptions {
   std::int64_t stride = 1;

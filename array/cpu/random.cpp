@@ -78,7 +78,10 @@ void CpuKernels::random(const Draw& draw, const Distribution& distribution,
     const auto b = static_cast<T>(distribution.b);
     switch (distribution.kind) {
       case Distribution::Kind::uniform:
-        return generate_from_unit<T>(draw, output, [=](T unit) { return a + unit * (b - a); });
+        return generate_from_unit<T>(draw, output, [=](T unit) {
+          const T value = a + unit * (b - a);
+          return value == b ? a : value;  // Rounding can reach the end that is left out.
+        });
       case Distribution::Kind::bernoulli:
         return generate_from_unit<T>(draw, output, [=](T unit) { return unit < a ? b : 0; });
       case Distribution::Kind::normal:

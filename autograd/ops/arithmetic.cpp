@@ -6,8 +6,12 @@ using namespace detail;
 using args::Number;
 
 namespace {
+
 constexpr Partial unchanged{nothing, [](const At& at) { return at.grad; }};
 constexpr Partial negated{nothing, [](const At& at) { return -at.grad; }};
+
+bool is_boolean(const Tensor& x) { return x.defined() && x.dtype() == Dtype::boolean; }
+
 }  // namespace
 
 Tensor operator+(const Tensor& a, const Tensor& b) {
@@ -15,10 +19,14 @@ Tensor operator+(const Tensor& a, const Tensor& b) {
 }
 
 Tensor operator-(const Tensor& a, const Tensor& b) {
+  if (is_boolean(a) && is_boolean(b)) fail("sub: both operands are boolean; use != instead");
   return pointwise({"sub", functor::Sub{}, unchanged, negated}, {a, b});
 }
 
-Tensor operator-(const Tensor& a) { return pointwise({"neg", functor::Neg{}, negated}, {a}); }
+Tensor operator-(const Tensor& a) {
+  if (is_boolean(a)) fail("neg: the operand is boolean; use logical_not() instead");
+  return pointwise({"neg", functor::Neg{}, negated}, {a});
+}
 
 Tensor operator*(const Tensor& a, const Tensor& b) {
   constexpr Partial by_a{reads_b, [](const At& at) { return at.grad * at.b; }};
@@ -37,8 +45,9 @@ Tensor pow(const Tensor& base, const Tensor& exponent) {
   // At 0^0 and 0^b the plain formulas multiply zero by infinity, so they are steered round it.
   constexpr Partial by_base{reads_a | reads_b, [](const At& at) {
                               const Tensor is_constant = logical_and(at.a == 0, at.b == 0);
+                              const Tensor lowered = at.b.to(at.grad.dtype()) - 1;
                               return at.grad * at.b *
-                                     pow(at.a, masked_fill(at.b - 1, is_constant, 0));
+                                     pow(at.a, masked_fill(lowered, is_constant, 0));
                             }};
   constexpr Partial by_exponent{reads_a | reads_result, [](const At& at) {
                                   return at.grad * at.result *
@@ -48,6 +57,13 @@ Tensor pow(const Tensor& base, const Tensor& exponent) {
 }
 
 Tensor Tensor::pow(double exponent) const {
+  require_defined("pow", *this);
+  if (!is_floating(dtype())) {
+    // An integer stays one under any power that keeps it whole.
+    const Tensor power = exponent < 0 ? constant("pow", *this, exponent)
+                                      : constant_kept_whole("pow", *this, exponent);
+    return lockstep::pow(*this, power);
+  }
   // The powers that derivatives meet most are much faster as products.
   if (exponent == 1) return clone();
   if (exponent == 2) return *this * *this;

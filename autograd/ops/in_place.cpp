@@ -1,5 +1,3 @@
-#include <cmath>
-
 #include <lockstep/autograd/aliasing.h>
 #include <lockstep/autograd/ops/support.h>
 #include <lockstep/autograd/replay.h>
@@ -32,20 +30,12 @@ Tensor update(const char* op, const Tensor& target, const Tensor& other, Kernel 
   return target;
 }
 
-/// A whole number keeps an integer tensor an integer one.
-Tensor number_for(const char* op, const Tensor& target, double value) {
-  const bool whole = std::trunc(value) == value && std::abs(value) < 0x1p63;
-  return whole && target.defined() && !is_floating(target.dtype())
-             ? constant(op, target, static_cast<std::int64_t>(value))
-             : constant(op, target, value);
-}
-
 Tensor assign(const char* op, const Tensor& target, const Tensor& source) {
   return update(
       op, target, source, [](const Array& x, const Array& y) { x.copy_(y); },
       [](const Tensor& x, const Tensor& y) {
         // The old values stay in the graph, with a gradient of zero.
-        return where(ones({}, {Dtype::boolean, x.device()}), y.to(x.dtype()), x);
+        return where(ones({}, {Dtype::boolean, x.device()}), y.to(x.device()).to(x.dtype()), x);
       });
 }
 
@@ -54,22 +44,22 @@ Tensor assign(const char* op, const Tensor& target, const Tensor& source) {
 Tensor Tensor::copy_(const Tensor& source) const { return assign("copy_", *this, source); }
 
 Tensor Tensor::fill_(double value) const {
-  return assign("fill_", *this, number_for("fill_", *this, value));
+  return assign("fill_", *this, constant_kept_whole("fill_", *this, value));
 }
 
-Tensor Tensor::add_(double value) const { return add_(number_for("add_", *this, value)); }
+Tensor Tensor::add_(double value) const { return add_(constant_kept_whole("add_", *this, value)); }
 
 Tensor Tensor::add_(const Tensor& other, double alpha) const {
   return update(
       "add_", *this, other,
       [&](const Array& x, const Array& y) {
         if (alpha == 1) return map_into("add_", x, functor::Add{}, x, y);
-        map_into("add_", x, functor::AddScaled{}, x, y, number_for("add_", *this, alpha));
+        map_into("add_", x, functor::AddScaled{}, x, y, constant_kept_whole("add_", *this, alpha));
       },
       [&](const Tensor& x, const Tensor& y) { return alpha == 1 ? x + y : x + y * alpha; });
 }
 
-Tensor Tensor::mul_(double value) const { return mul_(number_for("mul_", *this, value)); }
+Tensor Tensor::mul_(double value) const { return mul_(constant_kept_whole("mul_", *this, value)); }
 
 Tensor Tensor::mul_(const Tensor& other) const {
   return update(
@@ -89,9 +79,10 @@ Tensor Tensor::lerp_(const Tensor& end, double weight) const {
 
 Tensor Tensor::clamp_(double low, double high) const {
   return update(
-      "clamp_", *this, number_for("clamp_", *this, low),
+      "clamp_", *this, constant_kept_whole("clamp_", *this, low),
       [&](const Array& x, const Array& floor) {
-        map_into("clamp_", x, functor::Clamp{}, x, floor, number_for("clamp_", *this, high));
+        map_into("clamp_", x, functor::Clamp{}, x, floor,
+                 constant_kept_whole("clamp_", *this, high));
       },
       [&](const Tensor& x, const Tensor& /*floor*/) { return clamp(x, low, high); });
 }

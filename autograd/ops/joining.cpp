@@ -75,6 +75,9 @@ Tensor cat(const Tensors& parts, int dim) {
 
 Tensor stack(const Tensors& parts, int dim) {
   require_parts("stack", parts);
+  if (dim < -parts[0].dim() - 1 || dim > parts[0].dim()) {
+    fail("stack: shape {} has no place {} for a new dimension", parts[0].shape(), dim);
+  }
   Tensors layers = parts;
   for (Tensor& layer : layers) {
     if (layer.shape() != parts[0].shape()) {

@@ -100,10 +100,11 @@ Tensor Tensor::logsumexp(const Dims& dims, bool keepdim) const {
   require_same_float("logsumexp", *this);
   const Over over("logsumexp", *this, dims, keepdim);
   if (over.count == 0) return sum(dims, keepdim) - std::numeric_limits<double>::infinity();
+  const Tensor wide = widened(*this);
   // Any finite shift gives the same result, so it takes no part in the gradient.
-  const Tensor peak = detach().max(dims, true);
+  const Tensor peak = wide.detach().max(dims, true);
   const Tensor shift = masked_fill(peak, logical_not(isfinite(peak)), 0);
-  return (log(exp(*this - shift).sum(dims, true)) + shift).reshape(over.result_shape);
+  return (log(exp(wide - shift).sum(dims, true)) + shift).reshape(over.result_shape).to(dtype());
 }
 
 Tensor Tensor::max(const Dims& dims, bool keepdim) const {

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include <lockstep/array/dispatch.h>
 #include <lockstep/autograd/grad.h>
 #include <lockstep/autograd/ops/support.h>
@@ -56,6 +58,13 @@ Tensor constant(std::string_view op, const Tensor& other, args::Number number) {
   require_defined(op, other);
   return Tensor(number.is_integer ? constant_beside(array_of(other), number.integer)
                                   : constant_beside(array_of(other), number.real));
+}
+
+Tensor constant_kept_whole(std::string_view op, const Tensor& other, double value) {
+  const bool whole = std::trunc(value) == value && std::abs(value) < 0x1p63;
+  return whole && other.defined() && !is_floating(other.dtype())
+             ? constant(op, other, static_cast<std::int64_t>(value))
+             : constant(op, other, value);
 }
 
 Tensor sum_to(const Tensor& tensor, const Shape& shape) {

@@ -75,6 +75,8 @@ Array contiguous_array(const Tensor&);
 
 /// A number as an operand beside `other`.
 Tensor constant(std::string_view op, const Tensor& other, args::Number);
+/// The same for an op whose interface takes a double: a whole one keeps an integer tensor integer.
+Tensor constant_kept_whole(std::string_view op, const Tensor& other, double);
 
 /// Undoes broadcasting from `shape`.
 Tensor sum_to(const Tensor&, const Shape& shape);

@@ -7,13 +7,21 @@ namespace lockstep {
 using namespace detail;
 
 namespace {
+
 constexpr Partial flat{nothing, [](const At& at) { return zeros_like(at.grad); }};
+
+/// Integers are whole already, and float32 would lose the digits of large ones.
+Tensor to_whole(const char* op, Functor rounding, const Tensor& x) {
+  require_defined(op, x);
+  return is_floating(x.dtype()) ? pointwise({op, rounding, flat}, {x}) : x.clone();
+}
+
 }  // namespace
 
 Tensor sign(const Tensor& x) { return pointwise({"sign", functor::Sign{}, flat}, {x}); }
-Tensor floor(const Tensor& x) { return pointwise({"floor", functor::Floor{}, flat}, {x}); }
-Tensor ceil(const Tensor& x) { return pointwise({"ceil", functor::Ceil{}, flat}, {x}); }
-Tensor round(const Tensor& x) { return pointwise({"round", functor::Round{}, flat}, {x}); }
+Tensor floor(const Tensor& x) { return to_whole("floor", functor::Floor{}, x); }
+Tensor ceil(const Tensor& x) { return to_whole("ceil", functor::Ceil{}, x); }
+Tensor round(const Tensor& x) { return to_whole("round", functor::Round{}, x); }
 
 Tensor abs(const Tensor& x) {
   constexpr Partial slope{reads_a, [](const At& at) { return at.grad * sign(at.a); }};
