@@ -45,10 +45,13 @@ Tensor constant_(const Tensor& tensor, double value) {
 }
 
 Tensor uniform_(const Tensor& tensor, double low, double high, const Generator& generator) {
+  if (!(low <= high)) detail::fail("uniform_: there is no number from {} up to {}", low, high);
   return draw_into(tensor, {Distribution::Kind::uniform, low, high}, generator);
 }
 
 Tensor normal_(const Tensor& tensor, double mean, double deviation, const Generator& generator) {
+  if (!(deviation >= 0))
+    detail::fail("normal_: the deviation must be at least 0, not {}", deviation);
   return draw_into(tensor, {Distribution::Kind::normal, mean, deviation}, generator);
 }
 

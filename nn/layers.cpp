@@ -109,6 +109,9 @@ Tensor RMSNorm::forward(const Tensor& input) {
 
 GroupNorm::GroupNorm(std::int64_t group_count, std::int64_t channels, double epsilon)
     : groups(group_count), eps(epsilon) {
+  if (groups < 1 || channels % groups != 0) {
+    detail::fail("GroupNorm: {} channels do not divide into {} groups", channels, groups);
+  }
   neutral_parameters({channels}, Bias::with);
 }
 

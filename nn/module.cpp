@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include <lockstep/array/access.h>
 #include <lockstep/array/fail.h>
 #include <lockstep/autograd/tensor_impl.h>
 #include <lockstep/nn/module.h>
@@ -49,6 +50,20 @@ std::string listed(const std::vector<std::string>& differences) {
   }
   if (differences.size() > most) text += fmt::format("; and {} more", differences.size() - most);
   return text;
+}
+
+/// Arrays that are the module's own memory are set aside first, or one copy could spoil the next.
+void copy_by_name(std::map<std::string, Array> sources, const std::map<std::string, Tensor>& own) {
+  using detail::ArrayAccess;
+  std::unordered_set<std::shared_ptr<detail::Storage>> written;
+  for (const auto& [name, tensor] : own) written.insert(ArrayAccess::storage(tensor));
+  for (auto& [name, source] : sources) {
+    if (written.contains(ArrayAccess::storage(source))) source = source.clone();
+  }
+  for (const auto& [name, tensor] : own) {
+    const auto entry = sources.find(name);
+    if (entry != sources.end()) detail::array_of(tensor).copy_(entry->second.to(tensor.device()));
+  }
 }
 
 }  // namespace
@@ -159,14 +174,12 @@ void Module::load_state_dict(const std::map<std::string, Array>& arrays, bool st
   }
   if (!differences.empty()) fail("load_state_dict: {}", listed(differences));
 
-  for (const auto& [name, tensor] : own) {
-    const auto entry = arrays.find(name);
-    if (entry != arrays.end()) detail::array_of(tensor).copy_(entry->second.to(tensor.device()));
-  }
+  copy_by_name(arrays, own);
 }
 
 void Module::to(Device device) {
-  for (const Tensor& tensor : parameters_then_buffers(*this)) detail::move_leaf(tensor, device, tensor.dtype());
+  for (const Tensor& tensor : parameters_then_buffers(*this))
+    detail::move_leaf(tensor, device, tensor.dtype());
 }
 
 void Module::to(Dtype dtype) {
