@@ -24,6 +24,7 @@ include(support/distributed.cmake)
 
 add_subdirectory(array)
 add_subdirectory(ops)
+add_subdirectory(nn)
 
 add_subdirectory(files)
 

@@ -1,0 +1,78 @@
+#include <cstdlib>
+
+#include <lockstep/array/allocator.h>
+#include <lockstep/array/array.h>
+
+#include "support/expect.h"
+
+namespace lockstep::test {
+namespace {
+
+constexpr std::size_t mebibyte = std::size_t{1} << 20;
+constexpr std::size_t capacity = 1024 * mebibyte;
+std::size_t handed_out = 0;
+
+/// A system of limited memory, whose blocks are only tokens.
+constexpr detail::SystemMemory pretend_memory{[](std::size_t bytes) -> void* {
+                                                if (bytes > capacity - handed_out) return nullptr;
+                                                handed_out += bytes;
+                                                return std::malloc(1);
+                                              },
+                                              [](void* block, std::size_t bytes) {
+                                                handed_out -= bytes;
+                                                std::free(block);
+                                              }};
+
+TEST(Allocator, CountsLiveAndPeakBytes) {
+  reset_peak_memory();
+  const std::size_t before = memory_stats().live_bytes;
+  Array view = Array::empty({1024}).slice(0, 0, 1);
+  EXPECT_EQ(memory_stats().live_bytes, before + 4096);
+  view = {};
+  EXPECT_EQ(memory_stats().live_bytes, before);
+  EXPECT_EQ(memory_stats().peak_bytes, before + 4096);
+  empty_cache();
+  EXPECT_EQ(memory_stats().cached_bytes, 0);
+}
+
+TEST(Allocator, AsksTheSystemForNothingInSteadyState) {
+#if defined(__SANITIZE_ADDRESS__)
+  GTEST_SKIP() << "there is no cache under AddressSanitizer";
+#endif
+  const auto step = [] {
+    const Array kept = Array::zeros({300, 1000});
+    for (const std::int64_t rows : {1, 300, 17}) kept.slice(0, 0, rows).clone();
+  };
+  step();
+  const std::size_t before = memory_stats().system_allocations;
+  step();
+  EXPECT_EQ(memory_stats().system_allocations, before);
+}
+
+TEST(Allocator, BoundsItsCacheWhenSizesKeepChanging) {
+  detail::CachingAllocator allocator(pretend_memory);
+  for (std::size_t size = 1; size <= 64; ++size) {
+    allocator.allocate(size * mebibyte);
+    EXPECT_LE(handed_out, 64 * mebibyte + 3 * allocator.stats().peak_bytes);
+  }
+}
+
+TEST(Allocator, EmptiesItsCacheBeforeItGivesUp) {
+  {
+    detail::CachingAllocator allocator(pretend_memory);
+    allocator.allocate(capacity / 2);
+    const auto everything = allocator.allocate(capacity);
+    EXPECT_ERROR(allocator.allocate(64), "out of memory", "64 bytes", "1073741824 in use");
+    EXPECT_ERROR(allocator.allocate(INT64_MAX), "out of memory");
+    EXPECT_EQ(allocator.stats().live_bytes, capacity);
+  }
+  EXPECT_EQ(handed_out, 0);
+}
+
+TEST(Allocator, RefusesAbsurdShapes) {
+  EXPECT_ERROR(Array::empty({2, -3}), "[2, -3]", "negative");
+  EXPECT_ERROR(Array::empty({1 << 30, 1 << 30, 1 << 30}), "1073741824", "64 bits");
+}
+
+}  // namespace
+}  // namespace lockstep::test

@@ -1,0 +1,284 @@
+// Special values, dtypes and bad input. The expected values are PyTorch's.
+#include <cmath>
+#include <limits>
+#include <numbers>
+
+#include <lockstep/array/memory.h>
+#include <lockstep/autograd/factories.h>
+#include <lockstep/autograd/grad.h>
+#include <lockstep/autograd/ops.h>
+
+#include "ops/close.h"
+#include "support/expect.h"
+
+namespace lockstep::test {
+namespace {
+
+using enum Dtype;
+
+constexpr double inf = std::numeric_limits<double>::infinity();
+constexpr double nan = std::numeric_limits<double>::quiet_NaN();
+
+Tensor list(const std::vector<double>& values, Dtype dtype = float32) {
+  return tensor(values, {std::ssize(values)}, {dtype}).requires_grad_(is_floating(dtype));
+}
+
+Tensor slope(const Tensor& output, const Tensor& input) {
+  return grad({output.sum()}, {input}, {.retain_graph = true})[0];
+}
+
+TEST(SpecialValues, PassThroughActivations) {
+  const Tensor x = list({-inf, -200, 0, 200, inf, nan});
+  EXPECT_TRUE(holds(exp(x), {0, 0, 1, inf, inf, nan}));
+  EXPECT_TRUE(holds(tanh(x), {-1, -1, 0, 1, 1, nan}));
+  EXPECT_TRUE(holds(sigmoid(x), {0, 0, 0.5, 1, 1, nan}));
+  EXPECT_TRUE(holds(softplus(x), {0, 0, std::numbers::ln2, 200, inf, nan}, 1e-7));
+  EXPECT_TRUE(holds(relu(x), {0, 0, 0, 200, inf, nan}));
+  EXPECT_TRUE(holds(clamp(x, -1, 1), {-1, -1, 0, 1, 1, nan}));
+  EXPECT_TRUE(holds(isfinite(x), {0, 1, 1, 1, 0, 0}));
+  EXPECT_TRUE(holds(slope(relu(x), x), {0, 0, 0, 1, 1, 1}));
+  EXPECT_TRUE(holds(slope(abs(x), x), {-1, -1, 0, 1, 1, 0}));
+  EXPECT_TRUE(holds(slope(softplus(x), x), {0, 0, 0.5, 1, 1, nan}));
+
+  const Tensor far = list({-1e4, 1e4});
+  for (const Tensor& y : {silu(far), gelu(far), gelu(far, GeluApproximation::tanh)}) {
+    EXPECT_TRUE(holds(y, {0, 1e4}));
+    EXPECT_TRUE(holds(slope(y, far), {0, 1}));
+  }
+}
+
+TEST(SpecialValues, FastFloatFunctionsAreAccurate) {
+  const auto relative_error = [](Tensor (*function)(const Tensor&), double low, double high) {
+    const Tensor x = linspace(low, high, 100000);
+    return abs(function(x) / function(x.to(float64)) - 1).max().item<double>();
+  };
+  EXPECT_LT(relative_error(exp, -87, 88.7), 2e-7);
+  EXPECT_LT(relative_error(sigmoid, -87, 30), 3e-7);
+  EXPECT_LT(relative_error(tanh, -10, 10), 5e-7);
+  EXPECT_LT(relative_error(tanh, 1e-30, 1e-3), 2e-7);
+
+  const Tensor x = linspace(-12, 12, 100000).requires_grad_();
+  const Tensor wide = x.to(float64);
+  for (const GeluApproximation kind : {GeluApproximation::none, GeluApproximation::tanh}) {
+    EXPECT_TRUE(are_close(gelu(x, kind), gelu(wide, kind), 5e-7));
+    EXPECT_TRUE(are_close(slope(gelu(x, kind), x), slope(gelu(wide, kind), wide), 2e-6));
+  }
+}
+
+TEST(SpecialValues, TiesShareOrTakeTheFirst) {
+  const Tensor x = list({1, 3, 3, 1});
+  EXPECT_TRUE(holds(slope(x.max(), x), {0, 0.5, 0.5, 0}));
+  EXPECT_TRUE(holds(slope(x.min(), x), {0.5, 0, 0, 0.5}));
+  EXPECT_TRUE(holds(stack({x.argmax(), x.argmin()}), {1, 0}));
+  EXPECT_TRUE(holds(slope(maximum(x, list({1, 4, 2, 1})), x), {0.5, 0, 1, 0.5}));
+  EXPECT_TRUE(holds(slope(clamp(x, 1, 2), x), {1, 0, 0, 1}));
+  EXPECT_TRUE(holds(slope(max_pool2d(x.reshape({1, 1, 2, 2}), 2), x), {0, 1, 0, 0}));
+  EXPECT_TRUE(holds(round(list({-1.5, 0.5, 1.5, 2.5})), {-2, 0, 2, 2}));
+}
+
+TEST(SpecialValues, NanWinsEveryExtreme) {
+  const Tensor x = list({1, nan, 3, -inf});
+  EXPECT_TRUE(holds(stack({x.max(), x.min(), x.argmax(), x.argmin()}), {nan, nan, 1, 1}));
+  EXPECT_TRUE(holds(maximum(x, list({nan, 0, 0, 0})), {nan, nan, 3, 0}));
+  EXPECT_TRUE(holds(minimum(x, list({nan, 0, 0, 0})), {nan, nan, 0, -inf}));
+  EXPECT_TRUE(holds(max_pool2d(x.reshape({1, 1, 2, 2}), 2), {nan}));
+}
+
+TEST(SpecialValues, PowersOfZeroHaveFiniteSlopes) {
+  const Tensor base = list({0, 0, 0, 2});
+  const Tensor exponent = list({0, 1, 2, 0});
+  const Tensor power = pow(base, exponent);
+  EXPECT_TRUE(holds(power, {1, 0, 0, 1}));
+  EXPECT_TRUE(holds(slope(power, base), {0, 1, 0, 0}));
+  EXPECT_TRUE(holds(slope(power, exponent), {0, 0, 0, std::numbers::ln2}, 1e-7));
+  EXPECT_TRUE(holds(slope(base.pow(0), base), {0, 0, 0, 0}));
+  EXPECT_TRUE(holds(slope(pow(base, exponent.to(uint8)), base), {0, 1, 0, 0}));
+}
+
+TEST(SpecialValues, ExponentialsDoNotOverflow) {
+  const Tensor x = list({1000, -inf, 1000});
+  EXPECT_TRUE(holds(softmax(x, 0), {0.5, 0, 0.5}));
+  EXPECT_TRUE(holds(x.logsumexp(0), {1000 + std::numbers::ln2}, 1e-7));
+  EXPECT_TRUE(holds(slope(x.logsumexp(0), x), {0.5, 0, 0.5}));
+  EXPECT_TRUE(holds(slope(cross_entropy(x, zeros({}, {int64})), x), {-0.5, 0, 0.5}, 1e-7));
+  EXPECT_TRUE(holds(stack({list({-inf}).logsumexp(0), list({inf, 1}).logsumexp(0)}), {-inf, inf}));
+  EXPECT_TRUE(
+      holds(binary_cross_entropy_with_logits(list({200, -200}), list({0, 0}), Reduction::none),
+            {200, 0}));
+}
+
+TEST(SpecialValues, NothingToAverageGivesNanButNoNanGradient) {
+  const Tensor logits = ones({2, 3}).requires_grad_();
+  const Tensor loss = cross_entropy(logits, list({-100, -100}, int64));
+  EXPECT_TRUE(holds(loss, {nan}));
+  EXPECT_TRUE(are_close(slope(loss, logits), zeros({2, 3})));
+  EXPECT_TRUE(
+      holds(stack({list({}).mean(), list({1}).var(), list({}).logsumexp(0)}), {nan, nan, -inf}));
+}
+
+TEST(SpecialValues, LongSumsKeepTheirDigits) {
+  const Tensor tenths = full({1 << 21, 2}, 0.1);
+  EXPECT_TRUE(holds(tenths.sum(), {0.1 * (1 << 22)}, 1e-6));
+  EXPECT_TRUE(holds(tenths.mean(0), {0.1, 0.1}, 1e-6));
+  const Tensor many = ones({100000}, {float16});
+  EXPECT_TRUE(holds(many.mean(), {1}));
+  EXPECT_TRUE(holds(many.logsumexp(0), {1 + std::log(1e5)}, 1e-3));
+  const Tensor offset = list({10000, 10002}).reshape({2, 1});
+  EXPECT_TRUE(holds(offset.var(), {2}));
+  EXPECT_TRUE(holds(batch_norm(offset, {}, {}, {}, {}), {-1, 1}, 1e-5));
+}
+
+TEST(Dropout, DropsItsShareAndScalesTheRest) {
+  manual_seed(1);
+  const Tensor x = ones({100000}).requires_grad_();
+  const Tensor y = dropout(x, 0.75);
+  EXPECT_TRUE(are_close(y, 4 * (y != 0)));
+  EXPECT_NEAR(y.mean().item<double>(), 1, 0.02);
+  EXPECT_TRUE(are_close(slope(y, x), y));
+  EXPECT_FALSE(are_close(dropout(x, 0.75), y));
+}
+
+TEST(Attention, MemoryGrowsLinearlyWithLength) {
+  const auto peak_bytes = [](std::int64_t length) {
+    const Tensor x = randn({length, 4}).requires_grad_();
+    reset_peak_memory();
+    const std::size_t before = memory_stats().live_bytes;
+    scaled_dot_product_attention(x, x, x, {.is_causal = true}).sum().backward();
+    return static_cast<double>(memory_stats().peak_bytes - before);
+  };
+  EXPECT_LT(peak_bytes(2048), 5 * peak_bytes(512));
+}
+
+TEST(Promotion, FollowsPyTorch) {
+  const auto many = [](Dtype dtype) { return ones({2}, {dtype}); };
+  const auto lone = [](Dtype dtype) { return ones({}, {dtype}); };
+  const std::vector<std::pair<Tensor, Dtype>> results = {
+      {many(boolean) + many(uint8), uint8},
+      {many(uint8) + many(int32), int32},
+      {many(int64) + many(float16), float16},
+      {many(float16) + many(bfloat16), float32},
+      {many(float32) + many(float64), float64},
+      {many(float32) + lone(float64), float32},
+      {many(int32) + lone(int64), int32},
+      {many(int32) + lone(float64), float64},
+      {lone(float32) + lone(float64), float64},
+      {many(uint8) + 1, uint8},
+      {lone(int32) + 1, int32},
+      {many(boolean) + 1, int64},
+      {many(int64) * 0.5, float32},
+      {many(float16) * 0.5, float16},
+      {lone(float16) * 0.5, float16},
+      {many(int64) / many(int64), float32},
+      {exp(many(int32)), float32},
+      {floor(many(int32)), int32},
+      {many(int32).pow(4), int32},
+      {many(int32).pow(0.5), float32},
+      {pow(many(uint8), many(int64)), int64},
+      {many(boolean).sum(), int64},
+      {many(uint8).max(), uint8},
+      {where(many(boolean), many(int32), many(float64)), float64},
+      {masked_fill(many(int32), many(boolean), 2.0), int32},
+      {cat({many(int64), many(float16)}), float16},
+      {many(float32).add_(many(float64)), float32}};
+  for (std::size_t row = 0; row < results.size(); ++row) {
+    EXPECT_EQ(to_string(results[row].first.dtype()), to_string(results[row].second)) << row;
+  }
+}
+
+TEST(Promotion, IntegersStayExact) {
+  constexpr std::int64_t large = (std::int64_t{1} << 60) + 1;
+  const Tensor x = zeros({1}, {int64}) + large;
+  for (const Tensor& same : {x.sum(), x.max(), floor(x), ceil(x), round(x), x.pow(1), abs(-x)}) {
+    EXPECT_EQ(same.item<std::int64_t>(), large);
+  }
+  EXPECT_EQ(list({3}, int64).pow(39).item<std::int64_t>(), 4052555153018976267);
+  EXPECT_TRUE(holds(pow(list({2, 1, -1, -1, 0}, int64), list({-1, -3, -3, -2, 0}, int64)),
+                    {0, 1, -1, 1, 1}));
+  EXPECT_TRUE(holds(masked_fill(x, x > 0, 16777217.0), {16777217}));
+  EXPECT_TRUE(holds(full({}, 200, {uint8}) < 300, {1}));
+}
+
+TEST(Promotion, EachGradientHasTheDtypeOfItsInput) {
+  const Tensor narrow = list({2, 3});
+  const Tensor wide = list({5}, float64);
+  (cat({narrow * wide, narrow}).sum() + wide.select(0, 0) * narrow.sum()).backward();
+  EXPECT_EQ(narrow.grad().dtype(), float32);
+  EXPECT_EQ(wide.grad().dtype(), float64);
+  EXPECT_TRUE(holds(narrow.grad(), {11, 11}));
+  EXPECT_TRUE(holds(wide.grad(), {10}));
+}
+
+TEST(BadInput, ToElementWiseOps) {
+  const Tensor x = ones({2, 3});
+  EXPECT_ERROR(x + ones({2}), "add:", "[2, 3]", "[2]");
+  EXPECT_ERROR(x < ones({2}), "lt:", "[2, 3]", "[2]");
+  EXPECT_ERROR(x * Tensor(), "mul:", "undefined");
+  EXPECT_ERROR(-(x > 0), "neg:", "boolean");
+  EXPECT_ERROR((x > 0) - (x > 1), "sub:", "boolean");
+  EXPECT_ERROR(where(x, x, x), "where:", "float32");
+  EXPECT_ERROR(masked_fill(x, ones({2}) > 0, 0), "masked_fill:", "[2, 3]", "[2]");
+  EXPECT_ERROR(dropout(x, 1.5), "dropout:", "1.5");
+  EXPECT_ERROR(ones({3}).add_(x), "add_:", "[2, 3]", "[3]");
+  EXPECT_ERROR(arange(3).mul_(0.5), "mul_:", "float32", "int64");
+  EXPECT_ERROR(ones({1}).expand({3}).add_(1), "add_:", "expanded");
+}
+
+TEST(BadInput, ToViewsAndReductions) {
+  const Tensor x = ones({2, 3});
+  EXPECT_ERROR(x.flatten(1, 0), "flatten:", "[2, 3]");
+  EXPECT_ERROR(x.split(0), "split:", "not 0");
+  EXPECT_ERROR(x.split_with_sizes({1, 1}, 1), "split:", "add up to 2", "[2, 3]");
+  EXPECT_ERROR(x.sum(2), "sum:", "[2, 3]", "dimension 2");
+  EXPECT_ERROR(x.sum({1, -1}), "sum:", "[1, -1]");
+  EXPECT_ERROR(ones({0, 3}).max(0), "max:", "[0, 3]");
+  EXPECT_ERROR(arange(3).mean(), "mean:", "int64");
+  EXPECT_ERROR(softmax(x, -3), "softmax:", "dimension -3");
+  EXPECT_ERROR(cat({}), "cat:", "at least one");
+  EXPECT_ERROR(cat({x, ones({2, 2})}), "cat:", "[2, 3]", "[2, 2]");
+  EXPECT_ERROR(stack({x, ones({3})}), "stack:", "[2, 3]", "[3]");
+  EXPECT_ERROR(stack({x, x}, 3), "stack:", "[2, 3]", "3");
+  EXPECT_ERROR(pad(x, {1}), "pad:", "[2, 3]");
+  EXPECT_ERROR(pad(x, {-2, -2}), "pad:", "-2", "[2, 3]");
+}
+
+TEST(BadInput, ToIndexingAndLosses) {
+  const Tensor x = ones({2, 3});
+  EXPECT_ERROR(index_select(x, 0, arange(3)), "index_select:", "index 2", "size 2");
+  EXPECT_ERROR(index_select(x, 0, ones({1})), "index_select:", "float32");
+  EXPECT_ERROR(index_add(x, 0, arange(1), x), "index_add:", "[2, 3]", "[1, 3]");
+  EXPECT_ERROR(index_add(x, 0, arange(2) + 1, x), "index_add:", "index 2");
+  EXPECT_ERROR(take_along_dim(x, arange(2), 0), "take_along_dim:", "[2, 3]", "[2]");
+  EXPECT_ERROR(embedding(arange(1) - 1, x), "embedding:", "index -1");
+  EXPECT_ERROR(cross_entropy(x, arange(2) + 2), "cross_entropy:", "index 3", "size 3");
+  EXPECT_ERROR(cross_entropy(x, arange(3)), "cross_entropy:", "[2, 3]", "[3]");
+  EXPECT_ERROR(cross_entropy(x, arange(2), {.label_smoothing = 2}), "cross_entropy:", "not 2");
+  EXPECT_ERROR(mse_loss(ones({2, 1}), ones({2})), "mse_loss:", "[2, 1]", "[2]");
+}
+
+TEST(BadInput, ToLayers) {
+  const Tensor x = ones({2, 3});
+  const Tensor image = ones({1, 2, 4, 4});
+  const Tensor filters = ones({2, 2, 3, 3});
+  EXPECT_ERROR(matmul(x, x), "matmul:", "[2, 3] and [2, 3]");
+  EXPECT_ERROR(matmul(ones({2, 1, 1}), ones({3, 1, 1})), "matmul:", "[2]", "[3]");
+  EXPECT_ERROR(matmul(x, ones({3}, {float64})), "matmul:", "float32", "float64");
+  EXPECT_ERROR(linear(x, x, ones({3})), "linear:", "bias", "[3]", "[2]");
+  EXPECT_ERROR(conv1d(x, filters), "conv1d:", "[2, 3]");
+  EXPECT_ERROR(conv2d(image, filters, {}, {.groups = 2}), "conv2d:", "[2, 2, 3, 3]", "2 groups");
+  EXPECT_ERROR(conv2d(image, filters, {}, {.stride = 0}), "conv2d:", "stride", "(0, 0)");
+  EXPECT_ERROR(conv2d(image, filters, {}, {.dilation = 2}), "conv2d:", "spans 5", "[1, 2, 4, 4]");
+  EXPECT_ERROR(conv_transpose2d(image, filters, {}, {.output_padding = 1}),
+               "conv_transpose2d:", "output_padding 1");
+  EXPECT_ERROR(max_pool2d(x, 2), "max_pool2d:", "[2, 3]");
+  EXPECT_ERROR(avg_pool2d(image, 2, {.padding = 2}), "avg_pool2d:", "(2, 2)");
+  EXPECT_ERROR(adaptive_avg_pool2d(image, 0), "adaptive_avg_pool2d:", "(0, 0)");
+  EXPECT_ERROR(layer_norm(x, {2}), "layer_norm:", "[2, 3]", "[2]");
+  EXPECT_ERROR(group_norm(x, 2), "group_norm:", "[2, 3]", "2 groups");
+  EXPECT_ERROR(batch_norm(ones({1, 3}), {}, {}, {}, {}), "batch_norm:", "[1, 3]");
+  EXPECT_ERROR(batch_norm(x, {}, {}, {}, {}, {.training = false}), "batch_norm:", "undefined");
+  EXPECT_ERROR(scaled_dot_product_attention(x, ones({2, 2}), x), "attention:", "[2, 3]", "[2, 2]");
+  EXPECT_ERROR(scaled_dot_product_attention(x, x, x, {.mask = x}), "attention:", "mask", "[2, 3]");
+}
+
+}  // namespace
+}  // namespace lockstep::test
