@@ -129,7 +129,8 @@ void CpuKernels::gemm(const Array& a, const Array& b, Write write, const Output&
         a.size(-1),     write};
     const std::int64_t batches = output.numel() / (product.m * product.n);
     // With too few matrices to go round, the threads share each of them instead.
-    const std::int64_t grain = batches < team_size() ? batches : 1;
+    const std::int64_t grain =
+        batches < team_size() ? batches : grain_for(product.m * product.n * product.k);
     parallel_for(batches, grain, [&](std::int64_t begin, std::int64_t end) {
       for (std::int64_t batch = begin; batch < end; ++batch) multiply(product, batch);
     });
