@@ -1,7 +1,7 @@
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 
-#include <vector>
+#include <array>
 
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/parallel.h>
@@ -68,45 +68,64 @@ void multiply(const Product<float>& p, std::int64_t batch) {
   }
 }
 
-/// oneDNN has no float64 GEMM. This one copies a panel of b that fits the cache, and keeps a tile
-/// of c in registers while it passes over the panel.
+// oneDNN has no float64 GEMM. This one copies a panel of b that fits the cache, and keeps a tile
+// of c in registers while it passes over the panel.
+
+constexpr std::int64_t tile_rows = 4;
+constexpr std::int64_t tile_columns = 8;
+constexpr std::int64_t panel_depth = 256;
+using TileRow = std::array<double, tile_columns>;
+using Tile = std::array<TileRow, tile_rows>;
+
+/// The part of b that starts at a row and a column, padded with zeros to a tile's width.
+class Panel {
+ public:
+  Panel(const Product<double>& p, const double* b, std::int64_t front, std::int64_t column)
+      : front_(front),
+        depth_(std::min(panel_depth, p.k - front)),
+        width_(std::min(tile_columns, p.n - column)) {
+    for (std::int64_t l = 0; l < depth_; ++l) {
+      for (std::int64_t j = 0; j < tile_columns; ++j) {
+        rows_[l][j] = j < width_ ? p.b.element(b, front + l, column + j) : 0;
+      }
+    }
+  }
+
+  /// Its share of the tile of c that starts at `row`, and lies at `c`.
+  void multiply_into(const Product<double>& p, const double* a, std::int64_t row, double* c) const {
+    Tile tile{};
+    for (std::int64_t l = 0; l < depth_; ++l) {
+      for (std::int64_t i = 0; i < tile_rows; ++i) {
+        const double factor = p.a.element(a, std::min(row + i, p.m - 1), front_ + l);
+#pragma omp simd
+        for (std::int64_t j = 0; j < tile_columns; ++j) tile[i][j] += factor * rows_[l][j];
+      }
+    }
+    const bool adds = front_ > 0 || p.write == Write::accumulate;
+    for (std::int64_t i = 0; i < std::min(tile_rows, p.m - row); ++i) {
+      double* out = c + i * p.c.pitch;
+      for (std::int64_t j = 0; j < width_; ++j) out[j] = adds ? out[j] + tile[i][j] : tile[i][j];
+    }
+  }
+
+ private:
+  std::int64_t front_;
+  std::int64_t depth_;
+  std::int64_t width_;
+  std::array<TileRow, panel_depth> rows_;
+};
+
 void multiply(const Product<double>& p, std::int64_t batch) {
-  constexpr std::int64_t tile_rows = 4;
-  constexpr std::int64_t tile_columns = 8;
-  constexpr std::int64_t panel_depth = 256;
-  using TileRow = std::array<double, tile_columns>;
   const double* a = p.a.at(batch);
   const double* b = p.b.at(batch);
   double* c = p.c.at(batch);
-
-  const auto multiply_panel = [=, &p](std::int64_t column, std::int64_t front) {
-    const std::int64_t width = std::min(tile_columns, p.n - column);
-    const std::int64_t depth = std::min(panel_depth, p.k - front);
-    const bool adds = front > 0 || p.write == Write::accumulate;
-    std::array<TileRow, panel_depth> panel;
-    for (std::int64_t l = 0; l < depth; ++l) {
-      for (std::int64_t j = 0; j < tile_columns; ++j) {
-        panel[l][j] = j < width ? p.b.element(b, front + l, column + j) : 0;
-      }
-    }
-    for (std::int64_t row = 0; row < p.m; row += tile_rows) {
-      std::array<TileRow, tile_rows> tile{};
-      for (std::int64_t l = 0; l < depth; ++l) {
-        for (std::int64_t i = 0; i < tile_rows; ++i) {
-          const double factor = p.a.element(a, std::min(row + i, p.m - 1), front + l);
-#pragma omp simd
-          for (std::int64_t j = 0; j < tile_columns; ++j) tile[i][j] += factor * panel[l][j];
-        }
-      }
-      for (std::int64_t i = 0; i < std::min(tile_rows, p.m - row); ++i) {
-        double* out = c + (row + i) * p.c.pitch + column;
-        for (std::int64_t j = 0; j < width; ++j) out[j] = adds ? out[j] + tile[i][j] : tile[i][j];
-      }
-    }
-  };
-  for_each_item((p.n + tile_columns - 1) / tile_columns, p.m * p.k, [&](std::int64_t strip) {
+  for_each_item((p.n + tile_columns - 1) / tile_columns, p.m * p.k, [=, &p](std::int64_t strip) {
+    const std::int64_t column = strip * tile_columns;
     for (std::int64_t front = 0; front < p.k; front += panel_depth) {
-      multiply_panel(strip * tile_columns, front);
+      const Panel panel(p, b, front, column);
+      for (std::int64_t row = 0; row < p.m; row += tile_rows) {
+        panel.multiply_into(p, a, row, c + row * p.c.pitch + column);
+      }
     }
   });
 }
