@@ -2,6 +2,7 @@
 
 #include <lockstep/array/fail.h>
 #include <lockstep/autograd/factories.h>
+#include <lockstep/autograd/ops/support.h>
 #include <lockstep/nn/init.h>
 #include <lockstep/nn/layers.h>
 
@@ -120,7 +121,7 @@ Tensor GroupNorm::forward(const Tensor& input) {
 }
 
 Dropout::Dropout(double probability) : p(probability) {
-  if (!(p >= 0 && p <= 1)) detail::fail("Dropout: the probability must be from 0 to 1, not {}", p);
+  detail::require_fraction("Dropout", "the probability", p);
 }
 
 Tensor Dropout::forward(const Tensor& input) { return is_training() ? dropout(input, p) : input; }

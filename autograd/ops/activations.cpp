@@ -76,7 +76,7 @@ Tensor gelu(const Tensor& x, GeluApproximation approximation) {
 
 Tensor dropout(const Tensor& x, double p) {
   require_same_float("dropout", x);
-  if (!(p >= 0 && p <= 1)) fail("dropout: the probability must be from 0 to 1, not {}", p);
+  require_fraction("dropout", "the probability", p);
   if (p == 0) return x;
   const Distribution keep{Distribution::Kind::bernoulli, 1 - p, p < 1 ? 1 / (1 - p) : 0};
   return x * Tensor(random_array(keep, x.shape(), x.dtype(), x.device(), default_generator()));

@@ -151,7 +151,7 @@ Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, cons
   if (mask.defined()) {
     const Shape scores = with_matrix(batch, query.size(-2), key.size(-2));
     const bool added = is_floating(mask.dtype());
-    if (!broadcasts_to(mask.shape(), scores) || !(added || mask.dtype() == Dtype::boolean)) {
+    if (!broadcasts_to(mask.shape(), scores) || (!added && mask.dtype() != Dtype::boolean)) {
       fail("{}: the mask must be boolean or floating-point and broadcast to {}, but is {} {}",
            op_name, scores, mask.dtype(), mask.shape());
     }

@@ -26,9 +26,7 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOp
   require_same_float(op, logits);
   require_defined(op, targets);
   const double smoothing = options.label_smoothing;
-  if (!(smoothing >= 0 && smoothing <= 1)) {
-    fail("{}: label_smoothing must be from 0 to 1, not {}", op, smoothing);
-  }
+  require_fraction(op, "label_smoothing", smoothing);
   const int classes = logits.dim() == 1 ? 0 : 1;
   const bool are_probabilities = is_floating(targets.dtype());
   if (logits.dim() == 0 ||

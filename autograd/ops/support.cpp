@@ -46,6 +46,11 @@ void require_shape(std::string_view op, std::string_view role, const Tensor& ten
   fail("{}: the {} has shape {}, but must have {}", op, role, tensor.shape(), shape);
 }
 
+void require_fraction(std::string_view op, std::string_view role, double value) {
+  if (value >= 0 && value <= 1) return;
+  fail("{}: {} must be from 0 to 1, not {}", op, role, value);
+}
+
 Tensor widened(const Tensor& tensor) {
   return tensor.defined() ? tensor.to(compute_dtype(tensor.dtype())) : tensor;
 }

@@ -67,6 +67,7 @@ Tensor linear_map(const char* op, const Tensor& input, Compute compute, Transpos
 /// Refuses tensors that are not all of the first one's floating-point dtype. Undefined ones pass.
 void require_same_float(std::string_view op, const Tensor& first, const Tensors& others = {});
 void require_shape(std::string_view op, std::string_view role, const Tensor&, const Shape&);
+void require_fraction(std::string_view op, std::string_view role, double);
 
 /// In the dtype that kernels compute in: 16-bit floats become float32. Undefined stays undefined.
 Tensor widened(const Tensor&);
