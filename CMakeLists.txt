@@ -20,6 +20,7 @@ endif()
 include(GNUInstallDirs)
 include(cmake/compiler.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/unity.cmake)
 include(cmake/layers.cmake)
 
 add_library(lockstep SHARED)

@@ -9,6 +9,7 @@
 #include <lockstep/array/memory.h>
 #include <lockstep/array/random.h>
 #include <lockstep/array/threads.h>
+#include <lockstep/autograd/autocast.h>
 #include <lockstep/autograd/checkpoint.h>
 #include <lockstep/autograd/factories.h>
 #include <lockstep/autograd/function.h>

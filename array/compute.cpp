@@ -64,8 +64,8 @@ bool has_plain_rows(const Array& matrices) {
          (matrices.size(-2) == 1 || matrices.stride(-2) >= matrices.size(-1));
 }
 
-Array gemm_operand(const Array& matrices, const Shape& batch, Dtype dtype) {
-  Array ready = matrices.to(dtype);
+Array gemm_operand(const Array& matrices, const Shape& batch) {
+  Array ready = matrices;
   if (!has_plain_rows(ready) && !has_plain_rows(ready.transpose(-1, -2)))
     ready = ready.contiguous();
   Shape shape = batch;
@@ -184,13 +184,12 @@ void gemm_into(std::string_view op, const Array& output, const Array& a, const A
   if (!is_floating(output.dtype()) || a.dtype() != output.dtype() || b.dtype() != output.dtype()) {
     fail("{}: needs operands of one floating-point dtype, not {} and {}", op, a.dtype(), b.dtype());
   }
-  const Dtype compute = compute_dtype(output.dtype());
-  const bool direct = compute == output.dtype() && has_plain_rows(output);
-  const Array product = direct ? output : Array::empty(output.shape(), compute, output.device());
+  const bool direct = has_plain_rows(output);
+  const Array product = direct ? output : Array::empty(output.shape(), a.dtype(), output.device());
   if (!direct && write == Write::accumulate) product.copy_(output);
   const Shape batch = batch_of(output);
-  launch(op, &Kernels::gemm, gemm_operand(a, batch, compute), gemm_operand(b, batch, compute),
-         write, Output(product));
+  launch(op, &Kernels::gemm, gemm_operand(a, batch), gemm_operand(b, batch), write,
+         Output(product));
   if (!direct) output.copy_(product);
 }
 

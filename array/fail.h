@@ -19,7 +19,10 @@ template <class Failure = Error, class... Values>
 struct FormatWithToString {
   static constexpr auto parse(fmt::format_parse_context& context) { return context.begin(); }
   auto format(const auto& value, fmt::format_context& context) const {
-    return fmt::format_to(context.out(), "{}", to_string(value));
+    // By hand, since GCC and Clang disagree on the symbol behind fmt::format_to.
+    auto out = context.out();
+    for (const char character : to_string(value)) *out++ = character;
+    return out;
   }
 };
 

@@ -92,8 +92,8 @@ class Kernels {
   /// Contiguous [outer, n, inner], real or int64, to [outer, inner].
   virtual void reduce(Reduce, const Array&, const Output&) const = 0;
 
-  /// Real [..., m, k] times [..., k, n]. Each matrix has unit stride along one of its dimensions,
-  /// and the output's along its last.
+  /// [..., m, k] times [..., k, n], of one floating-point dtype; 16-bit ones are summed in float32.
+  /// Each matrix has unit stride along one of its dimensions, and the output's along its last.
   virtual void gemm(const Array& a, const Array& b, Write, const Output&) const = 0;
 
   /// out[i][j] = source[index[i][j]][j], for `dim` 0. `op` is named if an index is out of range.

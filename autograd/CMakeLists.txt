@@ -1,8 +1,8 @@
 lockstep_add_layer(autograd
   USES array
-  HEADERS arguments.h checkpoint.h factories.h function.h grad.h grad_mode.h gradcheck.h inspect.h
+  HEADERS arguments.h autocast.h checkpoint.h factories.h function.h grad.h grad_mode.h gradcheck.h inspect.h
           ops.h scatter_gather.h tensor.h
-  SOURCES aliasing.cpp anomaly.cpp call_site.cpp checkpoint.cpp dot.cpp engine.cpp evaluate.cpp
+  SOURCES aliasing.cpp anomaly.cpp autocast.cpp call_site.cpp checkpoint.cpp dot.cpp engine.cpp evaluate.cpp
           factories.cpp function.cpp grad.cpp grad_mode.cpp gradcheck.cpp leaf.cpp observers.cpp
           record.cpp scatter_gather.cpp task.cpp tensor.cpp
           ops/activations.cpp ops/arithmetic.cpp ops/attention.cpp ops/convolution.cpp

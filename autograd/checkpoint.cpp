@@ -74,6 +74,7 @@ void Replay::run_again() {
   std::vector<std::shared_ptr<Function>> twins;
   {
     const EnableGrad recording;
+    const Autocast as_at_first(autocasts_);
     const Scoped running(current_replay, this);
     const Scoped collecting(twins_, &twins);
     journal_.replay([&] { code_(inputs); });

@@ -6,6 +6,7 @@
 
 #include <lockstep/array/journal.h>
 #include <lockstep/array/scoped.h>
+#include <lockstep/autograd/autocast.h>
 #include <lockstep/autograd/function.h>
 
 namespace lockstep::detail {
@@ -48,6 +49,7 @@ class Replay : public std::enable_shared_from_this<Replay> {
   void require_reads_unchanged() const;
 
   Code code_;
+  bool autocasts_ = is_autocast_enabled();
   Journal journal_;
   std::shared_ptr<Function> inputs_;  ///< As saved tensors, so that an outer segment can drop them.
   std::vector<Read> reads_;

@@ -2,6 +2,7 @@
 
 #include <lockstep/array/compute.h>
 #include <lockstep/array/scoped.h>
+#include <lockstep/autograd/autocast.h>
 #include <lockstep/autograd/evaluate.h>
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/node.h>
@@ -45,6 +46,7 @@ Tensors Task::run() {
   announce(found);
 
   const GradMode recording(request_.create_graph);
+  const Autocast as_recorded(false);
   for (std::size_t index = 0; index < request_.roots.size(); ++index) {
     deliver(request_.roots[index], request_.seeds[index]);
   }

@@ -21,6 +21,7 @@ function(lockstep_add_layer name)
   lockstep_expose(${name} include_dir)
 
   add_library(${target} OBJECT ${arg_SOURCES})
+  lockstep_compile_by_folder(${target})
   set_target_properties(${target} PROPERTIES
     POSITION_INDEPENDENT_CODE ON
     VISIBILITY_INLINES_HIDDEN ON)

@@ -40,7 +40,8 @@ Statistics statistics_of_all(const Tensor& x, const Group& group) {
 SyncBatchNorm::SyncBatchNorm(std::int64_t channels, Group ranks, double epsilon, double update_rate)
     : BatchNorm(channels, epsilon, update_rate), group(std::move(ranks)) {}
 
-Tensor SyncBatchNorm::forward(const Tensor& input) {
+Tensor SyncBatchNorm::forward(const Tensor& given_input) {
+  const Tensor input = autocast_up(given_input);
   if (!is_training() || group.size() == 1) return BatchNorm::forward(input);
   constexpr const char* op = "SyncBatchNorm";
   detail::require_same_float(op, input, {weight});

@@ -7,7 +7,15 @@ target_link_libraries(test_support INTERFACE lockstep::lockstep fmt::fmt GTest::
 # Tests spend their time in the library, so optimising them would only slow the build.
 target_compile_options(test_support INTERFACE -O0)
 
+# Makes a file or folder of the sources what test::fixture_path(NAME) finds.
+function(lockstep_add_fixture name source)
+  file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/tests/fixtures)
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/${source} ${PROJECT_BINARY_DIR}/tests/fixtures/${name}
+       SYMBOLIC)
+endfunction()
+
 add_executable(unit_tests)
+lockstep_compile_by_folder(unit_tests)
 target_link_libraries(unit_tests PRIVATE test_support GTest::gtest_main)
 
 # Runs the tests of unit_tests that FILTER selects, as one test of ctest.
@@ -19,6 +27,7 @@ endfunction()
 lockstep_add_unit_tests(unit *)
 
 add_executable(distributed_tests support/distributed_main.cpp)
+lockstep_compile_by_folder(distributed_tests)
 target_link_libraries(distributed_tests PRIVATE test_support)
 include(support/distributed.cmake)
 

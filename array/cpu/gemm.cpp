@@ -138,6 +138,18 @@ void CpuKernels::gemm(const Array& a, const Array& b, Write write, const Output&
     if (write == Write::overwrite) fill(0, output);
     return;
   }
+  if (compute_dtype(output.dtype()) != output.dtype()) {
+    const auto in_float32 = [this](const Array& narrow) {
+      Output wide(Array::empty(narrow.shape()));
+      copy(narrow, wide);
+      return wide;
+    };
+    const Output sums =
+        write == Write::accumulate ? in_float32(output) : Output(Array::empty(output.shape()));
+    gemm(in_float32(a), in_float32(b), write, sums);
+    copy(sums, output);
+    return;
+  }
   // oneDNN takes its number of threads from OpenMP's setting, which the program may rely on too.
   const OnExit restore([threads = omp_get_max_threads()] { omp_set_num_threads(threads); });
   omp_set_num_threads(team_size());

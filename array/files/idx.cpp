@@ -39,12 +39,12 @@ class Contents {
     for (std::uint64_t done = 0; done < count;) {
       const std::uint64_t size = std::min<std::uint64_t>(count, 2 * done + (1 << 20));
       // realloc moves large blocks by remapping them, so the data is never held twice.
-      char* const old = memory.release();
-      memory.reset(static_cast<char*>(std::realloc(old, size)));
-      if (!memory) {
-        memory.reset(old);
+      void* const grown = std::realloc(memory.get(), size);
+      if (grown == nullptr)
         fail("there is not enough memory for {}, which takes {} bytes", what, count);
-      }
+      static_cast<void>(
+          memory.release());  // NOLINT(bugprone-unused-return-value): realloc took it.
+      memory.reset(static_cast<char*>(grown));
       done += read_some(memory.get() + done, size - done);
       if (done < size) fail_cut_off(what, count, done);
     }

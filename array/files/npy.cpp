@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::string_view magic = "\x93NUMPY";
 
-NpyHeader read_header(InputFile& file) {
+NpyHeader read_npy_header(InputFile& file) {
   const std::string start = file.read_text(magic.size(), "the magic string");
   if (start != magic) {
     refuse_known_impostors(start, "an npy file");
@@ -29,7 +29,7 @@ NpyHeader read_header(InputFile& file) {
 }
 
 Array read_npy(InputFile file) {
-  auto [type, fortran_order, shape] = read_header(file);
+  auto [type, fortran_order, shape] = read_npy_header(file);
   if (!fortran_order) return read_elements(file, shape, type);
 
   std::ranges::reverse(shape);

@@ -9,7 +9,7 @@
 namespace lockstep::detail {
 namespace {
 
-constexpr std::array<std::pair<std::string_view, StoredType>, 11> types{{
+constexpr std::array<std::pair<std::string_view, StoredType>, 11> npy_types{{
     {"b1", {Dtype::boolean}},
     {"u1", {Dtype::uint8}},
     {"i4", {Dtype::int32}},
@@ -43,7 +43,7 @@ std::string_view name_of_unsupported(std::string_view code) {
 
 StoredType type_described_by(std::string_view descr) {
   const std::string_view code = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
-  for (auto [name, type] : types) {
+  for (auto [name, type] : npy_types) {
     type.big_endian = descr.starts_with('>');
     if (name == code) return type;
   }
@@ -146,8 +146,8 @@ NpyHeader parse_npy_header(std::string_view text) {
 
 std::string format_npy_header(const Shape& shape, Dtype dtype) {
   const auto* const known =
-      std::ranges::find(types, dtype, [](const auto& entry) { return entry.second.dtype; });
-  if (known == types.end()) fail("npy has no {}: convert the array, or use safetensors", dtype);
+      std::ranges::find(npy_types, dtype, [](const auto& entry) { return entry.second.dtype; });
+  if (known == npy_types.end()) fail("npy has no {}: convert the array, or use safetensors", dtype);
 
   const std::string listed = to_string(shape);
   return fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",

@@ -130,8 +130,12 @@ Shape with_matrix(Shape batch, std::int64_t rows, std::int64_t columns) {
 
 }  // namespace
 
-Tensor scaled_dot_product_attention(const Tensor& query, const Tensor& key, const Tensor& value,
-                                    const AttentionOptions& options) {
+Tensor scaled_dot_product_attention(const Tensor& given_query, const Tensor& given_key,
+                                    const Tensor& given_value, const AttentionOptions& options) {
+  const Tensor query = autocast_down(given_query);
+  const Tensor key = autocast_down(given_key);
+  const Tensor value = autocast_down(given_value);
+  const Autocast settled(false);  // The products inside are summed and kept in float32.
   require_defined(op_name, key);
   require_defined(op_name, value);
   require_same_float(op_name, query, {key, value});

@@ -120,8 +120,11 @@ Tensor finish(const char* op, const Tensor& result, const Tensor& bias, Dtype dt
   return (bias.defined() ? result + per_channel(bias, result) : result).to(dtype);
 }
 
-Tensor convolve(const char* op, const Tensor& input, const Tensor& weight, const Tensor& bias,
-                const Conv2dOptions& options) {
+Tensor convolve(const char* op, const Tensor& given_input, const Tensor& given_weight,
+                const Tensor& given_bias, const Conv2dOptions& options) {
+  const Tensor input = autocast_down(given_input);
+  const Tensor weight = autocast_down(given_weight);
+  const Tensor bias = autocast_down(given_bias);
   require_fit(op, input, weight, options.groups, false);
   require_same_float(op, input, {weight, bias});
   const Window window = make_window(op, {weight.size(2), weight.size(3)}, options.stride,
@@ -152,8 +155,11 @@ Tensor conv1d(const Tensor& input, const Tensor& weight, const Tensor& bias,
   return convolve("conv1d", input.unsqueeze(2), weight.unsqueeze(2), bias, one_row).squeeze(2);
 }
 
-Tensor conv_transpose2d(const Tensor& input, const Tensor& weight, const Tensor& bias,
-                        ConvTranspose2dOptions options) {
+Tensor conv_transpose2d(const Tensor& given_input, const Tensor& given_weight,
+                        const Tensor& given_bias, ConvTranspose2dOptions options) {
+  const Tensor input = autocast_down(given_input);
+  const Tensor weight = autocast_down(given_weight);
+  const Tensor bias = autocast_down(given_bias);
   constexpr const char* op = "conv_transpose2d";
   require_fit(op, input, weight, options.groups, true);
   require_same_float(op, input, {weight, bias});

@@ -21,7 +21,9 @@ void require_pair(std::string_view op, const Tensor& input, const Tensor& target
 
 }  // namespace
 
-Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOptions options) {
+Tensor cross_entropy(const Tensor& given_logits, const Tensor& targets,
+                     CrossEntropyOptions options) {
+  const Tensor logits = autocast_up(given_logits);
   constexpr const char* op = "cross_entropy";
   require_same_float(op, logits);
   require_defined(op, targets);
@@ -59,18 +61,19 @@ Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOp
 
 Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction) {
   require_pair("mse_loss", input, target);
-  return reduced((input - target).pow(2), reduction);
+  return reduced((autocast_up(input) - target).pow(2), reduction);
 }
 
 Tensor l1_loss(const Tensor& input, const Tensor& target, Reduction reduction) {
   require_pair("l1_loss", input, target);
-  return reduced(abs(input - target), reduction);
+  return reduced(abs(autocast_up(input) - target), reduction);
 }
 
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targets,
                                         Reduction reduction) {
   require_pair("binary_cross_entropy_with_logits", logits, targets);
-  return reduced(targets * softplus(-logits) + (1 - targets) * softplus(logits), reduction);
+  const Tensor x = autocast_up(logits);
+  return reduced(targets * softplus(-x) + (1 - targets) * softplus(x), reduction);
 }
 
 }  // namespace lockstep

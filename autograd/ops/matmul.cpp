@@ -80,7 +80,9 @@ struct Linear final : Product {
 
 }  // namespace
 
-Tensor matmul(const Tensor& a, const Tensor& b) {
+Tensor matmul(const Tensor& given_a, const Tensor& given_b) {
+  const Tensor a = autocast_down(given_a);
+  const Tensor b = autocast_down(given_b);
   require_defined("matmul", b);
   require_same_float("matmul", a, {b});
   if (a.dim() == 0 || b.dim() == 0 || a.size(-1) != b.size(b.dim() == 1 ? 0 : -2)) {
@@ -94,7 +96,10 @@ Tensor matmul(const Tensor& a, const Tensor& b) {
   return apply<Matmul>({a, b})[0];
 }
 
-Tensor linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
+Tensor linear(const Tensor& given_input, const Tensor& given_weight, const Tensor& given_bias) {
+  const Tensor input = autocast_down(given_input);
+  const Tensor weight = autocast_down(given_weight);
+  const Tensor bias = autocast_down(given_bias);
   require_defined("linear", weight);
   require_same_float("linear", input, {weight, bias});
   if (input.dim() == 0 || weight.dim() != 2 || input.size(-1) != weight.size(1)) {

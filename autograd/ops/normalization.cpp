@@ -120,8 +120,9 @@ class NormalizeColumns final : public Builtin {
   double eps_;
 };
 
-Tensor normalize_trailing(const char* op, const Tensor& input, const Shape& trailing,
+Tensor normalize_trailing(const char* op, const Tensor& given_input, const Shape& trailing,
                           const Tensor& weight, const Tensor& bias, bool centred, double eps) {
+  const Tensor input = autocast_up(given_input);
   require_same_float(op, input, {weight, bias});
   const Shape shape = input.shape();
   if (trailing.size() > shape.size() ||
@@ -170,8 +171,9 @@ Tensor rms_norm(const Tensor& input, Shape normalized_shape, const Tensor& weigh
                             eps.value_or(precision));
 }
 
-Tensor group_norm(const Tensor& input, std::int64_t groups, const Tensor& weight,
+Tensor group_norm(const Tensor& given_input, std::int64_t groups, const Tensor& weight,
                   const Tensor& bias, double eps) {
+  const Tensor input = autocast_up(given_input);
   constexpr const char* op = "group_norm";
   require_channels(op, input, weight, bias);
   if (groups < 1 || input.size(1) % groups != 0) {
@@ -183,8 +185,9 @@ Tensor group_norm(const Tensor& input, std::int64_t groups, const Tensor& weight
   return affine_per_channel(normalized.reshape(input.shape()), weight, bias);
 }
 
-Tensor batch_norm(const Tensor& input, const Tensor& running_mean, const Tensor& running_var,
+Tensor batch_norm(const Tensor& given_input, const Tensor& running_mean, const Tensor& running_var,
                   const Tensor& weight, const Tensor& bias, BatchNormOptions options) {
+  const Tensor input = autocast_up(given_input);
   constexpr const char* op = "batch_norm";
   require_channels(op, input, weight, bias);
   require_shape(op, "running mean", running_mean, {input.size(1)});

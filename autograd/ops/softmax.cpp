@@ -36,7 +36,8 @@ class SoftmaxRows final : public Builtin {
   Softmax kind_;
 };
 
-Tensor softmax_along(const char* op, Softmax kind, const Tensor& input, int dim) {
+Tensor softmax_along(const char* op, Softmax kind, const Tensor& given_input, int dim) {
+  const Tensor input = autocast_up(given_input);
   require_same_float(op, input);
   if (wrap_dim(op, dim, input.shape()) == input.dim() - 1) return softmax_rows(op, kind, input);
   return softmax_rows(op, kind, input.transpose(dim, -1)).transpose(dim, -1);

@@ -55,6 +55,16 @@ Tensor widened(const Tensor& tensor) {
   return tensor.defined() ? tensor.to(compute_dtype(tensor.dtype())) : tensor;
 }
 
+Tensor autocast_down(const Tensor& tensor) {
+  const bool applies = is_autocast_enabled() && tensor.defined() && is_floating(tensor.dtype());
+  return applies && tensor.dtype() != Dtype::float64 ? tensor.to(Dtype::bfloat16) : tensor;
+}
+
+Tensor autocast_up(const Tensor& tensor) {
+  const bool applies = is_autocast_enabled() && tensor.defined() && is_floating(tensor.dtype());
+  return applies ? widened(tensor) : tensor;
+}
+
 Array contiguous_array(const Tensor& tensor) {
   return tensor.defined() ? array_of(tensor).contiguous() : Array();
 }

@@ -8,6 +8,7 @@
 #include <lockstep/array/compute.h>
 #include <lockstep/array/fail.h>
 #include <lockstep/array/geometry.h>
+#include <lockstep/autograd/autocast.h>
 #include <lockstep/autograd/factories.h>
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/node.h>
@@ -71,6 +72,10 @@ void require_fraction(std::string_view op, std::string_view role, double);
 
 /// In the dtype that kernels compute in: 16-bit floats become float32. Undefined stays undefined.
 Tensor widened(const Tensor&);
+/// Under Autocast, floats other than float64 become bfloat16. Anything else stays as it is.
+Tensor autocast_down(const Tensor&);
+/// Under Autocast, 16-bit floats become float32. Anything else stays as it is.
+Tensor autocast_up(const Tensor&);
 /// The tensor's values in row-major order. Undefined stays undefined.
 Array contiguous_array(const Tensor&);
 

@@ -9,7 +9,7 @@ using namespace detail;
 
 namespace {
 
-Tensor unchanged(const Tensor& grad, const Spec& /*input*/) { return grad; }
+Tensor same_gradient(const Tensor& grad, const Spec& /*input*/) { return grad; }
 
 /// The transpose of slice(): `part`, placed among zeros.
 Tensor unslice(const Tensor& part, const Shape& whole, int dim, std::int64_t begin,
@@ -67,11 +67,11 @@ Tensor Tensor::to(Dtype wanted) const {
 
 Tensor Tensor::contiguous() const {
   if (array().is_contiguous()) return *this;
-  return linear_map("contiguous", *this, std::mem_fn(&Array::contiguous), unchanged);
+  return linear_map("contiguous", *this, std::mem_fn(&Array::contiguous), same_gradient);
 }
 
 Tensor Tensor::clone() const {
-  return linear_map("clone", *this, std::mem_fn(&Array::clone), unchanged);
+  return linear_map("clone", *this, std::mem_fn(&Array::clone), same_gradient);
 }
 
 Tensor Tensor::reshape(Shape wanted) const {
@@ -94,7 +94,8 @@ Tensor Tensor::transpose(int first, int second) const {
 
 Tensor Tensor::expand(Shape wanted) const {
   // The engine sums a broadcast gradient back to its input's shape.
-  return linear_map("expand", *this, [=](const Array& x) { return x.expand(wanted); }, unchanged);
+  return linear_map(
+      "expand", *this, [=](const Array& x) { return x.expand(wanted); }, same_gradient);
 }
 
 Tensor Tensor::slice(int dim, std::int64_t begin, std::int64_t end, std::int64_t step) const {

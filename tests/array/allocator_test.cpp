@@ -13,15 +13,15 @@ constexpr std::size_t capacity = 1024 * mebibyte;
 std::size_t handed_out = 0;
 
 /// A system of limited memory, whose blocks are only tokens.
-constexpr detail::SystemMemory pretend_memory{[](std::size_t bytes) -> void* {
-                                                if (bytes > capacity - handed_out) return nullptr;
-                                                handed_out += bytes;
-                                                return std::malloc(1);
-                                              },
-                                              [](void* block, std::size_t bytes) {
-                                                handed_out -= bytes;
-                                                std::free(block);
-                                              }};
+const detail::SystemMemory pretend_memory{[](std::size_t bytes) -> void* {
+                                            if (bytes > capacity - handed_out) return nullptr;
+                                            handed_out += bytes;
+                                            return std::malloc(1);
+                                          },
+                                          [](void* block, std::size_t bytes) {
+                                            handed_out -= bytes;
+                                            std::free(block);
+                                          }};
 
 TEST(Allocator, CountsLiveAndPeakBytes) {
   reset_peak_memory();

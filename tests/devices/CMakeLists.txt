@@ -1,1 +1,1 @@
-target_sources(unit_tests PRIVATE scatter_gather_test.cpp streams_test.cpp)
+target_sources(unit_tests PRIVATE autocast_test.cpp scatter_gather_test.cpp streams_test.cpp)

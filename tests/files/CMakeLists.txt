@@ -2,7 +2,7 @@ find_package(rapidcheck REQUIRED)
 
 target_sources(unit_tests PRIVATE
   atomic_save_test.cpp idx_test.cpp npy_test.cpp properties_test.cpp safetensors_test.cpp)
-target_compile_definitions(unit_tests PRIVATE FILE_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
+lockstep_add_fixture(files fixtures)
 target_link_libraries(unit_tests PRIVATE rapidcheck ZLIB::ZLIB)
 
 # libFuzzer comes with Clang. docs/files.md shows how to run these.

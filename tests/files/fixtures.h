@@ -9,10 +9,12 @@
 
 #include <lockstep/array/array.h>
 
+#include "support/fixture_path.h"
+
 namespace lockstep::test {
 
 inline std::filesystem::path fixture(const std::string& name) {
-  return std::filesystem::path(FILE_FIXTURES) / name;
+  return fixture_path("files") / name;
 }
 
 inline void expect_array(const Array& array, Dtype dtype, const Shape& shape,

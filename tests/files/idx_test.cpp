@@ -12,7 +12,7 @@ namespace {
 
 using namespace std::string_literals;
 
-Array load_bytes(std::string_view bytes) { return load_idx(MemoryFile(bytes).path()); }
+Array load_idx_bytes(std::string_view bytes) { return load_idx(MemoryFile(bytes).path()); }
 
 std::string gzipped(std::string_view bytes) {
   const MemoryFile file("");
@@ -31,19 +31,20 @@ TEST(Idx, LoadsEveryElementType) {
                                     {"f8.idx", Dtype::float64}}) {
     expect_array(load_idx(fixture(name)), dtype, {2, 3}, {-2, -1, 0, 1, 2, 3});
   }
-  expect_array(load_bytes("\0\0\x08\x01\0\0\0\0"s), Dtype::uint8, {0}, {});
+  expect_array(load_idx_bytes("\0\0\x08\x01\0\0\0\0"s), Dtype::uint8, {0}, {});
 }
 
 TEST(Idx, UnpacksGzipOfOneOrSeveralMembers) {
   expect_counting(load_idx(fixture("u1.idx.gz")), Dtype::uint8);
   const std::string plain = read_file(fixture("u1.idx"));
-  expect_counting(load_bytes(gzipped(plain.substr(0, 7)) + gzipped(plain.substr(7))), Dtype::uint8);
+  expect_counting(load_idx_bytes(gzipped(plain.substr(0, 7)) + gzipped(plain.substr(7))),
+                  Dtype::uint8);
 }
 
 TEST(Idx, KeepsItsDataWhileTheMemoryGrows) {
   std::string data(0x400001, '\0');
   for (std::size_t index = 0; index < data.size(); index += 4099) data[index] = 'x';
-  const Array array = load_bytes(gzipped("\0\0\x08\x01\0\x40\0\x01"s + data));
+  const Array array = load_idx_bytes(gzipped("\0\0\x08\x01\0\x40\0\x01"s + data));
   EXPECT_TRUE(std::string_view(array.data<char>(), array.nbytes()) == data);
 }
 
@@ -51,21 +52,22 @@ TEST(Idx, RefusesABrokenFile) {
   const std::string plain = read_file(fixture("u1.idx"));
   const std::string huge = "\0\0\x08\x02\x10\0\0\0\x10\0\0\0"s;
   for (const auto pack : {gzipped, +[](std::string_view bytes) { return std::string(bytes); }}) {
-    EXPECT_ERROR(load_bytes(pack(plain.substr(0, 16))), "cut off", "[2, 3]", "6 bytes", "only 4");
-    EXPECT_ERROR(load_bytes(pack(plain.substr(0, 6))), "cut off", "header");
-    EXPECT_ERROR(load_bytes(pack(plain + "x")), "more bytes after");
-    EXPECT_ERROR(load_bytes(pack(huge)), "cut off", "[268435456, 268435456]");
-    EXPECT_ERROR(load_bytes(pack("\0\0\x0a\x01"s)), "0x0a");
-    EXPECT_ERROR(load_bytes(pack("<!DOCTYPE html>")), "web page");
-    EXPECT_ERROR(load_bytes(pack("label,pixel1")), "not an IDX file", "labe");
+    EXPECT_ERROR(load_idx_bytes(pack(plain.substr(0, 16))), "cut off", "[2, 3]", "6 bytes",
+                 "only 4");
+    EXPECT_ERROR(load_idx_bytes(pack(plain.substr(0, 6))), "cut off", "header");
+    EXPECT_ERROR(load_idx_bytes(pack(plain + "x")), "more bytes after");
+    EXPECT_ERROR(load_idx_bytes(pack(huge)), "cut off", "[268435456, 268435456]");
+    EXPECT_ERROR(load_idx_bytes(pack("\0\0\x0a\x01"s)), "0x0a");
+    EXPECT_ERROR(load_idx_bytes(pack("<!DOCTYPE html>")), "web page");
+    EXPECT_ERROR(load_idx_bytes(pack("label,pixel1")), "not an IDX file", "labe");
   }
 }
 
 TEST(Idx, RefusesDamagedGzip) {
   std::string packed = read_file(fixture("u1.idx.gz"));
-  EXPECT_ERROR(load_bytes(packed.substr(0, packed.size() - 1)), "cut off");
+  EXPECT_ERROR(load_idx_bytes(packed.substr(0, packed.size() - 1)), "cut off");
   packed[packed.size() - 8] ^= 1;  // The checksum.
-  EXPECT_ERROR(load_bytes(packed), "gzip data is damaged");
+  EXPECT_ERROR(load_idx_bytes(packed), "gzip data is damaged");
 }
 
 }  // namespace

@@ -11,15 +11,15 @@ namespace lockstep::test {
 namespace {
 
 Array load_fixture(const std::string& name) { return load_npy(fixture(name + ".npy")); }
-Array load_bytes(std::string_view bytes) { return load_npy(MemoryFile(bytes).path()); }
+Array load_npy_bytes(std::string_view bytes) { return load_npy(MemoryFile(bytes).path()); }
 
-Array load_header(const std::string& header, const std::string& data = "") {
-  return load_bytes(std::string("\x93NUMPY\x01\0", 8) + static_cast<char>(header.size()) + '\0' +
-                    header + data);
+Array load_npy_header(const std::string& header, const std::string& data = "") {
+  return load_npy_bytes(std::string("\x93NUMPY\x01\0", 8) + static_cast<char>(header.size()) +
+                        '\0' + header + data);
 }
 
 Array load_shape(const std::string& shape) {
-  return load_header("{'descr': '<f4', 'fortran_order': False, 'shape': " + shape + "}");
+  return load_npy_header("{'descr': '<f4', 'fortran_order': False, 'shape': " + shape + "}");
 }
 
 TEST(Npy, LoadsWhatNumpyWrote) {
@@ -50,8 +50,9 @@ TEST(Npy, WritesTheSameBytesAsNumpy) {
 }
 
 TEST(Npy, AcceptsAnySpellingOfTheHeader) {
-  expect_array(load_header("{ \"shape\":(1L,\t2L),'descr' : 'u1',\n'fortran_order':False}", "ab"),
-               Dtype::uint8, {1, 2}, {'a', 'b'});
+  expect_array(
+      load_npy_header("{ \"shape\":(1L,\t2L),'descr' : 'u1',\n'fortran_order':False}", "ab"),
+      Dtype::uint8, {1, 2}, {'a', 'b'});
 }
 
 TEST(Npy, RefusesOtherTypesByName) {
@@ -66,12 +67,12 @@ TEST(Npy, RefusesOtherTypesByName) {
 }
 
 TEST(Npy, RefusesABrokenFile) {
-  EXPECT_ERROR(load_bytes("1,2,3,4\n"), "not an npy file", "1,2,3,");
-  EXPECT_ERROR(load_bytes("PK\x03\x04 archive"), ".npz");
-  EXPECT_ERROR(load_bytes("\x93NUMPY\x04\x01"), "version 4.1");
-  EXPECT_ERROR(load_bytes(std::string("\x93NUMPY\x02\0\xff\xff\xff\xff", 12)), "4294967295");
-  EXPECT_ERROR(load_header("{'descr': '<f4', 'shape': ()}"), "no 'fortran_order'");
-  EXPECT_ERROR(load_header("{'shape': (), 'shape': ()}"), "repeated key 'shape'");
+  EXPECT_ERROR(load_npy_bytes("1,2,3,4\n"), "not an npy file", "1,2,3,");
+  EXPECT_ERROR(load_npy_bytes("PK\x03\x04 archive"), ".npz");
+  EXPECT_ERROR(load_npy_bytes("\x93NUMPY\x04\x01"), "version 4.1");
+  EXPECT_ERROR(load_npy_bytes(std::string("\x93NUMPY\x02\0\xff\xff\xff\xff", 12)), "4294967295");
+  EXPECT_ERROR(load_npy_header("{'descr': '<f4', 'shape': ()}"), "no 'fortran_order'");
+  EXPECT_ERROR(load_npy_header("{'shape': (), 'shape': ()}"), "repeated key 'shape'");
   EXPECT_ERROR(load_shape("(-1,)"), "expected a size", "-1");
   EXPECT_ERROR(load_shape("(2 3)"), "expected a comma");
   EXPECT_ERROR(load_shape("(4294967296, 4294967296)"), "too large");

@@ -11,11 +11,14 @@ namespace {
 
 using Metadata = std::map<std::string, std::string>;
 
-auto load_bytes(std::string_view bytes) { return load_safetensors(MemoryFile(bytes).path()); }
+auto load_safetensors_bytes(std::string_view bytes) {
+  return load_safetensors(MemoryFile(bytes).path());
+}
 
-auto load_header(const std::string& json, const std::string& data = "") {
+auto load_safetensors_header(const std::string& json, const std::string& data = "") {
   const std::uint64_t length = json.size();
-  return load_bytes(std::string(reinterpret_cast<const char*>(&length), 8) + json + data);
+  return load_safetensors_bytes(std::string(reinterpret_cast<const char*>(&length), 8) + json +
+                                data);
 }
 
 std::string entry(std::string_view name, std::string_view shape, std::string_view offsets) {
@@ -64,49 +67,61 @@ TEST(Safetensors, SavesStridedAndTiedArrays) {
 }
 
 TEST(Safetensors, AcceptsWhatOtherWritersMayDo) {
-  const auto arrays = load_header(
+  const auto arrays = load_safetensors_header(
       R"({"late": {"data_offsets": [1, 5], "shape": [], "dtype": "I32", "more": {"shape": [-1]}},
           "__metadata__": null,
           "early": {"dtype": "BOOL", "shape": [1], "data_offsets": [0, 1]}}   )",
       std::string("\x07\x01\x01\0\0", 5));
   expect_array(arrays.at("late"), Dtype::int32, {}, {257});
   EXPECT_EQ(*arrays.at("early").data<std::uint8_t>(), 1);
-  EXPECT_TRUE(load_header("{}").empty());
+  EXPECT_TRUE(load_safetensors_header("{}").empty());
 }
 
 TEST(Safetensors, RefusesABrokenHeader) {
-  EXPECT_ERROR(load_header("{\"a\":"), "not valid JSON");
-  EXPECT_ERROR(load_header(std::string(100'000, '[')), "not a JSON object");
-  EXPECT_ERROR(load_header(R"({"a":1})"), "'a' is not a JSON object");
-  EXPECT_ERROR(load_header(R"({"a":{"dtype":"U8","shape":[]}})"), "'a' has no 'data_offsets'");
-  EXPECT_ERROR(load_header(R"({"a":{"shape":[],"shape":[]}})"), "'a' has 'shape' twice");
-  EXPECT_ERROR(load_header(R"({"__metadata__":{"epoch":1}})"), "'epoch'", "not a string");
+  EXPECT_ERROR(load_safetensors_header("{\"a\":"), "not valid JSON");
+  EXPECT_ERROR(load_safetensors_header(std::string(100'000, '[')), "not a JSON object");
+  EXPECT_ERROR(load_safetensors_header(R"({"a":1})"), "'a' is not a JSON object");
+  EXPECT_ERROR(load_safetensors_header(R"({"a":{"dtype":"U8","shape":[]}})"),
+               "'a' has no 'data_offsets'");
+  EXPECT_ERROR(load_safetensors_header(R"({"a":{"shape":[],"shape":[]}})"),
+               "'a' has 'shape' twice");
+  EXPECT_ERROR(load_safetensors_header(R"({"__metadata__":{"epoch":1}})"), "'epoch'",
+               "not a string");
   for (const char* shape : {"[-1]", "[1.0]", "[[1]]", "1", "null", "[99999999999999999999]"}) {
-    EXPECT_ERROR(load_header("{" + entry("a", shape, "[0,1]") + "}", "x"), "invalid 'shape'");
+    EXPECT_ERROR(load_safetensors_header("{" + entry("a", shape, "[0,1]") + "}", "x"),
+                 "invalid 'shape'");
   }
   for (const char* offsets : {"[1,0]", "[0]", "[0,1,1]", "[-1,0]"}) {
-    EXPECT_ERROR(load_header("{" + entry("a", "[1]", offsets) + "}", "x"), "'data_offsets'");
+    EXPECT_ERROR(load_safetensors_header("{" + entry("a", "[1]", offsets) + "}", "x"),
+                 "'data_offsets'");
   }
 }
 
 TEST(Safetensors, RefusesDataThatDoesNotFitTheHeader) {
   const std::string first = "{" + entry("a", "[2]", "[0,2]");
-  EXPECT_ERROR(load_header(first + "}", "x"), "cut off", "2 bytes", "only 1");
-  EXPECT_ERROR(load_header(first + "}", "xyz"), "1 more bytes");
-  EXPECT_ERROR(load_header(first + "," + entry("a", "[1]", "[2,3]") + "}", "xyz"), "'a' twice");
-  EXPECT_ERROR(load_header(first + "," + entry("b", "[1]", "[3,4]") + "}", "wxyz"), "'b'", "hole");
-  EXPECT_ERROR(load_header(first + "," + entry("b", "[2]", "[1,3]") + "}", "xyz"), "overlap");
-  EXPECT_ERROR(load_header("{" + entry("a", "[3]", "[0,2]") + "}", "xy"), "[3]", "span 2");
+  EXPECT_ERROR(load_safetensors_header(first + "}", "x"), "cut off", "2 bytes", "only 1");
+  EXPECT_ERROR(load_safetensors_header(first + "}", "xyz"), "1 more bytes");
+  EXPECT_ERROR(load_safetensors_header(first + "," + entry("a", "[1]", "[2,3]") + "}", "xyz"),
+               "'a' twice");
+  EXPECT_ERROR(load_safetensors_header(first + "," + entry("b", "[1]", "[3,4]") + "}", "wxyz"),
+               "'b'", "hole");
+  EXPECT_ERROR(load_safetensors_header(first + "," + entry("b", "[2]", "[1,3]") + "}", "xyz"),
+               "overlap");
+  EXPECT_ERROR(load_safetensors_header("{" + entry("a", "[3]", "[0,2]") + "}", "xy"), "[3]",
+               "span 2");
 }
 
 TEST(Safetensors, RefusesHugeSizesBeforeAllocating) {
   reset_peak_memory();
   const std::size_t before = memory_stats().peak_bytes;
-  EXPECT_ERROR(load_header("{" + entry("a", "[1000000000]", "[0,1000000000]") + "}"), "cut off");
-  EXPECT_ERROR(load_header("{" + entry("a", "[0,4294967296,4294967296]", "[0,0]") + "}"),
-               "too large");
-  EXPECT_ERROR(load_header("{" + entry("a", "[1,1,1,1,1,1,1,1,1]", "[0,1]") + "}"), "8 dimensions");
-  EXPECT_ERROR(load_bytes(std::string(8, '\xff')), "not a safetensors file");
+  EXPECT_ERROR(load_safetensors_header("{" + entry("a", "[1000000000]", "[0,1000000000]") + "}"),
+               "cut off");
+  EXPECT_ERROR(
+      load_safetensors_header("{" + entry("a", "[0,4294967296,4294967296]", "[0,0]") + "}"),
+      "too large");
+  EXPECT_ERROR(load_safetensors_header("{" + entry("a", "[1,1,1,1,1,1,1,1,1]", "[0,1]") + "}"),
+               "8 dimensions");
+  EXPECT_ERROR(load_safetensors_bytes(std::string(8, '\xff')), "not a safetensors file");
   EXPECT_EQ(memory_stats().peak_bytes, before);
 }
 
@@ -115,9 +130,9 @@ TEST(Safetensors, SaysWhatWasPassedInstead) {
   EXPECT_ERROR(load_safetensors(scratch / "absent"), "absent", "No such file");
   EXPECT_ERROR(load_safetensors(scratch.path()), "folder");
   EXPECT_ERROR(load_safetensors(fixture("float32.npy")), "float32.npy", "an npy file");
-  EXPECT_ERROR(load_bytes(""), "empty");
-  EXPECT_ERROR(load_bytes("version https://git-lfs"), "Git LFS pointer");
-  EXPECT_ERROR(load_bytes("PK\x03\x04 archive"), "zip archive");
+  EXPECT_ERROR(load_safetensors_bytes(""), "empty");
+  EXPECT_ERROR(load_safetensors_bytes("version https://git-lfs"), "Git LFS pointer");
+  EXPECT_ERROR(load_safetensors_bytes("PK\x03\x04 archive"), "zip archive");
 }
 
 TEST(Safetensors, RefusesToSaveWhatTheFormatCannotHold) {

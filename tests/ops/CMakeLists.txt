@@ -6,6 +6,5 @@ add_executable(describe_table describe_table.cpp)
 target_link_libraries(describe_table PRIVATE op_table)
 
 target_sources(unit_tests PRIVATE edges_test.cpp large_test.cpp table_test.cpp)
-target_compile_definitions(unit_tests PRIVATE
-  PYTORCH_ANSWERS="${CMAKE_CURRENT_SOURCE_DIR}/pytorch_answers.safetensors")
+lockstep_add_fixture(pytorch_answers.safetensors pytorch_answers.safetensors)
 target_link_libraries(unit_tests PRIVATE op_table)
