@@ -31,6 +31,8 @@ lockstep_compile_by_folder(distributed_tests)
 target_link_libraries(distributed_tests PRIVATE test_support)
 include(support/distributed.cmake)
 
+add_subdirectory(cuda/host)
+
 add_subdirectory(array)
 add_subdirectory(ops)
 add_subdirectory(nn)

@@ -4,7 +4,6 @@
 #include <cuda_runtime_api.h>
 
 #include <cmath>
-#include <concepts>
 #include <functional>
 #include <initializer_list>
 #include <source_location>
@@ -37,49 +36,10 @@ extern dim3 gridDim;
 
 /// Every thread of the block must arrive, and at the same call.
 void __syncthreads(std::source_location = std::source_location::current());
-[[noreturn]] void __trap();
 
-// A fiber gives way only at a barrier, so plain arithmetic is atomic.
-
-namespace cuda_host {
-
-template <class T>
-concept AtomicInteger =
-    std::same_as<T, int> || std::same_as<T, unsigned> || std::same_as<T, unsigned long long>;
-
-}  // namespace cuda_host
-
-inline void __threadfence() {}
-inline void __threadfence_system() {}
-
-template <cuda_host::AtomicInteger T>
-T atomicExch(T* address, std::type_identity_t<T> value) {
-  return std::exchange(*address, value);
-}
-
-template <cuda_host::AtomicInteger T>
-T atomicAdd(T* address, std::type_identity_t<T> value) {
-  return atomicExch(address, *address + value);
-}
-
-template <cuda_host::AtomicInteger T>
-T atomicOr(T* address, std::type_identity_t<T> value) {
-  return atomicExch(address, *address | value);
-}
-
-template <cuda_host::AtomicInteger T>
-T atomicMin(T* address, std::type_identity_t<T> value) {
-  return atomicExch(address, value < *address ? value : *address);
-}
-
-template <cuda_host::AtomicInteger T>
-T atomicMax(T* address, std::type_identity_t<T> value) {
-  return atomicExch(address, value > *address ? value : *address);
-}
-
-template <cuda_host::AtomicInteger T>
-T atomicCAS(T* address, std::type_identity_t<T> expected, std::type_identity_t<T> value) {
-  return atomicExch(address, *address == expected ? value : *address);
+/// A fiber gives way only at a barrier, so plain code is atomic.
+inline int atomicCAS(int* address, int expected, int value) {
+  return std::exchange(*address, *address == expected ? value : *address);
 }
 
 struct cudaLaunchConfig_t {
