@@ -41,7 +41,7 @@ SyncBatchNorm::SyncBatchNorm(std::int64_t channels, Group ranks, double epsilon,
     : BatchNorm(channels, epsilon, update_rate), group(std::move(ranks)) {}
 
 Tensor SyncBatchNorm::forward(const Tensor& given_input) {
-  const Tensor input = autocast_up(given_input);
+  const Tensor input = detail::autocast_up(given_input);
   if (!is_training() || group.size() == 1) return BatchNorm::forward(input);
   constexpr const char* op = "SyncBatchNorm";
   detail::require_same_float(op, input, {weight});

@@ -1,0 +1,14 @@
+#include <lockstep/array/compute.h>
+#include <lockstep/comm/replica_sum.h>
+
+namespace lockstep::detail {
+
+Array sum_across_devices(std::span<const Array> terms, Device home) {
+  Array sum = terms[0].to(home);
+  for (const Array& term : terms.subspan(1)) {
+    map_into("sum_across_devices", sum, functor::Add{}, sum, term.to(home));
+  }
+  return sum;
+}
+
+}  // namespace lockstep::detail
