@@ -133,11 +133,11 @@ Tensor Tensor::squeeze(int dim) const {
 
 Tensor Tensor::unsqueeze(int dim) const { return reshape(array().unsqueeze(dim).shape()); }
 
-Tensors Tensor::split(std::int64_t part, int dim) const {
-  if (part < 1) fail("split: the size of a part must be positive, not {}", part);
-  const std::int64_t whole = size(wrap_dim("split", dim, shape()));
-  std::vector<std::int64_t> sizes(whole / part, part);
-  if (whole % part != 0 || whole == 0) sizes.push_back(whole % part);
+Tensors Tensor::split(std::int64_t size, int dim) const {
+  if (size < 1) fail("split: the size of a part must be positive, not {}", size);
+  const std::int64_t whole = shape()[wrap_dim("split", dim, shape())];
+  std::vector<std::int64_t> sizes(whole / size, size);
+  if (whole % size != 0 || whole == 0) sizes.push_back(whole % size);
   return split_with_sizes(sizes, dim);
 }
 
