@@ -30,7 +30,8 @@ std::string sample(Gpt& model, int length, const train::Options& options) {
   model.eval();
   Tensor ids = full({1, 1}, '\n', {Dtype::int64, options.device});
   for (int drawn = 0; drawn < length; ++drawn) {
-    const Tensor logits = model.forward(ids.slice(1, -context, ids.size(1))).select(1, -1);
+    const Tensor logits =
+        model.forward(ids.slice(1, -model.sizes.context, ids.size(1))).select(1, -1);
     // The largest logit after adding Gumbel noise is a draw from their softmax.
     const Tensor noise = -log(-log(rand(logits.shape(), generator, options_like(logits))));
     ids = cat({ids, (logits / temperature + noise).argmax(1, true)}, 1);
@@ -46,9 +47,9 @@ void train_gpt(const train::Options& options) {
   optim::AdamW optimizer(parameters, {.lr = options.lr, .weight_decay = 0.01});
 
   train::Run run(options, model, optimizer,
-                 train::load_text(options.data, train::Split::train, context));
+                 train::load_text(options.data, train::Split::train, model.sizes.context));
   if (options.eval) {
-    run.evaluate_on(train::load_text(options.data, train::Split::test, context),
+    run.evaluate_on(train::load_text(options.data, train::Split::test, model.sizes.context),
                     [&](const Tensor& ids) { return model.forward(ids); });
   }
 

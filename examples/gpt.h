@@ -10,14 +10,17 @@ namespace gpt {
 
 using namespace lockstep;
 
-constexpr std::int64_t context = 64;
-constexpr std::int64_t vocabulary = 256;
-constexpr std::int64_t width = 128;
-constexpr std::int64_t heads = 4;
-constexpr int layers = 4;
+struct Sizes {
+  std::int64_t context = 64;
+  std::int64_t vocabulary = 256;
+  std::int64_t width = 128;
+  std::int64_t heads = 4;
+  int layers = 4;
+};
 
 struct Block : nn::Module {
-  explicit Block(double dropout_rate) : drop(add<nn::Dropout>("drop", dropout_rate)) {}
+  Block(double dropout_rate, const Sizes& sizes)
+      : width(sizes.width), heads(sizes.heads), drop(add<nn::Dropout>("drop", dropout_rate)) {}
 
   Tensor forward(Tensor x) {
     x = x + drop.forward(proj.forward(attend(ln1.forward(x))));
@@ -34,6 +37,8 @@ struct Block : nn::Module {
     return mixed.transpose(1, 2).reshape(x.shape());
   }
 
+  std::int64_t width;
+  std::int64_t heads;
   nn::LayerNorm& ln1 = add<nn::LayerNorm>("ln1", width);
   nn::Linear& qkv = add<nn::Linear>("qkv", width, 3 * width);
   nn::Linear& proj = add<nn::Linear>("proj", width, width);
@@ -44,11 +49,11 @@ struct Block : nn::Module {
 };
 
 struct Gpt : nn::Module {
-  explicit Gpt(double dropout_rate) {
-    for (int layer = 0; layer < layers; ++layer) {
-      blocks.push_back(&add<Block>("blocks." + std::to_string(layer), dropout_rate));
+  explicit Gpt(double dropout_rate, const Sizes& chosen = {}) : sizes(chosen) {
+    for (int layer = 0; layer < sizes.layers; ++layer) {
+      blocks.push_back(&add<Block>("blocks." + std::to_string(layer), dropout_rate, sizes));
     }
-    ln = &add<nn::LayerNorm>("ln", width);
+    ln = &add<nn::LayerNorm>("ln", sizes.width);
     for (const Tensor& parameter : parameters()) {
       if (parameter.dim() > 1) nn::init::normal_(parameter, 0, 0.02);
     }
@@ -68,8 +73,9 @@ struct Gpt : nn::Module {
     return cross_entropy(forward(ids).flatten(0, 1), next_ids.flatten());
   }
 
-  nn::Embedding& tokens = add<nn::Embedding>("tokens", vocabulary, width);
-  nn::Embedding& positions = add<nn::Embedding>("positions", context, width);
+  Sizes sizes;
+  nn::Embedding& tokens = add<nn::Embedding>("tokens", sizes.vocabulary, sizes.width);
+  nn::Embedding& positions = add<nn::Embedding>("positions", sizes.context, sizes.width);
   std::vector<Block*> blocks;
   nn::LayerNorm* ln;
   bool checkpoints_blocks = false;  ///< Trades a second forward pass for memory.

@@ -7,7 +7,7 @@ using namespace lockstep;
 
 int main() {
   gpt::Gpt model(0);
-  const Tensor ids = randint(0, gpt::vocabulary, {12, gpt::context + 1});
+  const Tensor ids = randint(0, model.sizes.vocabulary, {12, model.sizes.context + 1});
   const auto megabytes = [](std::size_t bytes) { return static_cast<double>(bytes) / 1e6; };
   std::vector<std::vector<float>> gradients;
   std::cout.precision(3);
@@ -18,7 +18,7 @@ int main() {
     reset_peak_memory();
     const std::size_t before = memory_stats().live_bytes;
     const Tensor loss =
-        model.loss(ids.slice(1, 0, gpt::context), ids.slice(1, 1, gpt::context + 1));
+        model.loss(ids.slice(1, 0, model.sizes.context), ids.slice(1, 1, model.sizes.context + 1));
     const std::size_t held = memory_stats().live_bytes - before;
     loss.backward();
     std::cout << (checkpointed ? "checkpointed" : "plain") << ": the graph holds "
