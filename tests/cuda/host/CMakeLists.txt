@@ -4,7 +4,9 @@ find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS context)
 add_library(cuda_host SHARED
   copies.cpp cublas.cpp devices.cpp errors.cpp gemm.cpp grid.cpp heap.cpp launch.cpp queue.cpp
   streams.cpp)
-target_include_directories(cuda_host PUBLIC include)
+# To their users these are system headers, as the real ones are.
+target_include_directories(cuda_host SYSTEM INTERFACE include)
+target_include_directories(cuda_host PRIVATE include)
 target_compile_options(cuda_host PRIVATE -O3 -fno-semantic-interposition)
 target_link_libraries(cuda_host PRIVATE Boost::context fmt::fmt Threads::Threads)
 

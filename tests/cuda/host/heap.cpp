@@ -27,7 +27,7 @@ bool is_poison(const unsigned char* data, std::size_t bytes) {
 
 struct Allocation {
   struct Release {
-    void operator()(unsigned char* start) const { operator delete(start, cuda_alignment); }
+    void operator()(unsigned char* block) const { operator delete(block, cuda_alignment); }
   };
 
   unsigned char* data() const { return start.get() + fence_bytes; }
