@@ -2,8 +2,8 @@ lockstep_add_layer(comm
   USES array
   HEADERS group.h mpi.h work.h
   SOURCES call.cpp combine.cpp failure.cpp formation.cpp group.cpp group_state.cpp handshake.cpp
-          job_queue.cpp link.cpp movement.cpp mpi_lifetime.cpp neighbourhood.cpp network.cpp plans.cpp
-          reduction.cpp replica_sum.cpp segments.cpp shared_memory.cpp topology.cpp transfers.cpp world.cpp
+          host_reduction.cpp job_queue.cpp link.cpp movement.cpp mpi_lifetime.cpp neighbourhood.cpp network.cpp plans.cpp
+          reduction.cpp replica_sum.cpp segments.cpp shared_memory.cpp staging.cpp topology.cpp transfers.cpp world.cpp
   LIBRARIES MPI::MPI_CXX Threads::Threads)
 
 # Loops with a branch vectorise only without traps. No value changes.

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <optional>
 
+#include <lockstep/array/backend.h>
 #include <lockstep/array/fail.h>
 #include <lockstep/array/geometry.h>
 #include <lockstep/comm/group.h>
@@ -36,17 +37,18 @@ void Group::abort(const std::string& reason) const noexcept { state_->abort(reas
 
 Group Group::duplicate() const { return detail::duplicate_with(*this, state_->options); }
 
-Array Group::allocate_shared(const Shape& shape, Dtype dtype) const {
+Array Group::allocate_shared(const Shape& shape, Dtype dtype, Device device) const {
   if (std::ranges::any_of(shape, [](std::int64_t size) { return size < 0; })) {
     detail::fail("allocate_shared: shape {} has a negative size", shape);
   }
   const std::size_t bytes = detail::checked_bytes(shape, dtype);
+  device = detail::resolve(device);
   std::shared_ptr<detail::SharedMemory> memory;
   state_->run(
       detail::Call{.kind = detail::Call::Kind::allocate_shared, .dtype = dtype, .shape = shape},
       [&] { memory = state_->node.allocate(bytes, state_->options); });
-  if (!memory) return Array::zeros(shape, dtype);
-  return Array::wrap(memory->part(state_->node.index()), shape, dtype, memory);
+  if (!memory || device.kind() != Device::Kind::cpu) return Array::zeros(shape, dtype, device);
+  return Array::wrap(memory->part(state_->node.index()), shape, dtype, memory, device);
 }
 
 // ---- Blocking ----------------------------------------------------------------------------------

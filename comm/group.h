@@ -28,6 +28,9 @@ enum class ReduceOp { sum, mean, min, max };
 
 /// A handle to a set of ranks, which all make the same calls in the same order. The calls record
 /// no history, so they refuse to overwrite a tensor that requires grad while recording is on.
+///
+/// Arrays may be on any device, and results are on the same one. A collective follows the work that
+/// the device had been given when the call was made. Whatever comes after it sees its results.
 class Group {
  public:
   /// The length of each rank's part along a dimension. Where it is left empty, the parts are as
@@ -83,8 +86,9 @@ class Group {
   WorkFor<Group> split_async(int color) const;
 
   /// A collective: zeros that this group reduces in place with no staging, as it does any
-  /// contiguous slice that all ranks take alike. Ordinary memory where none can be shared.
-  Array allocate_shared(const Shape&, Dtype = Dtype::float32) const;
+  /// contiguous slice that all ranks take alike. Ordinary memory on a GPU, or where none can be
+  /// shared.
+  Array allocate_shared(const Shape&, Dtype = Dtype::float32, Device = {}) const;
 
   /// Runs `job` on the group's thread, in order with its collectives. The job may make this
   /// group's blocking calls. What it throws goes to the Work, and does not break the group.

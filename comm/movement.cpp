@@ -7,8 +7,15 @@
 namespace lockstep::detail {
 namespace {
 
-/// With `dim` in front, each part along it is one run of bytes. Doing this twice undoes it.
-Array swap_to_front(const Array& array, int dim) { return on_host(array.transpose(0, dim)); }
+/// With `dim` in front, each part along it is one run of bytes. A rank alone stages nothing.
+Array rows_of(const Link& link, const Payload& payload, int dim) {
+  const Array swapped = payload.array.transpose(0, dim);
+  return link.size() == 1 ? swapped : HostCopy({swapped, payload.ready}).values();
+}
+
+Array from_rows(const Array& rows, int dim, Device device) {
+  return rows.transpose(0, dim).contiguous().to(device);
+}
 
 std::vector<Array> cut(const Array& rows, const Group::Sizes& sizes) {
   std::vector<Array> parts;
@@ -22,7 +29,7 @@ std::vector<Array> cut(const Array& rows, const Group::Sizes& sizes) {
 
 Array room_for(const Group::Sizes& sizes, const Array& rows) {
   const std::int64_t total = std::reduce(sizes.begin(), sizes.end());
-  return Array::empty(rows.shape().with(0, total), rows.dtype());
+  return Array::empty(rows.shape().with(0, total), rows.dtype(), rows.device());
 }
 
 /// Sends outgoing[r] to rank r and fills incoming[r] from it, skipping those that are undefined.
@@ -47,10 +54,8 @@ struct Label {
   int dim = 0;
 };
 
-}  // namespace
-
 // A binomial tree: in each step, every rank that has the array passes it to one that has not.
-void broadcast(Link& link, const Array& contiguous, int root) {
+void pass_down_tree(Link& link, const Array& contiguous, int root) {
   const int place = (link.rank() - root + link.size()) % link.size();
   const auto message_for = [&](int other_place) {
     return std::array{Message{(other_place + root) % link.size(), contiguous}};
@@ -64,8 +69,17 @@ void broadcast(Link& link, const Array& contiguous, int root) {
   }
 }
 
-Group::Joined gather(Link& link, const Array& array, int dim, std::optional<int> root) {
-  const Array rows = swap_to_front(array, dim);
+}  // namespace
+
+void broadcast(Link& link, const Payload& payload, int root) {
+  if (link.size() == 1) return;
+  const HostCopy host(payload);
+  pass_down_tree(link, host.values(), root);
+  if (link.rank() != root) host.write_back();
+}
+
+Group::Joined gather(Link& link, const Payload& payload, int dim, std::optional<int> root) {
+  const Array rows = rows_of(link, payload, dim);
   const Group::Sizes sizes = all_gather_values(link, rows.size(0));
   std::vector<Array> outgoing(link.size(), root ? Array() : rows);
   if (root) outgoing[*root] = rows;
@@ -75,33 +89,34 @@ Group::Joined gather(Link& link, const Array& array, int dim, std::optional<int>
   }
   const Array joined = room_for(sizes, rows);
   deliver(link, outgoing, cut(joined, sizes));
-  return {swap_to_front(joined, dim), sizes};
+  return {from_rows(joined, dim, payload.array.device()), sizes};
 }
 
-Array scatter(Link& link, const Array& array, int dim, const Group::Sizes& sizes, int root) {
+Array scatter(Link& link, const Payload& payload, int dim, const Group::Sizes& sizes, int root) {
   std::vector<Array> parts(link.size());
   std::vector<Array> labels(link.size());
   if (link.rank() == root) {
-    parts = cut(swap_to_front(array, dim), sizes);
+    parts = cut(rows_of(link, payload, dim), sizes);
     for (int rank = 0; rank < link.size(); ++rank) {
-      labels[rank] = pack(Label{parts[rank].shape(), array.dtype(), dim});
+      labels[rank] = pack(Label{parts[rank].shape(), payload.array.dtype(), dim});
     }
   }
   std::vector<Array> incoming(link.size());
   incoming[root] = pack(Label{});
   deliver(link, labels, incoming);
   const auto label = unpack<Label>(incoming[root]);
-  incoming[root] = Array::empty(label.shape, label.dtype);
+  const Device device = payload.array.defined() ? payload.array.device() : Device();
+  incoming[root] = Array::empty(label.shape, label.dtype, link.size() == 1 ? device : Device());
   deliver(link, parts, incoming);
-  return swap_to_front(incoming[root], label.dim);
+  return from_rows(incoming[root], label.dim, device);
 }
 
-Array all_to_all(Link& link, const Array& array, int dim, const Group::Sizes& sizes) {
-  const Array rows = swap_to_front(array, dim);
+Array all_to_all(Link& link, const Payload& payload, int dim, const Group::Sizes& sizes) {
+  const Array rows = rows_of(link, payload, dim);
   const Group::Sizes arriving = all_to_all_values(link, sizes);
   const Array joined = room_for(arriving, rows);
   deliver(link, cut(rows, sizes), cut(joined, arriving));
-  return swap_to_front(joined, dim);
+  return from_rows(joined, dim, payload.array.device());
 }
 
 }  // namespace lockstep::detail

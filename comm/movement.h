@@ -5,19 +5,18 @@
 
 #include <lockstep/comm/group.h>
 #include <lockstep/comm/link.h>
+#include <lockstep/comm/staging.h>
 
 namespace lockstep::detail {
 
-/// The array itself, if it is contiguous and in host memory already.
-inline Array on_host(const Array& array) { return array.to(Device()).contiguous(); }
+void broadcast(Link&, const Payload&, int root);
 
-void broadcast(Link&, const Array& contiguous, int root);
-
-// These take any strides and device, and give contiguous arrays in host memory.
+// These give contiguous arrays on the payload's device.
 
 /// Joins on `root`, or with none on every rank.
-Group::Joined gather(Link&, const Array&, int dim, std::optional<int> root);
-Array scatter(Link&, const Array&, int dim, const Group::Sizes&, int root);
-Array all_to_all(Link&, const Array&, int dim, const Group::Sizes&);
+Group::Joined gather(Link&, const Payload&, int dim, std::optional<int> root);
+/// A rank whose payload is undefined gets its part on "cpu".
+Array scatter(Link&, const Payload&, int dim, const Group::Sizes&, int root);
+Array all_to_all(Link&, const Payload&, int dim, const Group::Sizes&);
 
 }  // namespace lockstep::detail

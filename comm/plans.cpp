@@ -57,21 +57,12 @@ void claim_for_writing(Kind kind, const Array& array) {
   array.mark_changed();
 }
 
-void write_back(const Array& array, const Array& host) {
-  if (!host.shares_memory_with(array)) array.copy_(host);
+Payload payload_of(const Array& array) {
+  return {array, array.defined() ? record_beside(array) : nullptr};
 }
 
-void reduce_in_place(GroupState& group, const Call& call, const Array& array, ReduceOp op) {
-  const Array host = on_host(array);
-  reduce_segments(group, call, std::array{Segment{host, op}});
-  write_back(array, host);
-}
-
-Array reduce_into_copy(GroupState& group, const Call& call, const Array& array, ReduceOp op) {
-  Array copy = Array::empty(array.shape(), array.dtype());
-  copy.copy_(array);
-  reduce_in_place(group, call, copy, op);
-  return copy;
+Segment segment_of(const Array& array, ReduceOp op) {
+  return {.array = array, .op = op, .ready = record_beside(array)};
 }
 
 }  // namespace
@@ -87,7 +78,9 @@ Call call_on(Kind kind, const Array& array, std::optional<ReduceOp> op) {
 Plan<> plan_all_reduce(GroupState& group, const Array& array, ReduceOp op) {
   const Call call = call_on(Kind::all_reduce, array, op);
   claim_for_writing(call.kind, array);
-  return [=, &group] { reduce_in_place(group, call, array, op); };
+  return [call, &group, segment = segment_of(array, op)] {
+    reduce_segments(group, call, {&segment, 1});
+  };
 }
 
 Plan<> plan_broadcast(GroupState& group, const Array& array, int root) {
@@ -95,14 +88,9 @@ Plan<> plan_broadcast(GroupState& group, const Array& array, int root) {
   call.root = checked_root(call.kind, group, root);
   // Root refuses what the others do, or it would be left waiting for them.
   require_writable(name_of(call.kind), array);
-  const bool receives = group.link.rank() != root;
-  if (receives) array.mark_changed();
-  return [=, &group] {
-    group.run(call, [&] {
-      const Array host = on_host(array);
-      broadcast(group.link, host, root);
-      if (receives) write_back(array, host);
-    });
+  if (group.link.rank() != root) array.mark_changed();
+  return [=, &group, payload = payload_of(array)] {
+    group.run(call, [&] { broadcast(group.link, payload, root); });
   };
 }
 
@@ -110,9 +98,9 @@ Plan<> plan_reduce(GroupState& group, const Array& array, int root, ReduceOp op)
   Call call = call_on(Kind::reduce, array, op);
   call.root = checked_root(call.kind, group, root);
   require_writable(name_of(call.kind), array);
-  if (group.link.rank() != root) return [=, &group] { reduce_into_copy(group, call, array, op); };
-  array.mark_changed();
-  return [=, &group] { reduce_in_place(group, call, array, op); };
+  if (group.link.rank() == root) array.mark_changed();
+  return
+      [=, &group, segment = segment_of(array, op)] { reduce_to_root(group, call, segment, root); };
 }
 
 Plan<Group::Joined> plan_gather(GroupState& group, const Array& array, std::optional<int> root,
@@ -122,10 +110,9 @@ Plan<Group::Joined> plan_gather(GroupState& group, const Array& array, std::opti
   dim = checked_dim(kind, part, dim);
   Call call = call_along(kind, part, dim);
   if (root) call.root = checked_root(kind, group, *root);
-  return [=, &group] {
+  return [=, &group, payload = payload_of(part)] {
     Group::Joined joined;
-    group.run(call, [&] { joined = gather(group.link, part, dim, root); });
-    if (joined.array.defined()) joined.array = joined.array.to(part.device());
+    group.run(call, [&] { joined = gather(group.link, payload, dim, root); });
     return joined;
   };
 }
@@ -139,10 +126,10 @@ Plan<Array> plan_scatter(GroupState& group, const Array& array, int root, int di
     dim = checked_dim(call.kind, array, dim);
     lengths = checked_sizes(call.kind, group, shape[dim], sizes);
   }
-  return [=, &group] {
+  return [=, &group, payload = payload_of(array)] {
     Array part;
-    group.run(call, [&] { part = scatter(group.link, array, dim, lengths, root); });
-    return array.defined() ? part.to(array.device()) : part;
+    group.run(call, [&] { part = scatter(group.link, payload, dim, lengths, root); });
+    return part;
   };
 }
 
@@ -152,11 +139,13 @@ Plan<Array> plan_reduce_scatter(GroupState& group, const Array& array, ReduceOp 
   call.dim = dim = checked_dim(call.kind, array, dim);
   const Group::Sizes lengths = checked_sizes(call.kind, group, array.size(dim), sizes);
   call.layout = std::accumulate(lengths.begin(), lengths.end(), std::uint64_t{0}, digest_with);
-  const std::int64_t begin = std::reduce(lengths.begin(), lengths.begin() + group.link.rank());
-  const std::int64_t end = begin + lengths[group.link.rank()];
-  return [=, &group] {
-    const Array whole = reduce_into_copy(group, call, array, op);
-    return whole.slice(dim, begin, end).clone().to(array.device());
+  const Array rows = array.transpose(0, dim);
+  // Made before the event, since earlier work may still be using its memory.
+  const Array part =
+      Array::empty(rows.shape().with(0, lengths[group.link.rank()]), rows.dtype(), rows.device());
+  return [=, &group, segment = segment_of(rows, op)] {
+    reduce_into_parts(group, call, segment, lengths, part);
+    return part.transpose(0, dim).contiguous();
   };
 }
 
@@ -166,10 +155,10 @@ Plan<Array> plan_all_to_all(GroupState& group, const Array& array, int dim,
   dim = checked_dim(Kind::all_to_all, array, dim);
   const Call call = call_along(Kind::all_to_all, array, dim);
   const Group::Sizes lengths = checked_sizes(call.kind, group, shape[dim], sizes);
-  return [=, &group] {
+  return [=, &group, payload = payload_of(array)] {
     Array joined;
-    group.run(call, [&] { joined = all_to_all(group.link, array, dim, lengths); });
-    return joined.to(array.device());
+    group.run(call, [&] { joined = all_to_all(group.link, payload, dim, lengths); });
+    return joined;
   };
 }
 

@@ -1,5 +1,6 @@
-// A collective has two halves. Planning it checks the arguments, on the calling thread. The plan
-// does the rest, at once for a blocking call and as a job for its asynchronous twin.
+// A collective has two halves. Planning it checks the arguments and records the device's event, on
+// the calling thread. The plan does the rest, at once for a blocking call and as a job for its
+// asynchronous twin.
 #pragma once
 
 #include <functional>

@@ -1,171 +1,75 @@
-// One algorithm serves every layout: reduce within each node, then between nodes, then share the
-// result. Each element is computed by one rank and copied to the others, so all get the same bits.
-
 #include <algorithm>
-#include <array>
-#include <cstring>
+#include <numeric>
 #include <optional>
 #include <vector>
 
-#include <lockstep/comm/combine.h>
-#include <lockstep/comm/parts.h>
+#include <lockstep/array/compute.h>
+#include <lockstep/comm/host_reduction.h>
 #include <lockstep/comm/reduction.h>
+#include <lockstep/comm/staging.h>
 
 namespace lockstep::detail {
 namespace {
 
-Array slice(const Array& flat, Part part) { return flat.slice(0, part.begin, part.end); }
-
-/// Each of `ranks` receives one part from all the others, reduces it, and sends the result back.
-void reduce_over_network(Link& link, std::span<const int> ranks, const Array& flat,
-                         Formula formula) {
-  const std::size_t own_index = std::ranges::find(ranks, link.rank()) - ranks.begin();
-  const Array own = slice(flat, even_part(flat.numel(), ranks.size(), own_index));
-
-  std::vector<Message> their_parts;
-  std::vector<Message> their_terms;
-  std::vector<Message> results;
-  std::vector<Term> terms;
-  for (std::size_t i = 0; i < ranks.size(); ++i) {
-    const Array term = i == own_index ? own : Array::empty(own.shape(), own.dtype());
-    terms.push_back({term.data<std::byte>()});
-    if (i == own_index) continue;
-    their_parts.push_back({ranks[i], slice(flat, even_part(flat.numel(), ranks.size(), i))});
-    their_terms.push_back({ranks[i], term});
-    results.push_back({ranks[i], own});
-  }
-  link.exchange(their_parts, their_terms);
-  combine(terms, std::array{own.data<std::byte>()}, own.numel(), formula);
-  link.exchange(results, their_parts);
+/// In a group of one, only the weights change anything, and the device applies them in its order.
+void weigh_alone(const Segment& segment, Weight weight) {
+  if (!segment.weighted || weight.scale == weight.count) return;
+  const Array& array = segment.array;
+  if (weight.scale == 0) return array.fill_(0);
+  const Array scaled = array.to(promote(array.dtype(), Dtype::float32));
+  map_into("all_reduce", scaled, functor::Mul{}, scaled, constant_beside(scaled, weight.scale));
+  map_into("all_reduce", array, functor::Div{}, scaled,
+           constant_beside(scaled, weight.count != 0 ? weight.count : 1));
 }
 
-/// The reduction of one segment, after the handshake.
-class Reduction {
- public:
-  Reduction(GroupState& group, const Segment& segment, const Agreement& agreement)
-      : group_(group),
-        node_(group.node),
-        segment_(segment),
-        agreement_(agreement),
-        element_bytes_(size_of(segment.array.dtype())) {}
-
-  /// With a placement, the neighbours may still be writing when this returns.
-  void run(const std::optional<Placement>& placement) const {
-    const Array flat = segment_.array.reshape({segment_.array.numel()});
-    // Nodes must cut alike, and one cannot know whether another has to stage.
-    const bool in_one_piece = node_.node_count() == 1 && (placement || node_.size() == 1);
-    const std::int64_t step =
-        in_one_piece ? flat.numel()
-                     : static_cast<std::int64_t>(group_.options.chunk_bytes / element_bytes_);
-    std::vector<std::byte*> copies(node_.size());
-    for (std::int64_t begin = 0; begin < flat.numel(); begin += step) {
-      const Array chunk = slice(flat, {begin, std::min(begin + step, flat.numel())});
-      const bool staged = !placement && node_.size() > 1;
-      for (std::size_t i = 0; i < copies.size(); ++i) {
-        if (staged) copies[i] = node_.scratch(i);
-        if (placement) copies[i] = placement->memory->part(i) + placement->offset + bytes(begin);
-      }
-      copies[node_.index()] = chunk.data<std::byte>();
-      staged ? reduce_through_scratch(chunk, copies) : reduce_own_lane(chunk, copies);
-    }
-  }
-
- private:
-  std::size_t bytes(std::int64_t elements) const {
-    return static_cast<std::size_t>(elements) * element_bytes_;
-  }
-
-  Part own_lane(const Array& chunk) const {
-    if (node_.lane().empty()) return {};
-    return even_part(chunk.numel(), node_.lane_count(), node_.index());
-  }
-
-  double divisor() const {
-    if (segment_.op == ReduceOp::mean) return group_.link.size();
-    return segment_.weighted && agreement_.total_count != 0 ? agreement_.total_count : 1;
-  }
-
-  void reduce_through_scratch(const Array& chunk, std::span<std::byte* const> copies) const {
-    const Part lane = own_lane(chunk);
-    const auto copy_other_lanes = [&](const std::byte* from, std::byte* to) {
-      std::memcpy(to, from, bytes(lane.begin));
-      std::memcpy(to + bytes(lane.end), from + bytes(lane.end), bytes(chunk.numel() - lane.end));
-    };
-    std::byte* scratch = node_.scratch(node_.index());
-    copy_other_lanes(chunk.data<std::byte>(), scratch);
-    node_.barrier();
-    reduce_own_lane(chunk, copies);
-    node_.barrier();
-    copy_other_lanes(scratch, chunk.data<std::byte>());
-  }
-
-  /// `copies` says where each neighbour's copy of the chunk is.
-  void reduce_own_lane(const Array& chunk, std::span<std::byte* const> copies) const {
-    const Part lane = own_lane(chunk);
-    if (lane.length() == 0) return;
-    std::vector<Term> terms;
-    std::vector<std::byte*> outputs;
-    for (std::size_t i = 0; i < copies.size(); ++i) {
-      outputs.push_back(copies[i] + bytes(lane.begin));
-      terms.push_back({outputs[i], segment_.weighted ? agreement_.neighbours[i].weight.scale : 1});
-    }
-    const Formula formula{chunk.dtype(), segment_.op, divisor()};
-    if (node_.node_count() == 1) {
-      combine(terms, outputs, lane.length(), formula);
-      return;
-    }
-    std::byte* own = outputs[node_.index()];
-    combine(terms, {&own, 1}, lane.length(), {formula.dtype, formula.op});
-    reduce_over_network(group_.link, node_.lane(), slice(chunk, lane), formula);
-    for (std::byte* output : outputs) {
-      if (output != own) std::memcpy(output, own, bytes(lane.length()));
-    }
-  }
-
-  GroupState& group_;
-  Neighbourhood& node_;
-  const Segment& segment_;
-  const Agreement& agreement_;
-  std::size_t element_bytes_;
-};
-
-/// Whether a partial sum would be stored on its way between nodes, where 16 bits would round it.
-bool needs_widening(const GroupState& group, const Segment& segment) {
-  const bool adds = segment.op == ReduceOp::sum || segment.op == ReduceOp::mean;
-  const int nodes = group.node.node_count();
-  return adds && size_of(segment.array.dtype()) == 2 && nodes > 1 &&
-         (segment.weighted || nodes < group.link.size());
+/// Neighbours read a placed segment as soon as the handshake ends, so this waits for its values.
+std::optional<Placement> place_when_ready(const Neighbourhood& node, const Segment& segment) {
+  const Array& array = segment.array;
+  if (array.device().kind() != Device::Kind::cpu || !array.is_contiguous()) return std::nullopt;
+  std::optional<Placement> placement = node.locate(array);
+  if (placement && segment.ready) segment.ready->block_until_reached();
+  return placement;
 }
 
-void reduce_segment(GroupState& group, const Segment& segment, const Agreement& agreement,
-                    const std::optional<Placement>& placement) {
-  if (!needs_widening(group, segment)) {
-    Reduction(group, segment, agreement).run(placement);
-    return;
-  }
-  const Segment wide{segment.array.to(Dtype::float32), segment.op, segment.weighted};
-  Reduction(group, wide, agreement).run(std::nullopt);
-  segment.array.copy_(wide.array);
+void stage_in_place(GroupState& group, const Segment& segment, const Agreement& agreement,
+                    const std::optional<Placement>& placement = {}) {
+  const HostCopy host({segment.array, segment.ready});
+  reduce_on_host(group, {host.values(), segment.op, segment.weighted}, agreement, placement);
+  host.write_back();
+}
+
+/// The reduction, on "cpu". The segment stays as it is.
+Array stage_aside(GroupState& group, const Segment& segment, const Agreement& agreement) {
+  Array copy = Array::empty(segment.array.shape(), segment.array.dtype());
+  copy.copy_(HostCopy({segment.array, segment.ready}).values());
+  reduce_on_host(group, {copy, segment.op}, agreement);
+  return copy;
 }
 
 }  // namespace
 
 double reduce_segments(GroupState& group, const Call& call, std::span<const Segment> segments,
                        Weight weight) {
+  if (group.link.size() == 1) {
+    group.run(call, [&] {
+      for (const Segment& segment : segments) weigh_alone(segment, weight);
+    });
+    return weight.count;
+  }
+
   double total_count = 0;
   // The turn starts early, since a job ahead of this one may yet allocate shared memory.
   group.queue->run_in_turn([&] {
     Card card{call, weight};
     std::vector<std::optional<Placement>> placements;
     for (const Segment& segment : segments) {
-      const auto& found = placements.emplace_back(group.node.locate(segment.array));
+      const auto& found = placements.emplace_back(place_when_ready(group.node, segment));
       card.placement = digest_with(card.placement, found ? found->allocation : 0);
       card.placement = digest_with(card.placement, found ? found->offset : 0);
     }
 
     group.run(card, [&](const Agreement& agreement) {
       total_count = agreement.total_count;
-      if (group.link.size() == 1 && weight.scale == weight.count) return;
       const auto placed_alike = [&](const Card& other) {
         return other.placement == card.placement;
       };
@@ -173,13 +77,34 @@ double reduce_segments(GroupState& group, const Call& call, std::span<const Segm
         std::ranges::fill(placements, std::nullopt);
       }
       for (std::size_t i = 0; i < segments.size(); ++i) {
-        reduce_segment(group, segments[i], agreement, placements[i]);
+        stage_in_place(group, segments[i], agreement, placements[i]);
       }
       const auto in_place = [](const auto& placement) { return placement.has_value(); };
       if (std::ranges::any_of(placements, in_place)) group.node.barrier();
     });
   });
   return total_count;
+}
+
+void reduce_to_root(GroupState& group, const Call& call, const Segment& segment, int root) {
+  group.run(Card{call}, [&](const Agreement& agreement) {
+    if (group.link.size() == 1) return;
+    if (group.link.rank() == root) {
+      stage_in_place(group, segment, agreement);
+    } else {
+      stage_aside(group, segment, agreement);
+    }
+  });
+}
+
+void reduce_into_parts(GroupState& group, const Call& call, const Segment& segment,
+                       const Group::Sizes& sizes, const Array& part) {
+  group.run(Card{call}, [&](const Agreement& agreement) {
+    if (group.link.size() == 1) return part.copy_(segment.array);
+    const std::int64_t begin = std::reduce(sizes.begin(), sizes.begin() + group.link.rank());
+    fill_from_host(part,
+                   stage_aside(group, segment, agreement).slice(0, begin, begin + part.size(0)));
+  });
 }
 
 }  // namespace lockstep::detail

@@ -1,3 +1,5 @@
+// The collectives that reduce, handshake and all, under the name of a call. Their segments have
+// been checked and given their events, and may have any strides.
 #pragma once
 
 #include <span>
@@ -8,8 +10,11 @@
 
 namespace lockstep::detail {
 
-/// The collective behind every reduction: as all_reduce_segments(), under the name of `call`, for
-/// segments in host memory that have been checked.
-double reduce_segments(GroupState&, const Call& call, std::span<const Segment>, Weight = {});
+/// As all_reduce_segments().
+double reduce_segments(GroupState&, const Call&, std::span<const Segment>, Weight = {});
+void reduce_to_root(GroupState&, const Call&, const Segment&, int root);
+/// Cuts the reduction along the first dimension, and fills `part`, which is new and contiguous.
+void reduce_into_parts(GroupState&, const Call&, const Segment&, const Group::Sizes&,
+                       const Array& part);
 
 }  // namespace lockstep::detail

@@ -3,16 +3,16 @@
 #include <lockstep/comm/plans.h>
 #include <lockstep/comm/reduction.h>
 #include <lockstep/comm/segments.h>
+#include <lockstep/comm/staging.h>
 
 namespace lockstep::detail {
 namespace {
 
 void check(const Segment& segment) {
   const Array& array = segment.array;
-  if (!array.is_contiguous() || array.device() != Device()) {
-    fail(
-        "all_reduce: a segment must be contiguous and on cpu, not of shape {} and strides {} on {}",
-        array.shape(), array.strides(), array.device());
+  if (!array.is_contiguous()) {
+    fail("all_reduce: a segment must be contiguous, not of shape {} and strides {}", array.shape(),
+         array.strides());
   }
   if (segment.weighted && (segment.op != ReduceOp::sum || !is_floating(array.dtype()))) {
     fail("all_reduce: a weighted segment must be a sum of floating-point values; this one is {}",
@@ -45,7 +45,11 @@ double all_reduce_segments(const Group& group, std::span<const Segment> segments
   if (group.size() > 1 || weight.scale != weight.count) {
     for (const Segment& segment : segments) segment.array.mark_changed();
   }
-  return reduce_segments(GroupAccess::state(group), call, segments, weight);
+  std::vector<Segment> ordered(segments.begin(), segments.end());
+  for (Segment& segment : ordered) {
+    if (!segment.ready && group.size() > 1) segment.ready = record_beside(segment.array);
+  }
+  return reduce_segments(GroupAccess::state(group), call, ordered, weight);
 }
 
 std::vector<std::string> all_gather_text(const Group& group, const std::string& text) {

@@ -1,9 +1,10 @@
 target_sources(distributed_tests PRIVATE
-  async_test.cpp fault_test.cpp movement_test.cpp reduction_test.cpp)
+  async_test.cpp device_test.cpp fault_test.cpp movement_test.cpp reduction_test.cpp)
 target_link_libraries(distributed_tests PRIVATE MPI::MPI_CXX)
 
 # Five ranks are the fewest that make uneven nodes with more than one rank each.
 lockstep_add_distributed_tests(comm Comm/* RANKS 1 2 3 4 5)
+lockstep_add_distributed_tests(comm_on_devices CommOnDevices/* RANKS 1 3)
 lockstep_add_distributed_tests(comm_over_tcp Comm/*/Mpi RANKS 3 ENVIRONMENT OMPI_MCA_btl=self,tcp)
 
 add_executable(comm_scenarios scenarios.cpp)

@@ -4,14 +4,14 @@
 #include <optional>
 #include <thread>
 
-#include "comm/layouts.h"
+#include "comm/conformance.h"
 
 namespace lockstep::test {
 namespace {
 
 using namespace std::chrono_literals;
 
-class Async : public InEveryLayout {};
+class Async : public Conformance {};
 
 TEST_P(Async, TwinsGiveWhatBlockingCallsDo) {
   const auto fresh = [&] { return samples(rank, {9, 4}); };
@@ -42,14 +42,14 @@ TEST_P(Async, TwinsGiveWhatBlockingCallsDo) {
 }
 
 TEST_P(Async, AdvancesWhileTheCallerIsElsewhere) {
-  const Array array = Array::full({200}, 1);
+  const Array array = full({200}, 1);
   const std::uint64_t version = array.version();
   group.all_reduce_async(array);
   EXPECT_NE(array.version(), version);
   const auto finished = std::make_shared<std::promise<void>>();
   group.submit([finished] { finished->set_value(); });
   ASSERT_EQ(finished->get_future().wait_for(20s), std::future_status::ready);
-  EXPECT_TRUE(same(array, Array::full({200}, size)));
+  EXPECT_TRUE(same(array, full({200}, size)));
 }
 
 TEST_P(Async, ABarrierWaitsForTheLastRank) {
@@ -65,17 +65,17 @@ TEST_P(Async, ABarrierWaitsForTheLastRank) {
 
 TEST_P(Async, DuplicatesKeepOrdersOfTheirOwn) {
   const Group other = group.duplicate();
-  const Array first = Array::full({50}, 1);
-  const Array second = Array::full({50}, 100);
+  const Array first = full({50}, 1);
+  const Array second = full({50}, 100);
   const Work work = rank % 2 == 0 ? group.all_reduce_async(first) : other.all_reduce_async(second);
   rank % 2 == 0 ? other.all_reduce(second) : group.all_reduce(first);
   work.wait();
-  EXPECT_TRUE(same(first, Array::full({50}, size)));
-  EXPECT_TRUE(same(second, Array::full({50}, 100 * size)));
+  EXPECT_TRUE(same(first, full({50}, size)));
+  EXPECT_TRUE(same(second, full({50}, 100 * size)));
 }
 
 TEST_P(Async, JobsMakeBlockingCallsAndKeepTheirFailures) {
-  const Array array = Array::full({3}, 1);
+  const Array array = full({3}, 1);
   std::thread::id runner;
   const Work failing = group.submit([&] {
     runner = std::this_thread::get_id();
@@ -87,14 +87,14 @@ TEST_P(Async, JobsMakeBlockingCallsAndKeepTheirFailures) {
   EXPECT_ERROR(failing.wait(), "out of cheese");
   EXPECT_ERROR(waiting.wait(), "later work of its own group");
   EXPECT_NE(runner, std::this_thread::get_id());
-  EXPECT_TRUE(same(array, Array::full({3}, size * size)));
+  EXPECT_TRUE(same(array, full({3}, size * size)));
 }
 
 TEST_P(Async, WithNoThreadJobsRunOnTheOneThatWaits) {
   auto threadless = options();
   threadless.use_thread = false;
   const Group quiet = make_group(threadless);
-  const Array array = Array::full({40}, 1);
+  const Array array = full({40}, 1);
   std::thread::id runner;
   quiet.all_reduce_async(array);
   const Work work = quiet.submit([&] { runner = std::this_thread::get_id(); });
@@ -103,12 +103,12 @@ TEST_P(Async, WithNoThreadJobsRunOnTheOneThatWaits) {
   EXPECT_EQ(runner, std::this_thread::get_id());
   quiet.all_reduce_async(array);
   quiet.barrier();
-  EXPECT_TRUE(same(array, Array::full({40}, size * size)));
+  EXPECT_TRUE(same(array, full({40}, size * size)));
 }
 
 TEST_P(Async, AJobMayHoldTheLastHandleToItsGroup) {
   std::promise<void> released;
-  const Array array = Array::full({3}, 1);
+  const Array array = full({3}, 1);
   std::optional<Group> brief = group.duplicate();
   const Work work = brief->submit([&, own = *brief] {
     released.get_future().wait();
@@ -117,10 +117,11 @@ TEST_P(Async, AJobMayHoldTheLastHandleToItsGroup) {
   brief.reset();
   released.set_value();
   work.wait();
-  EXPECT_TRUE(same(array, Array::full({3}, size)));
+  EXPECT_TRUE(same(array, full({3}, size)));
 }
 
 RUN_IN_EVERY_LAYOUT(Async);
+RUN_ON_DEVICES(Async);
 
 }  // namespace
 }  // namespace lockstep::test

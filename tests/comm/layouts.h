@@ -19,6 +19,7 @@ struct Layout {
   const char* name;
   int (*machine_of)(int rank);
   bool share_memory = true;
+  Device (*device_of)(int rank) = [](int) { return Device(); };
 
   friend std::ostream& operator<<(std::ostream& out, const Layout& layout) {
     return out << layout.name;

@@ -3,19 +3,19 @@
 #include <lockstep/array/access.h>
 #include <lockstep/comm/segments.h>
 
-#include "comm/layouts.h"
+#include "comm/conformance.h"
 
 namespace lockstep::test {
 namespace {
 
-class Movement : public InEveryLayout {
+class Movement : public Conformance {
  public:
   /// Rank r has 3r columns, so rank 0 has none.
-  static Array columns_of(int owner, Dtype dtype) { return samples(owner, {5, 3L * owner}, dtype); }
+  Array columns_of(int owner, Dtype dtype) const { return samples(owner, {5, 3L * owner}, dtype); }
   static std::int64_t columns_before(int owner) { return 3L * owner * (owner - 1) / 2; }
 
   Array all_columns(Dtype dtype) const {
-    Array all = Array::empty({5, columns_before(size)}, dtype);
+    Array all = empty({5, columns_before(size)}, dtype);
     for (int r = 0; r < size; ++r) {
       all.slice(1, columns_before(r), columns_before(r + 1)).copy_(columns_of(r, dtype));
     }
@@ -60,7 +60,7 @@ TEST_P(Movement, AllGatherJoinsUnevenParts) {
 }
 
 TEST_P(Movement, AllGatherTakesScalarsAndText) {
-  EXPECT_TRUE(same(group.all_gather(Array::full({}, rank)),
+  EXPECT_TRUE(same(group.all_gather(full({}, rank)),
                    tabulate({size}, Dtype::float32, [](std::int64_t i) { return i; })));
 
   const auto text_of = [](int r) { return std::string(50UL * r, static_cast<char>(0xfe - r)); };
@@ -77,7 +77,8 @@ TEST_P(Movement, ScatterUndoesGather) {
     EXPECT_EQ(sizes, column_counts());
     EXPECT_TRUE(rank == root ? static_cast<bool>(same(joined, all_columns(dtype)))
                              : !joined.defined());
-    EXPECT_TRUE(same(group.scatter(joined, root, 1, sizes), columns_of(rank, dtype)));
+    EXPECT_TRUE(same(group.scatter(joined, root, 1, sizes),
+                     columns_of(rank, dtype).to(rank == root ? home : Device())));
   }
 }
 
@@ -112,7 +113,7 @@ TEST_P(Movement, SplitMakesIndependentGroups) {
   EXPECT_EQ(half.rank(), rank / 2);
   EXPECT_EQ(half.size(), (size + 1 - (rank % 2)) / 2);
   if (rank % 2 == 0) half.barrier();
-  const Array sum = half.allocate_shared({1});
+  const Array sum = half.allocate_shared({1}, Dtype::float32, home);
   sum.fill_(rank);
   half.all_reduce(sum);
   EXPECT_EQ(sum.item<int>(), half.size() * (half.size() - 1 + (rank % 2)));
@@ -160,6 +161,7 @@ TEST_P(Movement, WritersRefuseAnArrayThatIsReadOnly) {
 }
 
 RUN_IN_EVERY_LAYOUT(Movement);
+RUN_ON_DEVICES(Movement);
 
 }  // namespace
 }  // namespace lockstep::test

@@ -6,14 +6,14 @@
 #include <lockstep/comm/group_state.h>
 #include <lockstep/comm/segments.h>
 
-#include "comm/layouts.h"
+#include "comm/conformance.h"
 
 namespace lockstep::test {
 namespace {
 
 using detail::Segment;
 
-class Reductions : public InEveryLayout {
+class Reductions : public Conformance {
  public:
   Array reduced(const Shape& shape, Dtype dtype = Dtype::float32,
                 ReduceOp op = ReduceOp::sum) const {
@@ -27,7 +27,7 @@ class Reductions : public InEveryLayout {
   }
 
   Array shared_copy(const Array& array) const {
-    Array shared = group.allocate_shared(array.shape(), array.dtype());
+    Array shared = group.allocate_shared(array.shape(), array.dtype(), home);
     shared.copy_(array);
     return shared;
   }
@@ -48,10 +48,10 @@ TEST_P(Reductions, TheLayoutIsTheOneAskedFor) {
 
 TEST_P(Reductions, EveryOpOnEveryDtype) {
   for (const Dtype dtype : all_dtypes) {
-    const Array shared = group.allocate_shared({3, 47}, dtype);
+    const Array shared = group.allocate_shared({3, 47}, dtype, home);
     for (const ReduceOp op : {ReduceOp::sum, ReduceOp::mean, ReduceOp::min, ReduceOp::max}) {
       if (op == ReduceOp::mean && !is_floating(dtype)) continue;
-      for (const Array& array : {shared, Array::empty({3, 47}, dtype)}) {
+      for (const Array& array : {shared, empty({3, 47}, dtype)}) {
         array.copy_(samples(rank, {3, 47}, dtype));
         group.all_reduce(array, op);
         EXPECT_TRUE(same(array, reduced({3, 47}, dtype, op))) << "op " << static_cast<int>(op);
@@ -62,10 +62,10 @@ TEST_P(Reductions, EveryOpOnEveryDtype) {
 
 TEST_P(Reductions, EveryLengthUpToSeveralChunks) {
   const std::int64_t longest = (3 * chunk_bytes / 4) + 1;
-  const Array shared = group.allocate_shared({longest + 6});
+  const Array shared = group.allocate_shared({longest + 6}, Dtype::float32, home);
   for (std::int64_t length = 0; length <= longest; ++length) {
     shared.fill_(rank + 100);
-    for (const Array& array : {shared.slice(0, 3, 3 + length), Array::empty({length})}) {
+    for (const Array& array : {shared.slice(0, 3, 3 + length), empty({length})}) {
       array.copy_(samples(rank, {length}));
       group.all_reduce(array);
       EXPECT_TRUE(same(array, reduced({length})));
@@ -82,7 +82,7 @@ TEST_P(Reductions, AroundAChunkOfTheDefaultSize) {
   const auto chunk = static_cast<std::int64_t>(large_chunks.chunk_bytes / 8);
   const Array own = samples(rank, {chunk + 1}, Dtype::int64);
   const Array expected = reduced({chunk + 1}, Dtype::int64);
-  const Array shared = large.allocate_shared({chunk + 1}, Dtype::int64);
+  const Array shared = large.allocate_shared({chunk + 1}, Dtype::int64, home);
   for (const std::int64_t length : {chunk - 1, chunk, chunk + 1}) {
     shared.copy_(own);
     for (const Array& array : {shared.slice(0, 0, length), own.slice(0, 0, length).clone()}) {
@@ -93,9 +93,9 @@ TEST_P(Reductions, AroundAChunkOfTheDefaultSize) {
 }
 
 TEST_P(Reductions, RanksMayHoldTheirArraysInDifferentPlaces) {
-  const Array shared = group.allocate_shared({40 + size});
+  const Array shared = group.allocate_shared({40 + size}, Dtype::float32, home);
   const Array shifted = shared.slice(0, rank, rank + 40);
-  for (const Array& array : {shifted, rank == last ? Array::empty({40}) : shared.slice(0, 0, 40)}) {
+  for (const Array& array : {shifted, rank == last ? empty({40}) : shared.slice(0, 0, 40)}) {
     array.copy_(samples(rank, {40}));
     group.all_reduce(array);
     EXPECT_TRUE(same(array, reduced({40})));
@@ -103,12 +103,12 @@ TEST_P(Reductions, RanksMayHoldTheirArraysInDifferentPlaces) {
 }
 
 TEST_P(Reductions, StridedArraysAndScalars) {
-  const Array whole = Array::full({14, 5}, 99);
+  const Array whole = full({14, 5}, 99);
   const Array view = whole.slice(0, 0, 14, 2).transpose(0, 1);
   view.copy_(samples(rank, {5, 7}));
   group.all_reduce(view);
   EXPECT_TRUE(same(view, reduced({5, 7})));
-  EXPECT_TRUE(same(whole.slice(0, 1, 14, 2), Array::full({7, 5}, 99)));
+  EXPECT_TRUE(same(whole.slice(0, 1, 14, 2), full({7, 5}, 99)));
 
   const Array scalar = samples(rank, {});
   group.all_reduce(scalar);
@@ -125,15 +125,15 @@ TEST_P(Reductions, RoundedSumsHaveTheSameBitsOnEveryRank) {
 
 TEST_P(Reductions, SixteenBitFloatsAreSummedInFloat32) {
   // 257 has no bfloat16, and twice 60000 has no float16.
-  const Array ones = Array::full({9}, rank == 0 ? 256 : 1, Dtype::bfloat16);
+  const Array ones = full({9}, rank == 0 ? 256 : 1, Dtype::bfloat16);
   group.all_reduce(ones);
-  EXPECT_TRUE(same(ones, Array::full({9}, 255 + size, Dtype::bfloat16)));
+  EXPECT_TRUE(same(ones, full({9}, 255 + size, Dtype::bfloat16)));
 
-  const Array large = Array::full({9}, 60000, Dtype::float16);
+  const Array large = full({9}, 60000, Dtype::float16);
   group.all_reduce(large, ReduceOp::mean);
-  EXPECT_TRUE(same(large, Array::full({9}, 60000, Dtype::float16)));
+  EXPECT_TRUE(same(large, full({9}, 60000, Dtype::float16)));
   detail::all_reduce_segments(group, std::array{Segment{large, ReduceOp::sum, true}}, {8, 8});
-  EXPECT_TRUE(same(large, Array::full({9}, 60000, Dtype::float16)));
+  EXPECT_TRUE(same(large, full({9}, 60000, Dtype::float16)));
 }
 
 TEST_P(Reductions, MinAndMaxPropagateNanFromAnyRank) {
@@ -185,7 +185,7 @@ TEST_P(Reductions, SegmentsShareOneHandshake) {
   EXPECT_EQ(detail::handshake_count(group), handshakes + 1);
   EXPECT_EQ(total, (size * 7) + (size * last / 2));
 
-  for (const auto& [array, op, weighted] : segments) {
+  for (const auto& [array, op, weighted, ready] : segments) {
     const Array weighted_mean = tabulate(array.shape(), array.dtype(), [&](std::int64_t i) {
       double sum = 0;
       for (int r = 0; r < size; ++r) sum += (r + 2) * sample(r, i);
@@ -196,24 +196,24 @@ TEST_P(Reductions, SegmentsShareOneHandshake) {
 }
 
 TEST_P(Reductions, AScaleOfZeroAddsNothingAndATotalOfZeroDoesNotDivide) {
-  const Array array = Array::full({20}, rank == 0 ? NAN : 3);
+  const Array array = full({20}, rank == 0 ? NAN : 3);
   const std::array segments{Segment{array, ReduceOp::sum, true}};
   const detail::Weight weight = rank == 0 ? detail::Weight{0, 1} : detail::Weight{1, 0};
   EXPECT_EQ(detail::all_reduce_segments(group, segments, weight), 1);
-  EXPECT_TRUE(same(array, Array::full({20}, 3 * last)));
+  EXPECT_TRUE(same(array, full({20}, 3 * last)));
 
   array.fill_(1);
   EXPECT_EQ(detail::all_reduce_segments(group, segments, {2, 0}), 0);
-  EXPECT_TRUE(same(array, Array::full({20}, 2 * size)));
+  EXPECT_TRUE(same(array, full({20}, 2 * size)));
 }
 
 TEST_P(Reductions, AGroupOfOneLeavesAMeanOfItsOwnAlone) {
   const Group alone = group.split(rank);
-  const Array array = Array::full({4}, 3e38);
+  const Array array = full({4}, 3e38);
   const std::uint64_t version = array.version();
   const std::array segments{Segment{array, ReduceOp::sum, true}};
   EXPECT_EQ(detail::all_reduce_segments(alone, segments, {49, 49}), 49);
-  EXPECT_TRUE(same(array, Array::full({4}, 3e38)));
+  EXPECT_TRUE(same(array, full({4}, 3e38)));
   EXPECT_EQ(array.version(), version);
 }
 
@@ -223,8 +223,8 @@ TEST_P(Reductions, WorkWhereSomeMachinesRefuseSharedMemory) {
     if (cramped.machine == GetParam().machine_of(last)) cramped.shared_bytes_limit = limit;
     cramped.chunk_bytes = 4096;
     const Group small = make_group(cramped);
-    const Array array = small.allocate_shared({20000});
-    EXPECT_TRUE(same(array, Array::zeros({20000})));
+    const Array array = small.allocate_shared({20000}, Dtype::float32, home);
+    EXPECT_TRUE(same(array, full({20000}, 0)));
     EXPECT_FALSE(rank == last && detail::GroupAccess::state(small).node.locate(array));
     array.copy_(samples(rank, {20000}));
     small.all_reduce(array);
@@ -233,6 +233,7 @@ TEST_P(Reductions, WorkWhereSomeMachinesRefuseSharedMemory) {
 }
 
 RUN_IN_EVERY_LAYOUT(Reductions);
+RUN_ON_DEVICES(Reductions);
 
 }  // namespace
 }  // namespace lockstep::test
