@@ -28,6 +28,7 @@
 #include <lockstep/nn/optimizer.h>
 #include <lockstep/nn/schedule.h>
 #include <lockstep/reducer/collectives.h>
+#include <lockstep/reducer/data_parallel.h>
 #include <lockstep/reducer/ddp.h>
 #include <lockstep/reducer/sync_batch_norm.h>
 #include <lockstep/train/mnist.h>

@@ -48,8 +48,7 @@ std::string message_of(const std::exception_ptr& failure) {
 
 }  // namespace
 
-Tensors run_pass(Pass& pass, const std::function<Request()>& make_request) {
-  std::exception_ptr failure;
+Tensors run_pass(const Request& request, Pass& pass, std::exception_ptr failure) {
   const auto attempt = [&failure](const auto& action) {
     try {
       action();
@@ -59,7 +58,7 @@ Tensors run_pass(Pass& pass, const std::function<Request()>& make_request) {
   };
 
   Tensors answers;
-  attempt([&] { answers = run_task(make_request(), pass); });
+  attempt([&] { answers = run_task(request, pass); });
 
   // Whatever happened, every listener gets to finish: other ranks are waiting for it.
   const auto message = failure ? std::optional(message_of(failure)) : std::nullopt;
@@ -76,7 +75,7 @@ Tensors run_backward(const Request& request) {
     return run_task(request, current_task->pass());
   }
   Pass pass;
-  return run_pass(pass, [&] { return request; });
+  return run_pass(request, pass);
 }
 
 bool is_in_backward() { return current_task != nullptr; }

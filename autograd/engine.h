@@ -1,7 +1,7 @@
 // The engine: counts dependencies, then runs ready nodes, newest first, on the calling thread.
 #pragma once
 
-#include <functional>
+#include <exception>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -27,7 +27,8 @@ struct Request {
 /// Runs as part of the backward that this thread is in, or else as a pass of its own.
 Tensors run_backward(const Request&);
 /// Runs as an outermost backward, and so ends by closing and waiting for the pass's listeners.
-Tensors run_pass(Pass&, const std::function<Request()>& make_request);
+/// With `failure`, it ends as if a node had thrown that.
+Tensors run_pass(const Request&, Pass&, std::exception_ptr failure = nullptr);
 
 bool is_in_backward();
 

@@ -1,4 +1,5 @@
 // A Function's context: its edges, its saved tensors and its hooks.
+#include <algorithm>
 #include <atomic>
 
 #include <lockstep/array/fail.h>
@@ -12,6 +13,8 @@
 namespace lockstep {
 namespace detail {
 namespace {
+
+thread_local std::uint64_t priority_clock = 0;
 
 /// Frees the nodes that only `node` keeps alive. A loop does it, where destructors that called one
 /// another would overflow the stack on a long chain.
@@ -77,7 +80,12 @@ void Spec::check(std::string_view source, const Tensor& gradient) const {
 void Node::stamp() {
   static std::atomic<std::uint64_t> clock = 0;
   sequence = ++clock;
+  priority = ++priority_clock;
 }
+
+Interleaving::Interleaving() : start_(priority_clock), end_(priority_clock) {}
+Interleaving::~Interleaving() { priority_clock = std::max(end_, priority_clock); }
+void Interleaving::begin_branch() { end_ = std::max(end_, std::exchange(priority_clock, start_)); }
 
 NodeHooks& Node::ensure_hooks() {
   if (!hooks) hooks = std::make_unique<NodeHooks>();

@@ -59,6 +59,7 @@ void move_leaf(const Tensor& tensor, Device device, Dtype dtype) {
 AccumulateGrad::AccumulateGrad(Tensor variable) : variable_(std::move(variable)) {
   detail::Node& node = detail::node_of(*this);
   node.leaf = variable_;
+  node.is_urgent = true;  // So that a bucket can leave as soon as its gradients exist.
   node.outputs.emplace_back(variable_);
   node.stamp();
 }

@@ -70,6 +70,8 @@ struct Node {
   std::vector<Edge> edges;
   std::vector<Spec> outputs;
   std::uint64_t sequence = 0;
+  std::uint64_t priority = 0;  ///< Among ready nodes, the highest runs first.
+  bool is_urgent = false;      ///< It runs as soon as it is ready.
   std::weak_ptr<Function> self;
   Tensor leaf;           ///< For an AccumulateGrad.
   bool is_view = false;  ///< A built-in whose output shows its input's memory.
@@ -81,6 +83,22 @@ struct Node {
   std::unique_ptr<NodeHooks> hooks;
   std::shared_ptr<const CallSite> call_site;  ///< In anomaly mode.
   Requests* requests = nullptr;               ///< Only during forward.
+};
+
+/// While one lives, the branches that this thread records one after another count as recorded side
+/// by side. Backward then takes them in turns, which keeps all their devices busy.
+class Interleaving {
+ public:
+  Interleaving();
+  Interleaving(const Interleaving&) = delete;
+  Interleaving& operator=(const Interleaving&) = delete;
+  ~Interleaving();
+
+  void begin_branch();
+
+ private:
+  std::uint64_t start_;
+  std::uint64_t end_;
 };
 
 struct FunctionAccess {

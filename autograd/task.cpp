@@ -13,9 +13,6 @@
 namespace lockstep::detail {
 namespace {
 
-/// Leaves go first, so that a bucket can leave as soon as its gradients exist.
-constexpr std::uint64_t leaf_priority = std::uint64_t{1} << 63;
-
 void add_gradient(Tensor& sum, Tensor gradient) {
   if (!sum.defined()) {
     sum = std::move(gradient);
@@ -61,7 +58,7 @@ Tensors Task::run() {
 /// Finds the nodes behind the roots, and counts the edges into each.
 std::vector<Task::Visit*> Task::discover() {
   // Edges lead back in time, so grad() need not look at what is older than all that it wants.
-  std::uint64_t oldest = request_.wanted ? leaf_priority : 0;
+  std::uint64_t oldest = request_.wanted ? UINT64_MAX : 0;
   for (const Edge& edge : request_.wanted.value_or(std::vector<Edge>())) {
     oldest = std::min(oldest, node_of(*edge.function).sequence);
   }
@@ -74,7 +71,7 @@ std::vector<Task::Visit*> Task::discover() {
     Visit& visit = visits_[edge.function.get()];
     if (visit.dependencies++ > 0) return;
     visit.function = edge.function;
-    visit.priority = node.sequence | (node.leaf.defined() ? leaf_priority : 0);
+    visit.priority = {node.is_urgent, node.priority, node.sequence};
     // A leaf that was frozen after the forward pass takes no gradient.
     visit.runs = !node.leaf.defined() || impl_of(node.leaf).wants_grad;
     found.push_back(&visit);

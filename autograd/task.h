@@ -1,6 +1,7 @@
 #pragma once
 
 #include <queue>
+#include <tuple>
 #include <unordered_map>
 #include <vector>
 
@@ -25,7 +26,7 @@ class Task {
  private:
   struct Visit {
     std::shared_ptr<Function> function;
-    std::uint64_t priority = 0;
+    std::tuple<bool, std::uint64_t, std::uint64_t> priority;
     std::size_t dependencies = 0;  ///< Edges into the node whose gradient has yet to come.
     Tensors gradients;             ///< The sum so far, for each output.
     bool runs = true;

@@ -28,21 +28,21 @@ struct Cnn : nn::Module {
 };
 
 void train_cnn(const train::Options& options) {
-  Cnn model(options.dropout);
-  model.to(options.device);
+  DataParallel<Cnn> parallel([&] { return std::make_unique<Cnn>(options.dropout); },
+                             options.devices);
+  Cnn& model = parallel.module();
   optim::Sgd optimizer(model.parameters(), {.lr = options.lr, .momentum = 0.9});
 
   train::Run run(options, model, optimizer, train::load_mnist(options.data, train::Split::train));
   if (options.eval) {
     run.evaluate_on(train::load_mnist(options.data, train::Split::test),
-                    [&](const Tensor& images) { return model.forward(images); });
+                    [&](const Tensor& images) { return parallel.forward(images); });
   }
 
-  DistributedDataParallel ddp(model);
   while (const auto batch = run.next()) {
     optimizer.zero_grad();
-    const Tensor loss = cross_entropy(model.forward(batch->inputs), batch->targets);
-    ddp.backward(loss, batch->size);
+    const Tensor loss = cross_entropy(parallel.forward(batch->inputs), batch->targets);
+    parallel.backward(loss, batch->size);
     optimizer.step();
     run.record(loss, batch->size);
   }

@@ -28,7 +28,7 @@ std::string sample(Gpt& model, int length, const train::Options& options) {
   const NoGrad unrecorded;
   const Generator generator(options.seed);
   model.eval();
-  Tensor ids = full({1, 1}, '\n', {Dtype::int64, options.device});
+  Tensor ids = full({1, 1}, '\n', {Dtype::int64, options.devices[0]});
   for (int drawn = 0; drawn < length; ++drawn) {
     const Tensor logits =
         model.forward(ids.slice(1, -model.sizes.context, ids.size(1))).select(1, -1);
@@ -41,8 +41,9 @@ std::string sample(Gpt& model, int length, const train::Options& options) {
 }
 
 void train_gpt(const train::Options& options) {
-  Gpt model(options.dropout);
-  model.to(options.device);
+  DataParallel<Gpt> parallel([&] { return std::make_unique<Gpt>(options.dropout); },
+                             options.devices);
+  Gpt& model = parallel.module();
   const Tensors parameters = model.parameters();
   optim::AdamW optimizer(parameters, {.lr = options.lr, .weight_decay = 0.01});
 
@@ -50,14 +51,14 @@ void train_gpt(const train::Options& options) {
                  train::load_text(options.data, train::Split::train, model.sizes.context));
   if (options.eval) {
     run.evaluate_on(train::load_text(options.data, train::Split::test, model.sizes.context),
-                    [&](const Tensor& ids) { return model.forward(ids); });
+                    [&](const Tensor& ids) { return parallel.forward(ids); });
   }
 
-  DistributedDataParallel ddp(model);
   while (const auto batch = run.next()) {
     optimizer.zero_grad();
-    const Tensor loss = model.loss(batch->inputs, batch->targets);
-    ddp.backward(loss, batch->targets.numel());
+    const Tensor loss =
+        cross_entropy(parallel.forward(batch->inputs).flatten(0, 1), batch->targets.flatten());
+    parallel.backward(loss, batch->targets.numel());
     nn::clip_grad_norm_(parameters, 1.0);
     optimizer.step();
     run.record(loss, batch->targets.numel());

@@ -21,21 +21,21 @@ struct Mlp : nn::Module {
 };
 
 void train_mlp(const train::Options& options) {
-  Mlp model(options.dropout);
-  model.to(options.device);
+  DataParallel<Mlp> parallel([&] { return std::make_unique<Mlp>(options.dropout); },
+                             options.devices);
+  Mlp& model = parallel.module();
   optim::AdamW optimizer(model.parameters(), {.lr = options.lr, .weight_decay = 0.01});
 
   train::Run run(options, model, optimizer, train::load_mnist(options.data, train::Split::train));
   if (options.eval) {
     run.evaluate_on(train::load_mnist(options.data, train::Split::test),
-                    [&](const Tensor& images) { return model.forward(images); });
+                    [&](const Tensor& images) { return parallel.forward(images); });
   }
 
-  DistributedDataParallel ddp(model);
   while (const auto batch = run.next()) {
     optimizer.zero_grad();
-    const Tensor loss = cross_entropy(model.forward(batch->inputs), batch->targets);
-    ddp.backward(loss, batch->size);
+    const Tensor loss = cross_entropy(parallel.forward(batch->inputs), batch->targets);
+    parallel.backward(loss, batch->size);
     optimizer.step();
     run.record(loss, batch->size);
   }

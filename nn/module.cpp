@@ -14,6 +14,14 @@ void detail::ModuleAccess::seal(nn::Module& module, const std::shared_ptr<const 
   for (const auto& child : module.children_) seal(*child.module, token);
 }
 
+void detail::ModuleAccess::copy_modes(const nn::Module& from, nn::Module& to) {
+  to.training_ = from.training_;
+  for (std::size_t child = 0; child < std::min(from.children_.size(), to.children_.size());
+       ++child) {
+    copy_modes(*from.children_[child].module, *to.children_[child].module);
+  }
+}
+
 namespace nn {
 namespace {
 

@@ -22,7 +22,7 @@ std::vector<Segment> BufferAverager::pack(const std::vector<Buffer*>& chosen) {
   if (chosen.empty()) return {};
   std::int64_t total = 0;
   for (const Buffer* buffer : chosen) total += buffer->values.numel();
-  const Array flat = Array::empty({total}, Dtype::float64);
+  const Array flat = Array::empty({total}, Dtype::float64, chosen[0]->values.device());
   std::int64_t start = 0;
   for (Buffer* buffer : chosen) {
     const Array& values = buffer->values;

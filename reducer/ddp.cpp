@@ -35,6 +35,11 @@ struct Replicated {
       if (!impl_of(named.tensor).sink.expired()) {
         problem = fmt::format("'{}' is already wrapped; list it in DdpOptions::local", named.name);
       }
+      if (!parameters.empty() && named.tensor.device() != parameters[0].tensor.device()) {
+        problem = fmt::format(
+            "its parameters must share a device, but '{}' is on {} and '{}' on {}",
+            parameters[0].name, parameters[0].tensor.device(), named.name, named.tensor.device());
+      }
       describe("parameter", named);
       parameters.push_back(std::move(named));
     }
@@ -103,10 +108,19 @@ void DistributedDataParallel::backward(const Tensor& loss, double count, Backwar
   if (detail::is_in_backward()) {
     fail("backward: a count belongs to a whole backward, so it cannot be given inside another");
   }
-  detail::Pass pass{.count = std::isfinite(count) && count > 0 ? count : 0};
+  // After a mistake in the arguments this rank still takes part, so that the others hear of it.
+  detail::Request request;
+  std::exception_ptr mistake;
+  try {
+    request = counted_request(loss, count, options);
+  } catch (const Error&) {
+    mistake = std::current_exception();
+    count = 0;
+    request = counted_request(loss, count, options);
+  }
+  detail::Pass pass{.count = count};
   synchronizer_->enlist(pass);
-  // Inside the pass, so that the other ranks hear of a mistake in the arguments too.
-  detail::run_pass(pass, [&] { return counted_request(loss, count, options); });
+  detail::run_pass(request, pass, mistake);
 }
 
 DistributedDataParallel::NoSync::NoSync(std::shared_ptr<detail::Synchronizer> held)
@@ -124,11 +138,13 @@ DistributedDataParallel::NoSync DistributedDataParallel::no_sync(bool active) {
 
 bool DistributedDataParallel::gradients_are_finite() const {
   // Zero times a number is zero, and times anything else is NaN.
-  const Tensor verdict = zeros({});
+  Tensor verdict = zeros({});
   for (const Tensor& parameter : parameters_) {
     const Tensor grad = parameter.grad();
-    if (grad.defined()) verdict.add_((grad.detach() * 0).sum());
+    if (grad.defined())
+      verdict = verdict.to(grad.device()) + (grad.detach() * 0).sum().to(Dtype::float32);
   }
+  verdict = verdict.to(Device());
   synchronizer_->reducer().group().all_reduce(verdict);
   return verdict.item<float>() == 0;
 }

@@ -12,6 +12,7 @@
 namespace lockstep {
 
 namespace detail {
+class Replicas;
 class Synchronizer;
 }  // namespace detail
 
@@ -67,6 +68,8 @@ class DistributedDataParallel {
   StepStats last_step() const;
 
  private:
+  friend detail::Replicas;
+
   Tensors parameters_;
   std::shared_ptr<detail::Synchronizer> synchronizer_;
 };

@@ -59,7 +59,8 @@ std::vector<GradientBucket> allocate_buckets(std::span<const NamedArray> paramet
   // One allocation for all, since each costs a few exchanges and a mapping for every peer.
   std::int64_t total = 0;
   for (const auto& members : layout) total += align(slot_offsets(parameters, members).back());
-  const Array memory = group.allocate_shared({total}, Dtype::uint8);
+  const Device device = parameters.empty() ? Device() : parameters[0].values.device();
+  const Array memory = group.allocate_shared({total}, Dtype::uint8, device);
 
   std::vector<GradientBucket> buckets;
   std::int64_t start = 0;

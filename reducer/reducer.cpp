@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <exception>
 
+#include <lockstep/array/backend.h>
 #include <lockstep/array/compute.h>
 #include <lockstep/array/fail.h>
 #include <lockstep/array/scoped.h>
@@ -48,6 +49,11 @@ Reducer::Reducer(std::vector<NamedArray> parameters, const std::vector<bool>& tr
 
 void Reducer::begin(std::optional<double> count) {
   const double weight = count.value_or(0) > 0 ? *count : 1;
+  if (passes_.partly_cleared && passes_.count > 0) {
+    spoil(
+        "only some gradients were cleared between passes that came with counts, so no one count "
+        "holds for all. Clear them all, or wrap the parts separately");
+  }
   if (sums_held_ == 0) passes_.unit = weight;
   scale_ = weight / passes_.unit;
   passes_.count += count.value_or(0);
@@ -90,7 +96,7 @@ void Reducer::receive(std::size_t parameter, const Array& gradient) {
 }
 
 /// From here until wait(), the bucket belongs to the group's thread.
-const GradientBucket* Reducer::seal_next_bucket() {
+Reducer::Sealed Reducer::seal_next_bucket() {
   for (const std::size_t member : layout_[sent_]) {
     const Entry& entry = entries_[member];
     if (entry.slot_filled) {
@@ -100,7 +106,8 @@ const GradientBucket* Reducer::seal_next_bucket() {
     }
   }
   ++stats_.collectives;
-  return &buckets_[sent_++];
+  const GradientBucket& bucket = buckets_[sent_++];
+  return {&bucket, backend_of(bucket.flat.device()).record()};
 }
 
 void Reducer::submit(std::function<void()> job) {
@@ -164,7 +171,7 @@ Ledger Reducer::write_ledger(const std::vector<bool>& trainable) {
 void Reducer::close(const std::vector<bool>& trainable) {
   update_guesses();
   while (sent_ + 1 < buckets_.size()) send_next_bucket();
-  const GradientBucket* last = buckets_.empty() ? nullptr : seal_next_bucket();
+  const Sealed last = buckets_.empty() ? Sealed() : seal_next_bucket();
   // One job does all that is left, so that no Reducer's progress waits on another's.
   submit([this, last, ledger = write_ledger(trainable)] { finish(last, ledger); });
 }
@@ -213,6 +220,8 @@ void Reducer::set_local_sum(std::size_t parameter, const Array& sum) {
     store(local_sum(parameter), sum, 1, false);
   } else if (sums_held_ == 0) {
     passes_ = {};  // Nothing is left of them, so their samples no longer count.
+  } else {
+    passes_.partly_cleared = true;
   }
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include <lockstep/array/event.h>
 #include <lockstep/reducer/agreement.h>
 #include <lockstep/reducer/buffer_averager.h>
 #include <lockstep/reducer/layout.h>
@@ -90,13 +91,20 @@ class Reducer {
     double unit = 1;  ///< The weight of the first. Later ones are scaled to match.
     double count = 0;
     bool plain = false;  ///< Whether any came with no count.
+    bool partly_cleared = false;
     std::optional<std::string> failure;
+  };
+
+  /// A bucket, or none, and the point in its device's work at which it is complete.
+  struct Sealed {
+    const GradientBucket* bucket = nullptr;
+    EventHandle ready;
   };
 
   bool can_use_slot(const Entry& entry) const {
     return entry.bucket != no_bucket && entry.bucket >= sent_;
   }
-  const GradientBucket* seal_next_bucket();
+  Sealed seal_next_bucket();
   void send_next_bucket();
   void submit(std::function<void()> job);
   void update_guesses();
@@ -104,8 +112,8 @@ class Reducer {
   Ledger write_ledger(const std::vector<bool>& trainable);
 
   // On the group's thread, in reducer_exchange.cpp
-  void exchange(const GradientBucket*, std::vector<Segment> riders);
-  void finish(const GradientBucket* last, const Ledger&);
+  void exchange(const Sealed&, std::vector<Segment> riders);
+  void finish(const Sealed& last, const Ledger&);
   void exchange_late(const Ledger&);
   void revise_layout(const Ledger&);
   void adopt(Layout);

@@ -17,10 +17,12 @@ void append(std::vector<Segment>& segments, const std::vector<Segment>& more) {
 
 }  // namespace
 
-/// Takes the mean of `bucket`, if there is one, and reduces `riders` in the same exchange.
-void Reducer::exchange(const GradientBucket* bucket, std::vector<Segment> riders) {
+/// Takes the mean of the bucket, if there is one, and reduces `riders` in the same exchange.
+void Reducer::exchange(const Sealed& sealed, std::vector<Segment> riders) {
+  const GradientBucket* bucket = sealed.bucket;
   const bool hooked = bucket != nullptr && options_.hook;
-  if (bucket != nullptr && !hooked) riders.push_back({.array = bucket->flat, .weighted = true});
+  if (bucket != nullptr && !hooked)
+    riders.push_back({.array = bucket->flat, .weighted = true, .ready = sealed.ready});
   const bool total_is_unknown = hooked && bucket->index == 0;
   if (!riders.empty() || total_is_unknown) {
     total_count_ = all_reduce_segments(group_, riders, passes_.weight());
@@ -32,7 +34,7 @@ void Reducer::exchange(const GradientBucket* bucket, std::vector<Segment> riders
   options_.hook(*bucket, group_);
 }
 
-void Reducer::finish(const GradientBucket* last, const Ledger& ledger) {
+void Reducer::finish(const Sealed& last, const Ledger& ledger) {
   std::vector<Segment> riders = ledger.segments();
   append(riders, buffers_.pack_expected());
   exchange(last, std::move(riders));

@@ -63,6 +63,7 @@ class Synchronizer final : public PassListener, public std::enable_shared_from_t
   bool is_in_pass() const { return pass_ != nullptr; }
   /// Adds to, or takes from, the number of reasons to keep gradients local.
   void hold(int change) { holds_ += change; }
+  void before_synchronising(std::function<void()> action) { prepare_ = std::move(action); }
   Reducer& reducer() { return reducer_; }
   const Group& group() const { return group_; }
 
@@ -79,10 +80,13 @@ class Synchronizer final : public PassListener, public std::enable_shared_from_t
   Reducer reducer_;
   std::deque<ParameterSink> sinks_;
   std::uint64_t seniority_;
+  std::shared_ptr<const void> gpu_token_;
+  std::function<void()> prepare_;
   int holds_ = 0;
 
   std::atomic<Pass*> pass_ = nullptr;
   bool synchronises_ = false;
+  bool takes_turns_ = false;  ///< It sends nothing until every senior Synchronizer has finished.
   std::optional<std::string> failure_;
 };
 

@@ -52,10 +52,17 @@ std::filesystem::path to_path(const std::string& text) {
   return text;
 }
 
-Device to_device(const std::string& text) {
-  if (text.find(',') != std::string::npos) fail("'{}' is a list; give one device", text);
-  // Only the attempt shows whether this build and this machine have it.
-  return Array::empty({1}, Dtype::float32, text).device();
+std::vector<Device> to_devices(const std::string& text) {
+  std::vector<Device> devices;
+  for (std::size_t begin = 0, end = 0; begin <= text.size(); begin = end + 1) {
+    end = std::min(text.find(',', begin), text.size());
+    // Only the attempt shows whether this build and this machine have it.
+    const Device device =
+        Array::empty({1}, Dtype::float32, text.substr(begin, end - begin)).device();
+    if (std::ranges::count(devices, device) > 0) fail("'{}' lists {} twice", text, device);
+    devices.push_back(device);
+  }
+  return devices;
 }
 
 template <class Field, class Convert>
@@ -97,8 +104,9 @@ void add_flags(CLI::App& app, Options& options) {
   app.add_flag_callback("--no-eval", [&] { options.eval = false; }, "Skip evaluation");
   add(app, "--threads", "N", options.threads, whole_number(1, 1024),
       "For each rank; by default the ranks share the cores");
-  add(app, "--device", "NAME", options.device, to_device, "Where to compute")
-      ->default_str(to_string(options.device));
+  add(app, "--device", "LIST", options.devices, to_devices,
+      "For each rank, as in cuda or cpu:0,cpu:1")
+      ->default_str(to_string(options.devices.at(0)));
   add(app, "--init", "FILE", options.init, to_path, "Start from these weights (safetensors)");
   add(app, "--save", "FILE", options.save, to_path, "Write the final weights (safetensors)");
   add(app, "--report", "FILE", options.report, to_path, "Write losses, time and memory (JSON)");

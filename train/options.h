@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <optional>
+#include <vector>
 
 #include <lockstep/array/device.h>
 
@@ -23,8 +24,8 @@ struct Options {
   std::uint64_t seed = 0;
   bool shuffle = true;
   bool eval = true;
-  std::optional<int> threads;  ///< For each rank.
-  Device device;
+  std::optional<int> threads;                ///< For each rank.
+  std::vector<Device> devices = {Device()};  ///< Of each rank. Batches arrive on the first.
   std::filesystem::path init;
   std::filesystem::path save;
   std::filesystem::path report;

@@ -70,7 +70,8 @@ class Run::State {
         model_(model),
         optimizer_(optimizer),
         group_(group),
-        loader_(data, {options.batch_size, options.shuffle, options.seed}, options.device, group),
+        loader_(data, {options.batch_size, options.shuffle, options.seed}, options.devices.at(0),
+                group),
         steps_(total_steps(options, loader_.steps_per_epoch())),
         schedule_(schedule_for(options, steps_)),
         losses_(group) {
@@ -83,7 +84,7 @@ class Run::State {
 
   void evaluate_on(std::shared_ptr<const Dataset> data, Classifier classifier) {
     const SamplerOptions in_order{.batch_size = options_.batch_size, .shuffle = false};
-    test_loader_.emplace(std::move(data), in_order, options_.device, group_);
+    test_loader_.emplace(std::move(data), in_order, options_.devices[0], group_);
     classifier_ = std::move(classifier);
   }
 

@@ -21,6 +21,18 @@ class Results(JobTest):
                     checksums = report["parameter_checksums"]
                     self.assertEqual(checksums, [checksums[0]] * ranks)
 
+    def test_two_devices_in_a_process_match_one(self):
+        for workload in WORKLOADS:
+            flags = ["--steps", 5, *AS_THE_PEER]
+            for ranks in [1, 2]:
+                with self.subTest(workload.name, ranks=ranks):
+                    # BatchNorm sees what each replica does, so it matches as many ranks as replicas.
+                    plain_ranks = 2 * ranks if workload.depends_on_ranks else 1
+                    plain = self.train(workload.name, plain_ranks, *flags)
+                    report = self.train(workload.name, ranks, *flags, "--device", "cpu:0,cpu:1")
+                    self.assert_close(report["losses"], plain["losses"], 1e-4)
+                    self.assertEqual(len(set(report["parameter_checksums"])), 1)
+
     def test_uneven_and_empty_parts_equal_one_process(self):
         data = self.small_mnist(train=9, test=5)
         for batch_size, steps in [(4, 6), (2, 10)]:
