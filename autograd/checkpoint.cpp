@@ -58,6 +58,7 @@ Tensors Replay::run_first(const Tensors& inputs) {
     const Scoped running(current_replay, this);
     journal_.record([&] { outputs = code_(inputs); });
   }
+  if (communicates_ && current_replay != nullptr) current_replay->note_collective();
   std::erase_if(reads_, [&](const Read& read) { return journal_.rewinds(read.storage.lock()); });
   for (const auto& weak : nodes_) {
     const auto function = weak.lock();

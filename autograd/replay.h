@@ -34,6 +34,10 @@ class Replay : public std::enable_shared_from_this<Replay> {
   Tensors run_first(const Tensors& inputs);
   void run_again();
 
+  /// Whether running it again calls a collective, in which every rank must then take part.
+  bool communicates() const { return communicates_; }
+
+  void note_collective() { communicates_ = true; }
   void note_reads(const Tensors&);
   void note_node(const std::shared_ptr<Function>&);
 
@@ -50,6 +54,7 @@ class Replay : public std::enable_shared_from_this<Replay> {
 
   Code code_;
   bool autocasts_ = is_autocast_enabled();
+  bool communicates_ = false;
   Journal journal_;
   std::shared_ptr<Function> inputs_;  ///< As saved tensors, so that an outer segment can drop them.
   std::vector<Read> reads_;

@@ -7,6 +7,7 @@
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/node.h>
 #include <lockstep/autograd/ops.h>
+#include <lockstep/autograd/replay.h>
 #include <lockstep/autograd/task.h>
 #include <lockstep/autograd/tensor_impl.h>
 
@@ -138,6 +139,7 @@ void Task::process(Visit& visit) {
   if (!visit.runs) return;
 
   // Other ranks count on a node that communicates, even if nothing has reached it here.
+  if (node.replay && node.replay->communicates()) node.restore_saved();
   const bool communicates = function.communicates();
   Tensors results(node.edges.size());
   if (communicates || std::ranges::any_of(gradients, &Tensor::defined)) {

@@ -2,3 +2,5 @@ target_sources(distributed_tests PRIVATE collectives_test.cpp data_parallel_test
   property_test.cpp)
 
 lockstep_add_distributed_tests(reducer Reducer* RANKS 1 2 3 4)
+lockstep_add_distributed_tests(reducer_on_streams Reducer* RANKS 2
+  ENVIRONMENT LOCKSTEP_TEST_DEVICES=cpu LOCKSTEP_TEST_SEEDS=4)

@@ -94,7 +94,10 @@ TEST_F(ReducerCollectives, OneRankThatRequiresGradMakesAllRecord) {
 
 template <class Norm>
 struct Network : nn::Module {
-  Network() { to(Dtype::float64); }
+  Network() {
+    to(Dtype::float64);
+    to(home);
+  }
   Tensor forward(const Tensor& input) { return tanh(norm.forward(tanh(first.forward(input)))); }
 
   nn::Conv1d& first = add<nn::Conv1d>("first", 2, 3, 1);
@@ -136,6 +139,8 @@ TEST_F(ReducerCollectives, SyncBatchNormMatchesOneProcessOnUnevenAndEmptyParts) 
 TEST_F(ReducerCollectives, SyncBatchNormWorksInFloat32AndIsLocalInEvaluation) {
   nn::SyncBatchNorm shared(3);
   nn::BatchNorm1d alone(3);
+  shared.to(home);
+  alone.to(home);
   const Tensor batch = waves({size, 2, 3}, 0).to(Dtype::float32) + 100;
   const Tensor output = shared.forward(batch.select(0, rank));
   const Tensor expected = alone.forward(batch.flatten(0, 1)).reshape(batch.shape());
@@ -146,6 +151,16 @@ TEST_F(ReducerCollectives, SyncBatchNormWorksInFloat32AndIsLocalInEvaluation) {
   alone.eval();
   if (rank != last) return;
   EXPECT_TRUE(near(shared.forward(batch.select(0, 0)), alone.forward(batch.select(0, 0)), 1e-4));
+}
+
+TEST_F(ReducerCollectives, ARankWithNoDataRepeatsTheCollectivesOfACheckpoint) {
+  nn::Module model;
+  const Tensor weight = model.register_parameter("weight", ones({}, float64));
+  DistributedDataParallel ddp(model);
+  const auto inner = [&](const Tensor& data) { return all_reduce(data, world); };
+  const auto outer = [&](const Tensor& data) { return builtin_checkpoint(inner, data) * weight; };
+  ddp.backward(builtin_checkpoint(outer, ones({}, float64)), rank == 0 ? 1 : 0);
+  EXPECT_TRUE(near(weight.grad(), size));
 }
 
 TEST_F(ReducerCollectives, BucketsWaitForTheModelsOwnCollectives) {

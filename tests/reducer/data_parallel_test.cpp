@@ -97,7 +97,7 @@ TEST_F(ReducerDataParallel, GradHooksAndInputsSeeTheWholeBatch) {
   const Tensor x = rows_of(0, 5).requires_grad_();
   const auto penalty_slopes = [&](const Tensor& loss, const Tensor& weight) {
     const Tensors slopes = grad({loss}, {x, weight}, {.create_graph = true});
-    return grad({slopes[0].pow(2).sum() + slopes[1].pow(2).sum().to(Device())}, {x, weight});
+    return grad({slopes[0].pow(2).sum() + slopes[1].pow(2).sum().to(home)}, {x, weight});
   };
   const Tensors expected = penalty_slopes(loss_of(alone.forward(x, shift, 2)), alone.first);
   const Tensors found = penalty_slopes(loss_on(x), module.first);

@@ -248,6 +248,28 @@ TEST_F(Reducer, ZeroGradForgetsTheCountsOfLocalPasses) {
   EXPECT_TRUE(near(a.grad(), mean_x));
 }
 
+TEST_F(Reducer, ClearingOnlySomeOfTheCountedSumsIsAnError) {
+  Ddp ddp(model);
+  {
+    const auto local = ddp.no_sync();
+    ddp.backward(rank == 0 ? a * b * x : a * x, 1000);
+  }
+  a.set_grad({});
+  EXPECT_GROUP_ERROR(ddp.backward(a * b * x, 2), "only some gradients were cleared");
+}
+
+TEST_F(Reducer, ABadCountStillTakesPartInTheModelsCollectives) {
+  Ddp ddp(model);
+  EXPECT_ERROR(ddp.backward(all_reduce(a * x, world), rank == last ? -1 : 1), "not -1");
+  ddp.backward(a * x, 1);
+  EXPECT_TRUE(near(a.grad(), mean_x));
+}
+
+TEST_F(Reducer, ParametersOnSeveralDevicesAreRefused) {
+  model.register_parameter("apart", zeros({}, {.device = "cpu:3"}));
+  EXPECT_ERROR(Ddp{model}, "'a' is on ", "'apart' on cpu:3");
+}
+
 TEST_F(Reducer, BadCountsThrowOnEveryRank) {
   Ddp ddp(model);
   EXPECT_ERROR(ddp.backward(a * x, rank == last ? -1 : 1), "count must be at least 0, not -1");
@@ -507,7 +529,7 @@ TEST_F(Reducer, EachDtypeHasItsOwnBuckets) {
   nn::Module mixed;
   Tensor loss = zeros({}, float64);
   for (const Dtype dtype : {Dtype::float16, Dtype::float64, Dtype::bfloat16, Dtype::float32}) {
-    mixed.register_parameter(std::string(to_string(dtype)), ones({3}, {dtype}));
+    mixed.register_parameter(std::string(to_string(dtype)), ones({3}, {dtype, home}));
   }
   const Ddp ddp(mixed);
   for (const Tensor& weight : mixed.parameters()) loss = loss + weight.to(Dtype::float64).sum() * x;
@@ -543,6 +565,8 @@ struct Gan {
     critic.append<nn::Linear>(4, 1);
     generator.to(Dtype::float64);
     critic.to(Dtype::float64);
+    generator.to(home);
+    critic.to(home);
   }
 
   void train(const Tensor& noise, const Tensor& real) {

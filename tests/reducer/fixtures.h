@@ -10,10 +10,17 @@
 #include <lockstep/lockstep.h>
 
 #include "comm/layouts.h"
+#include "support/devices.h"
 
 namespace lockstep::test {
 
-inline constexpr TensorOptions float64{.dtype = Dtype::float64};
+/// Where the tests compute: "cpu", unless LOCKSTEP_TEST_DEVICES asks for a kind of device.
+inline const Device home = [] {
+  const char* rank = std::getenv("OMPI_COMM_WORLD_RANK");
+  if (std::getenv("LOCKSTEP_TEST_DEVICES") == nullptr) return Device();
+  return device(rank != nullptr ? std::stoi(rank) % 2 : 0);
+}();
+inline const TensorOptions float64{.dtype = Dtype::float64, .device = home};
 
 /// A checkpoint as a user would write it. Its backward runs another, so the weights that the
 /// segment uses are in no graph until then.
@@ -59,7 +66,7 @@ inline Tensor on_the_way_back(const Tensor& input, const std::function<void()>& 
 /// Values that every rank can work out for itself.
 inline Tensor waves(const Shape& shape, double phase) {
   const auto wave = [&](std::int64_t i) { return std::sin(phase + 1.7 * static_cast<double>(i)); };
-  return Tensor(tabulate(shape, Dtype::float64, wave));
+  return Tensor(tabulate(shape, Dtype::float64, wave).to(home));
 }
 
 inline testing::AssertionResult near(const Tensor& actual, const Tensor& expected,

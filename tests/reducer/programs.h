@@ -25,7 +25,7 @@ struct RandomModel : nn::Module {
       register_parameter("w" + std::to_string(index), values.to(dtypes[index]));
     }
     for (const Dtype dtype : {float64, float32, int64}) {
-      register_buffer(to_string(dtype), ones({2}, {dtype}));
+      register_buffer(to_string(dtype), ones({2}, {dtype, home}));
     }
   }
 };
