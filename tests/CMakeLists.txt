@@ -24,7 +24,11 @@ function(lockstep_add_unit_tests name filter)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
-lockstep_add_unit_tests(unit *)
+# The engine's tests stand apart, as the part that CI also runs under the sanitizers.
+string(JOIN : engine_tests Anomaly.* Checkpoint.* CpuDevices.* Device* Engine.* Function.* Grad*
+       Hooks.* InPlace.* Inspect.* Observer.* Reentrance.*)
+lockstep_add_unit_tests(engine ${engine_tests})
+lockstep_add_unit_tests(unit -${engine_tests})
 
 add_executable(distributed_tests support/distributed_main.cpp)
 lockstep_compile_by_folder(distributed_tests)

@@ -12,6 +12,14 @@ constexpr Partial negated{nothing, [](const At& at) { return -at.grad; }};
 
 bool is_boolean(const Tensor& x) { return x.defined() && x.dtype() == Dtype::boolean; }
 
+/// A number takes the dtype of a scalar beside it, and 16 bits may not hold it.
+Tensor with_number(const char* op, const Tensor& x, Number number, auto combine) {
+  require_defined(op, x);
+  if (x.dim() > 0 || size_of(x.dtype()) != 2) return combine(x, constant(op, x, number));
+  const Tensor wide = widened(x);
+  return combine(wide, constant(op, wide, number)).to(x.dtype());
+}
+
 }  // namespace
 
 Tensor operator+(const Tensor& a, const Tensor& b) {
@@ -78,13 +86,19 @@ Tensor lerp(const Tensor& start, const Tensor& end, double weight) {
                    {start, end, constant("lerp", start, weight)});
 }
 
-Tensor operator+(const Tensor& a, Number b) { return a + constant("add", a, b); }
+Tensor operator+(const Tensor& a, Number b) { return with_number("add", a, b, std::plus()); }
+Tensor operator-(const Tensor& a, Number b) { return with_number("sub", a, b, std::minus()); }
+Tensor operator*(const Tensor& a, Number b) { return with_number("mul", a, b, std::multiplies()); }
+Tensor operator/(const Tensor& a, Number b) { return with_number("div", a, b, std::divides()); }
 Tensor operator+(Number a, const Tensor& b) { return b + a; }
-Tensor operator-(const Tensor& a, Number b) { return a - constant("sub", a, b); }
-Tensor operator-(Number a, const Tensor& b) { return constant("sub", b, a) - b; }
-Tensor operator*(const Tensor& a, Number b) { return a * constant("mul", a, b); }
 Tensor operator*(Number a, const Tensor& b) { return b * a; }
-Tensor operator/(const Tensor& a, Number b) { return a / constant("div", a, b); }
-Tensor operator/(Number a, const Tensor& b) { return constant("div", b, a) / b; }
+
+Tensor operator-(Number a, const Tensor& b) {
+  return with_number("sub", b, a, [](const Tensor& x, const Tensor& number) { return number - x; });
+}
+
+Tensor operator/(Number a, const Tensor& b) {
+  return with_number("div", b, a, [](const Tensor& x, const Tensor& number) { return number / x; });
+}
 
 }  // namespace lockstep

@@ -38,6 +38,7 @@ class Cat final : public Builtin {
 void require_parts(std::string_view op, const Tensors& parts) {
   if (parts.empty()) fail("{}: needs at least one tensor", op);
   for (const Tensor& part : parts) require_defined(op, part);
+  require_same_device(op, parts);
 }
 
 Tensor pad_dim(Tensor input, int dim, std::int64_t before, std::int64_t after, double value) {

@@ -58,6 +58,7 @@ struct Linear final : Product {
   Tensors forward(const Tensors& inputs) override {
     const Tensor& input = inputs[0];
     const Tensor& bias = inputs[2];
+    require_same_device(op(), inputs);
     save_factors(inputs);
     const Array result =
         Array::empty({input.size(0), inputs[1].size(0)}, input.dtype(), input.device());

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include <lockstep/array/backend.h>
 #include <lockstep/array/dispatch.h>
 #include <lockstep/autograd/grad.h>
 #include <lockstep/autograd/ops/support.h>
@@ -38,6 +39,11 @@ void require_same_float(std::string_view op, const Tensor& first, const Tensors&
     if (!other.defined() || other.dtype() == first.dtype()) continue;
     fail("{}: needs operands of one dtype, not {} and {}", op, first.dtype(), other.dtype());
   }
+}
+
+void require_same_device(std::string_view op, const Tensors& tensors) {
+  CommonDevice device(op);
+  for (const Tensor& tensor : tensors) device.include(tensor);
 }
 
 void require_shape(std::string_view op, std::string_view role, const Tensor& tensor,

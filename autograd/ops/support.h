@@ -67,6 +67,8 @@ Tensor linear_map(const char* op, const Tensor& input, Compute compute, Transpos
 
 /// Refuses tensors that are not all of the first one's floating-point dtype. Undefined ones pass.
 void require_same_float(std::string_view op, const Tensor& first, const Tensors& others = {});
+/// For an op whose kernels would not notice, since it copies its operands. Undefined ones pass.
+void require_same_device(std::string_view op, const Tensors&);
 void require_shape(std::string_view op, std::string_view role, const Tensor&, const Shape&);
 void require_fraction(std::string_view op, std::string_view role, double);
 

@@ -280,5 +280,13 @@ TEST(BadInput, ToLayers) {
   EXPECT_ERROR(scaled_dot_product_attention(x, x, x, {.mask = x}), "attention:", "mask", "[2, 3]");
 }
 
+TEST(SpecialValues, ANumberIsNotRoundedToAHalfPrecisionScalarsDtype) {
+  const Tensor x = full({}, 1024, {.dtype = Dtype::float16, .requires_grad = true});
+  const Tensor y = x / 131072;
+  y.backward();
+  EXPECT_EQ(y.item<double>(), 0x1p-7);
+  EXPECT_EQ(x.grad().item<double>(), 0x1p-17);
+}
+
 }  // namespace
 }  // namespace lockstep::test
