@@ -36,10 +36,10 @@ Tensor loss_of(const std::tuple<Tensor, Tensors>& outputs) {
 class ReducerDataParallel : public OnEveryRank {
  public:
   std::unique_ptr<TwoHeads> make() {
-    auto module = std::make_unique<TwoHeads>();
-    module->reentrant = reentrant;
-    made.push_back(module.get());
-    return module;
+    auto fresh = std::make_unique<TwoHeads>();
+    fresh->reentrant = reentrant;
+    made.push_back(fresh.get());
+    return fresh;
   }
   Tensor loss_on(const Tensor& x) { return loss_of(parallel.forward(x, CopiedWhole{shift}, 2.0)); }
   static Tensor rows_of(int other, int count) { return waves({count, 3}, other); }
