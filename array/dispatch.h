@@ -11,7 +11,7 @@
 namespace lockstep::detail {
 
 template <class Body>
-decltype(auto) for_dtype(Dtype dtype, const Body& body) {
+constexpr decltype(auto) for_dtype(Dtype dtype, const Body& body) {
   switch (dtype) {
     case Dtype::boolean:
       return body.template operator()<bool>();

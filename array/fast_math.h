@@ -8,18 +8,20 @@
 #include <cstdint>
 #include <numbers>
 
+#include <lockstep/array/host_device.h>
+
 namespace lockstep::detail::math {
 
-inline double exp(double x) { return std::exp(x); }
-inline double tanh(double x) { return std::tanh(x); }
-inline double normal_cdf(double x) { return 0.5 * std::erfc(-x / std::numbers::sqrt2); }
+ANY_DEVICE inline double exp(double x) { return std::exp(x); }
+ANY_DEVICE inline double tanh(double x) { return std::tanh(x); }
+ANY_DEVICE inline double normal_cdf(double x) { return 0.5 * std::erfc(-x / std::numbers::sqrt2); }
 
-inline float power_of_two(std::int32_t exponent) {
+ANY_DEVICE inline float power_of_two(std::int32_t exponent) {
   return std::bit_cast<float>(static_cast<std::uint32_t>(exponent + 127) << 23);
 }
 
 /// Results too small to be normal numbers are 0, since subnormal ones slow all that follows.
-inline float exp(float x) {
+ANY_DEVICE inline float exp(float x) {
   constexpr float underflow = -87.3365F;
   constexpr float overflow = 89.0F;
   constexpr float ln2_head = 0.693359375F;  // Exact when multiplied by a small integer.
@@ -43,7 +45,7 @@ inline float exp(float x) {
   return x < underflow ? 0.0F : result;
 }
 
-inline float tanh(float x) {
+ANY_DEVICE inline float tanh(float x) {
   const float square = x * x;
   float series = -1382.0F / 155925;
   for (const float term : {62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F}) {
@@ -55,7 +57,7 @@ inline float tanh(float x) {
 }
 
 /// Formula 26.2.17 of Abramowitz and Stegun. Its error is absolute: below 1e-7, plus rounding.
-inline float normal_cdf(float x) {
+ANY_DEVICE inline float normal_cdf(float x) {
   const float t = 1 / (1 + 0.2316419F * std::fabs(x));
   float series = 1.330274429F;
   for (const float term : {-1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F}) {
@@ -66,12 +68,12 @@ inline float normal_cdf(float x) {
 }
 
 template <class T>
-T normal_density(T x) {
+ANY_DEVICE T normal_density(T x) {
   return T(std::numbers::inv_sqrtpi / std::numbers::sqrt2) * exp(T(-0.5) * x * x);
 }
 
 template <class T>
-T sigmoid(T x) {
+ANY_DEVICE T sigmoid(T x) {
   return 1 / (1 + exp(-x));
 }
 

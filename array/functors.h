@@ -8,6 +8,7 @@
 #include <type_traits>
 
 #include <lockstep/array/fast_math.h>
+#include <lockstep/array/host_device.h>
 
 namespace lockstep::detail {
 
@@ -34,55 +35,78 @@ using Predicate = Takes<operands, Domain::predicate>;
 constexpr bool is_nan(auto x) { return x != x; }  // NOLINT(misc-redundant-expression)
 
 // clang-format off
-struct Add : Takes<2> { static auto of(auto a, auto b) { return a + b; } };
-struct Sub : Takes<2> { static auto of(auto a, auto b) { return a - b; } };
-struct Mul : Takes<2> { static auto of(auto a, auto b) { return a * b; } };
-struct Div : Real<2>  { static auto of(auto a, auto b) { return a / b; } };
-struct Maximum : Takes<2> { static auto of(auto a, auto b) { return a > b || is_nan(a) ? a : b; } };
-struct Minimum : Takes<2> { static auto of(auto a, auto b) { return a < b || is_nan(a) ? a : b; } };
+struct Add : Takes<2> { ANY_DEVICE static auto of(auto a, auto b) { return a + b; } };
+struct Sub : Takes<2> { ANY_DEVICE static auto of(auto a, auto b) { return a - b; } };
+struct Mul : Takes<2> { ANY_DEVICE static auto of(auto a, auto b) { return a * b; } };
+struct Div : Real<2>  { ANY_DEVICE static auto of(auto a, auto b) { return a / b; } };
 
-struct Equal     : Predicate<2> { static bool of(auto a, auto b) { return a == b; } };
-struct NotEqual  : Predicate<2> { static bool of(auto a, auto b) { return a != b; } };
-struct Less      : Predicate<2> { static bool of(auto a, auto b) { return a < b; } };
-struct LessEqual : Predicate<2> { static bool of(auto a, auto b) { return a <= b; } };
-struct And       : Predicate<2> { static bool of(auto a, auto b) { return a != 0 && b != 0; } };
-struct Or        : Predicate<2> { static bool of(auto a, auto b) { return a != 0 || b != 0; } };
-struct IsFinite  : Predicate<1> { static bool of(auto x) { return !is_nan(x * 0); } };
+struct Equal     : Predicate<2> { ANY_DEVICE static bool of(auto a, auto b) { return a == b; } };
+struct NotEqual  : Predicate<2> { ANY_DEVICE static bool of(auto a, auto b) { return a != b; } };
+struct Less      : Predicate<2> { ANY_DEVICE static bool of(auto a, auto b) { return a < b; } };
+struct LessEqual : Predicate<2> { ANY_DEVICE static bool of(auto a, auto b) { return a <= b; } };
+struct IsFinite  : Predicate<1> { ANY_DEVICE static bool of(auto x) { return !is_nan(x * 0); } };
 
-struct Neg   : Takes<1> { static auto of(auto x) { return -x; } };
-struct Abs   : Takes<1> { static auto of(auto x) { return std::abs(x); } };
-struct Sign  : Takes<1> { static int of(auto x) { return int{x > 0} - int{x < 0}; } };
-struct Floor : Real<1> { static auto of(auto x) { return std::floor(x); } };
-struct Ceil  : Real<1> { static auto of(auto x) { return std::ceil(x); } };
-struct Round : Real<1> { static auto of(auto x) { return std::nearbyint(x); } };
-struct Sqrt  : Real<1> { static auto of(auto x) { return std::sqrt(x); } };
-struct Rsqrt : Real<1> { static auto of(auto x) { return 1 / std::sqrt(x); } };
-struct Exp   : Real<1> { static auto of(auto x) { return math::exp(x); } };
-struct Expm1 : Real<1> { static auto of(auto x) { return std::expm1(x); } };
-struct Log   : Real<1> { static auto of(auto x) { return std::log(x); } };
-struct Log1p : Real<1> { static auto of(auto x) { return std::log1p(x); } };
-struct Sin   : Real<1> { static auto of(auto x) { return std::sin(x); } };
-struct Cos   : Real<1> { static auto of(auto x) { return std::cos(x); } };
-struct Tan   : Real<1> { static auto of(auto x) { return std::tan(x); } };
-struct Atan  : Real<1> { static auto of(auto x) { return std::atan(x); } };
-struct Erf   : Real<1> { static auto of(auto x) { return std::erf(x); } };
-struct Tanh  : Real<1> { static auto of(auto x) { return math::tanh(x); } };
+struct Neg   : Takes<1> { ANY_DEVICE static auto of(auto x) { return -x; } };
+struct Abs   : Takes<1> { ANY_DEVICE static auto of(auto x) { return std::abs(x); } };
+struct Sign  : Takes<1> { ANY_DEVICE static int of(auto x) { return int{x > 0} - int{x < 0}; } };
+struct Floor : Real<1> { ANY_DEVICE static auto of(auto x) { return std::floor(x); } };
+struct Ceil  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::ceil(x); } };
+struct Round : Real<1> { ANY_DEVICE static auto of(auto x) { return std::nearbyint(x); } };
+struct Sqrt  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::sqrt(x); } };
+struct Rsqrt : Real<1> { ANY_DEVICE static auto of(auto x) { return 1 / std::sqrt(x); } };
+struct Exp   : Real<1> { ANY_DEVICE static auto of(auto x) { return math::exp(x); } };
+struct Expm1 : Real<1> { ANY_DEVICE static auto of(auto x) { return std::expm1(x); } };
+struct Log   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::log(x); } };
+struct Log1p : Real<1> { ANY_DEVICE static auto of(auto x) { return std::log1p(x); } };
+struct Sin   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::sin(x); } };
+struct Cos   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::cos(x); } };
+struct Tan   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::tan(x); } };
+struct Atan  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::atan(x); } };
+struct Erf   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::erf(x); } };
+struct Tanh  : Real<1> { ANY_DEVICE static auto of(auto x) { return math::tanh(x); } };
 
-struct Sigmoid  : Real<1>  { static auto of(auto x) { return math::sigmoid(x); } };
-struct Silu     : Real<1>  { static auto of(auto x) { return x * math::sigmoid(x); } };
-struct Gelu     : Real<1>  { static auto of(auto x) { return x * math::normal_cdf(x); } };
-struct Relu     : Takes<1> { static auto of(auto x) { return x < 0 ? 0 : x; } };
-struct ReluGrad : Real<2>  { static auto of(auto grad, auto y) { return y <= 0 ? 0 : grad; } };
-
-struct AddScaled : Takes<3> { static auto of(auto a, auto b, auto by) { return a + b * by; } };
-struct Where     : Takes<3> { static auto of(auto is, auto a, auto b) { return is != 0 ? a : b; } };
+struct Sigmoid  : Real<1>  { ANY_DEVICE static auto of(auto x) { return math::sigmoid(x); } };
+struct Silu     : Real<1>  { ANY_DEVICE static auto of(auto x) { return x * math::sigmoid(x); } };
+struct Relu     : Takes<1> { ANY_DEVICE static auto of(auto x) { return x < 0 ? 0 : x; } };
 // clang-format on
 
+struct Maximum : Takes<2> {
+  ANY_DEVICE static auto of(auto a, auto b) { return a > b || is_nan(a) ? a : b; }
+};
+
+struct Minimum : Takes<2> {
+  ANY_DEVICE static auto of(auto a, auto b) { return a < b || is_nan(a) ? a : b; }
+};
+
+struct And : Predicate<2> {
+  ANY_DEVICE static bool of(auto a, auto b) { return a != 0 && b != 0; }
+};
+
+struct Or : Predicate<2> {
+  ANY_DEVICE static bool of(auto a, auto b) { return a != 0 || b != 0; }
+};
+
+struct Gelu : Real<1> {
+  ANY_DEVICE static auto of(auto x) { return x * math::normal_cdf(x); }
+};
+
+struct ReluGrad : Real<2> {
+  ANY_DEVICE static auto of(auto grad, auto y) { return y <= 0 ? 0 : grad; }
+};
+
+struct AddScaled : Takes<3> {
+  ANY_DEVICE static auto of(auto a, auto b, auto by) { return a + b * by; }
+};
+
+struct Where : Takes<3> {
+  ANY_DEVICE static auto of(auto is, auto a, auto b) { return is != 0 ? a : b; }
+};
+
 struct Pow : Takes<2> {
-  static auto of(std::floating_point auto a, auto b) { return std::pow(a, b); }
+  ANY_DEVICE static auto of(std::floating_point auto a, auto b) { return std::pow(a, b); }
 
   /// By squaring, and wrapping on overflow. A negative power is truncated, as a quotient would be.
-  static std::int64_t of(std::int64_t base, std::int64_t exponent) {
+  ANY_DEVICE static std::int64_t of(std::int64_t base, std::int64_t exponent) {
     if (exponent < 0 && base != 1 && base != -1) return 0;
     std::uint64_t result = 1;
     auto square = static_cast<std::uint64_t>(base);
@@ -95,22 +119,24 @@ struct Pow : Takes<2> {
 };
 
 struct Clamp : Takes<3> {
-  static auto of(auto x, auto low, auto high) { return Minimum::of(Maximum::of(x, low), high); }
+  ANY_DEVICE static auto of(auto x, auto low, auto high) {
+    return Minimum::of(Maximum::of(x, low), high);
+  }
 };
 
 struct Lerp : Real<3> {
   /// Exact at both ends.
-  static auto of(auto from, auto to, auto weight) {
+  ANY_DEVICE static auto of(auto from, auto to, auto weight) {
     return 2 * weight < 1 ? from + weight * (to - from) : to - (1 - weight) * (to - from);
   }
 };
 
 struct Softplus : Real<1> {
-  static auto of(auto x) { return Relu::of(x) + std::log1p(math::exp(-std::abs(x))); }
+  ANY_DEVICE static auto of(auto x) { return Relu::of(x) + std::log1p(math::exp(-std::abs(x))); }
 };
 
 struct GeluGrad : Real<2> {
-  static auto of(auto grad, auto x) {
+  ANY_DEVICE static auto of(auto grad, auto x) {
     return grad * (math::normal_cdf(x) + x * math::normal_density(x));
   }
 };
@@ -121,15 +147,15 @@ struct GeluTanh : Real<1> {
   static constexpr double cubic = 0.044715 * linear;
 
   template <class T>
-  static T gate(T x) {
+  ANY_DEVICE static T gate(T x) {
     return math::sigmoid(x * (T(linear) + T(cubic) * x * x));
   }
-  static auto of(auto x) { return x * gate(x); }
+  ANY_DEVICE static auto of(auto x) { return x * gate(x); }
 };
 
 struct GeluTanhGrad : Real<2> {
   template <class T>
-  static T of(T grad, T x) {
+  ANY_DEVICE static T of(T grad, T x) {
     const T gate = GeluTanh::gate(x);
     const T slope = T(GeluTanh::linear) + T(3 * GeluTanh::cubic) * x * x;
     return grad * gate * (1 + x * (1 - gate) * slope);

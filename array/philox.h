@@ -17,7 +17,9 @@ constexpr RandomBits philox(std::uint64_t key, std::uint64_t counter_low,
   constexpr auto low = [](std::uint64_t word) { return static_cast<std::uint32_t>(word); };
   constexpr auto high = [](std::uint64_t word) { return static_cast<std::uint32_t>(word >> 32); };
   RandomBits bits{low(counter_low), high(counter_low), low(counter_high), high(counter_high)};
+#if !defined(__CUDACC__)
 #pragma GCC unroll 10
+#endif
   for (std::uint32_t round = 0; round < 10; ++round) {
     const std::uint64_t first = std::uint64_t{0xD2511F53} * bits[0];
     const std::uint64_t second = std::uint64_t{0xCD9E8D57} * bits[2];

@@ -1,7 +1,7 @@
 // Copies, from any dtype and strides to any other.
 #include <cstring>
-#include <limits>
 
+#include <lockstep/array/conversion.h>
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/convert.h>
 #include <lockstep/array/cpu/parallel.h>
@@ -9,25 +9,6 @@
 
 namespace lockstep::detail::cpu {
 namespace {
-
-template <class To, class From>
-To convert_value(From value) {
-  if constexpr (std::is_same_v<To, From>) {
-    return value;
-  } else if constexpr (!std::is_arithmetic_v<From>) {
-    return convert_value<To>(static_cast<float>(value));
-  } else if constexpr (!std::is_arithmetic_v<To>) {
-    return To(static_cast<float>(value));
-  } else if constexpr (std::is_floating_point_v<From> && !std::is_floating_point_v<To> &&
-                       !std::is_same_v<To, bool>) {
-    // C++ leaves NaN and values out of range undefined.
-    const bool fits = std::abs(value) < From(0x1p63);
-    return static_cast<To>(fits ? static_cast<std::int64_t>(value)
-                                : std::numeric_limits<std::int64_t>::min());
-  } else {
-    return static_cast<To>(value);
-  }
-}
 
 template <class From, class To>
 void convert_run(Run from, Run to, std::int64_t length) {

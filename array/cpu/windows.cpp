@@ -4,45 +4,19 @@
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/parallel.h>
 #include <lockstep/array/dispatch.h>
-#include <lockstep/array/geometry.h>
+#include <lockstep/array/images.h>
 
 namespace lockstep::detail::cpu {
 namespace {
 
 template <class T>
-struct Images {
-  explicit Images(const Array& array)
-      : first(array.data<T>()),
-        count(array.size(0)),
-        height(array.size(1)),
-        width(array.size(2)),
-        channels(array.shape().slice(3, array.dim()).numel()),
-        image_stride(array.stride(0)),
-        row_stride(array.stride(1)),
-        pixel_stride(array.stride(2)) {}
-
-  T* pixel(std::int64_t image, std::int64_t row, std::int64_t column) const {
-    return first + image * image_stride + row * row_stride + column * pixel_stride;
-  }
-  std::int64_t elements() const { return height * width * channels; }
-
-  void clear(std::int64_t image) const {
-    for (std::int64_t row = 0; row < height; ++row) {
-      for (std::int64_t column = 0; column < width; ++column) {
-        std::fill_n(pixel(image, row, column), channels, T{0});
-      }
+void clear_image(const Images<T>& images, std::int64_t image) {
+  for (std::int64_t row = 0; row < images.height; ++row) {
+    for (std::int64_t column = 0; column < images.width; ++column) {
+      std::fill_n(images.pixel(image, row, column), images.channels, T{0});
     }
   }
-
-  T* first;
-  std::int64_t count;
-  std::int64_t height;
-  std::int64_t width;
-  std::int64_t channels;
-  std::int64_t image_stride;
-  std::int64_t row_stride;
-  std::int64_t pixel_stride;
-};
+}
 
 /// Calls visit(tap, row, column, inside) for each tap of the window for one pixel of the output.
 template <class T, class Visit>
@@ -66,7 +40,7 @@ template <class T, class Visit>
 void for_each_pixel(const Images<T>& outputs, const std::type_identity_t<Images<T>>* sums,
                     Visit visit) {
   for_each_item(outputs.count, outputs.elements(), [=](std::int64_t image) {
-    if (sums != nullptr) sums->clear(image);
+    if (sums != nullptr) clear_image(*sums, image);
     for (std::int64_t row = 0; row < outputs.height; ++row) {
       for (std::int64_t column = 0; column < outputs.width; ++column) visit(image, row, column);
     }
@@ -91,27 +65,6 @@ void challenge(T* best, std::int64_t* best_place, const T* value, std::int64_t p
     best[i] = wins ? value[i] : held;
     best_place[i] = wins ? place : held_place;
   }
-}
-
-/// The rows, or the columns, that one window of a pooling covers.
-struct Span {
-  std::int64_t begin;
-  std::int64_t end;
-  std::int64_t counted;
-};
-
-Span span_of(const Pooling& pooling, std::size_t axis, std::int64_t place, std::int64_t size,
-             std::int64_t pooled_size) {
-  if (pooling.adaptive) {
-    const std::int64_t begin = place * size / pooled_size;
-    const std::int64_t end = divide_up((place + 1) * size, pooled_size);
-    return {begin, end, end - begin};
-  }
-  const Window& window = pooling.window;
-  const std::int64_t start = place * window.stride[axis] - window.padding[axis];
-  const std::int64_t begin = std::max<std::int64_t>(start, 0);
-  const std::int64_t end = std::min(start + window.size[axis], size);
-  return {begin, end, pooling.count_padding ? window.size[axis] : end - begin};
 }
 
 template <class T>
