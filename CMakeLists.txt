@@ -20,6 +20,7 @@ endif()
 include(GNUInstallDirs)
 include(cmake/compiler.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/cuda.cmake)
 include(cmake/unity.cmake)
 include(cmake/layers.cmake)
 

@@ -6,6 +6,7 @@
 #include <lockstep/array/files/idx.h>
 #include <lockstep/array/files/npy.h>
 #include <lockstep/array/files/safetensors.h>
+#include <lockstep/array/gpu.h>
 #include <lockstep/array/memory.h>
 #include <lockstep/array/random.h>
 #include <lockstep/array/threads.h>

@@ -1,11 +1,12 @@
 lockstep_add_layer(array
-  HEADERS array.h device.h dtype.h error.h memory.h random.h shape.h threads.h
+  HEADERS array.h device.h dtype.h error.h gpu.h memory.h random.h shape.h threads.h
   SOURCES access.cpp allocator.cpp array.cpp backend.cpp compute.cpp device.cpp dtype.cpp
           event.cpp geometry.cpp journal.cpp plugin.cpp print.cpp process.cpp random.cpp shape.cpp
           threads.cpp transfer.cpp views.cpp
           cpu/backend.cpp cpu/convert.cpp cpu/gemm.cpp cpu/index.cpp cpu/map.cpp cpu/normalize.cpp
           cpu/optimizers.cpp cpu/parallel.cpp cpu/random.cpp cpu/reduce.cpp cpu/softmax.cpp
           cpu/windows.cpp cpu/worker.cpp
+          cuda/loader.cpp
   LIBRARIES lockstep_dnnl OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
 # Loops with a square root or a branch vectorise only without errno and traps. No value changes.
@@ -13,4 +14,5 @@ lockstep_add_layer(array
 target_compile_options(lockstep_array PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math;-fwrapv>")
 
+add_subdirectory(cuda)
 add_subdirectory(files)

@@ -1,5 +1,6 @@
 #include <lockstep/array/backend.h>
 #include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cuda/loader.h>
 #include <lockstep/array/fail.h>
 #include <lockstep/array/memory.h>
 
@@ -7,7 +8,7 @@ namespace lockstep {
 namespace detail {
 
 Device resolve(Device device) {
-  if (device.kind() == Device::Kind::cuda) fail("Device: '{}' needs a build with CUDA", device);
+  if (device.kind() == Device::Kind::cuda) return cuda::resolve_gpu(device);
   if (device.index() >= cpu::most_devices) {
     fail("Device: there is no '{}'; the last is cpu:{}", device, cpu::most_devices - 1);
   }
@@ -15,6 +16,7 @@ Device resolve(Device device) {
 }
 
 Backend& backend_of(Device device) {
+  if (device.kind() == Device::Kind::cuda) return cuda::gpu_backend(device.index());
   return device.index() < 0 ? cpu::host_backend() : cpu::device_backend(device.index());
 }
 

@@ -1,38 +1,48 @@
-// The CUDA runtime in Lockstep's terms. It is all inline, so that any plugin may use it.
+// The CUDA runtime in Lockstep's terms. It is inline, so that any plugin may use it.
 #pragma once
 
 #include <cuda_runtime.h>
 
 #include <memory>
+#include <new>
+#include <string>
 #include <string_view>
 
+#include <lockstep/array/cuda/loader.h>
+#include <lockstep/array/error.h>
 #include <lockstep/array/event.h>
-#include <lockstep/array/fail.h>
 
 namespace lockstep::detail::cuda {
 
 /// Throws unless the call named `what` succeeded.
 inline void check(cudaError_t status, std::string_view what) {
-  if (status != cudaSuccess) fail("{}: {}", what, cudaGetErrorString(status));
+  // Not fail(), since nvcc cannot compile every version of fmt.
+  if (status != cudaSuccess) throw Error(std::string(what) + ": " + cudaGetErrorString(status));
 }
 
 /// Makes a GPU the calling thread's current one for a while. The program may use CUDA too.
 class DeviceGuard {
  public:
-  explicit DeviceGuard(int index) : index_(index) {
-    check(cudaGetDevice(&previous_), "cudaGetDevice");
-    check(cudaSetDevice(index), "cudaSetDevice");
+  explicit DeviceGuard(int index) : DeviceGuard(index, std::nothrow) {
+    check(status_, "cudaSetDevice");
+  }
+  /// For destructors. At exit the runtime may be gone already, and then refuses every call.
+  DeviceGuard(int index, std::nothrow_t /*tag*/) : index_(index) {
+    if (index == 0) uses_first_gpu().store(true, std::memory_order_relaxed);
+    cudaGetDevice(&previous_);
+    status_ = cudaSetDevice(index);
   }
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
   ~DeviceGuard() {
-    // Every thread starts on GPU 0. Returning to it would have each rank take memory there.
-    if (previous_ != index_ && previous_ != 0) cudaSetDevice(previous_);
+    // Every thread starts on GPU 0. Always returning to it would have each rank take memory there.
+    if (previous_ != index_ && (previous_ != 0 || uses_first_gpu())) cudaSetDevice(previous_);
   }
 
  private:
   int index_;
   int previous_ = 0;
+  cudaError_t status_;
 };
 
 /// A stream that never waits for the default one.
@@ -44,7 +54,6 @@ class OwnedStream {
   }
   OwnedStream(const OwnedStream&) = delete;
   OwnedStream& operator=(const OwnedStream&) = delete;
-  /// At exit the runtime may be gone already, and then says so. That is no failure.
   ~OwnedStream() { cudaStreamDestroy(stream_); }
 
   cudaStream_t get() const { return stream_; }
@@ -56,30 +65,38 @@ class OwnedStream {
 /// The point after all the work that a stream has been given so far.
 class StreamPoint : public Event {
  public:
-  StreamPoint(int device, cudaStream_t stream) {
+  StreamPoint(int device, cudaStream_t stream) : StreamPoint(device) {
     const DeviceGuard guard(device);
-    cudaEvent_t made = nullptr;
-    check(cudaEventCreateWithFlags(&made, cudaEventDisableTiming), "cudaEventCreate");
-    event_.reset(made);
-    check(cudaEventRecord(made, stream), "cudaEventRecord");
+    check(cudaEventRecord(event_, stream), "cudaEventRecord");
+  }
+  StreamPoint(const StreamPoint&) = delete;
+  StreamPoint& operator=(const StreamPoint&) = delete;
+  ~StreamPoint() override {
+    const DeviceGuard guard(device_, std::nothrow);
+    cudaEventDestroy(event_);
   }
 
   bool is_reached() const override {
-    const cudaError_t status = cudaEventQuery(get());
+    const DeviceGuard guard(device_);
+    const cudaError_t status = cudaEventQuery(event_);
     if (status == cudaErrorNotReady) return false;
     check(status, "cudaEventQuery");
     return true;
   }
   void block_until_reached() const override {
-    check(cudaEventSynchronize(get()), "cudaEventSynchronize");
+    const DeviceGuard guard(device_);
+    check(cudaEventSynchronize(event_), "cudaEventSynchronize");
   }
-  cudaEvent_t get() const { return event_.get(); }
+  cudaEvent_t get() const { return event_; }
 
  private:
-  struct Destroy {
-    void operator()(cudaEvent_t event) const { cudaEventDestroy(event); }
-  };
-  std::unique_ptr<std::remove_pointer_t<cudaEvent_t>, Destroy> event_;
+  explicit StreamPoint(int device) : device_(device) {
+    const DeviceGuard guard(device);
+    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreate");
+  }
+
+  int device_;
+  cudaEvent_t event_ = nullptr;
 };
 
 /// An event that the backend of any GPU can wait for. `stream` belongs to GPU `device`.

@@ -1,0 +1,44 @@
+# Makes TARGET a liblockstep_cuda.so in FOLDER, from the host's part of the backend. The caller
+# adds the kernels, and a CUDA to link to.
+function(lockstep_add_cuda_plugin target folder)
+  set(sources backend.cpp blas.cpp entry.cpp faults.cpp memory.cpp staging.cpp)
+  list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
+  add_library(${target} MODULE ${sources})
+  lockstep_compile_by_folder(${target})
+  set_target_properties(${target} PROPERTIES
+    OUTPUT_NAME lockstep_cuda
+    LIBRARY_OUTPUT_DIRECTORY ${folder}
+    VISIBILITY_INLINES_HIDDEN ON)
+  target_link_libraries(${target} PRIVATE lockstep fmt::fmt)
+endfunction()
+
+set(kernels copy.cu index.cu map.cu normalize.cu optimizers.cu random.cu reduce.cu softmax.cu
+            windows.cu)
+list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+set(LOCKSTEP_CUDA_KERNELS ${kernels} CACHE INTERNAL "")
+
+if(NOT LOCKSTEP_CUDA)
+  return()
+endif()
+
+if(LOCKSTEP_UNITY)
+  # CMake has unity builds for CUDA only from version 3.31.
+  list(TRANSFORM kernels REPLACE ".*/(.*)" "#include <lockstep/array/cuda/\\1>\n")
+  string(JOIN "" includes ${kernels})
+  set(kernels ${CMAKE_CURRENT_BINARY_DIR}/kernels.cu)
+  file(CONFIGURE OUTPUT ${kernels} CONTENT "${includes}")
+endif()
+
+# Kernels call constexpr functions that are not marked for the device, such as std::array's.
+set(nvcc_options --expt-relaxed-constexpr
+                 -Xcompiler=-Wall,-Wextra,-Wshadow,-Wno-missing-field-initializers)
+if(LOCKSTEP_WERROR)
+  list(APPEND nvcc_options -Werror=all-warnings)
+endif()
+
+lockstep_add_cuda_plugin(lockstep_cuda $<TARGET_FILE_DIR:lockstep>)
+target_sources(lockstep_cuda PRIVATE ${kernels})
+target_compile_options(lockstep_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_options}>")
+target_link_libraries(lockstep_cuda PRIVATE CUDA::cudart CUDA::cublas)
+set_target_properties(lockstep_cuda PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
+install(TARGETS lockstep_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})

@@ -1,0 +1,141 @@
+#include <algorithm>
+#include <limits>
+#include <utility>
+
+#include <lockstep/array/axes.h>
+#include <lockstep/array/cuda/blas.h>
+#include <lockstep/array/cuda/kernels.h>
+#include <lockstep/array/fail.h>
+#include <lockstep/array/gpu.h>
+
+namespace lockstep::detail::cuda {
+namespace {
+
+void check_blas(cublasStatus_t status, std::string_view what) {
+  if (status != CUBLAS_STATUS_SUCCESS) fail("{}: {}", what, cublasGetStatusString(status));
+}
+
+int blas_size(std::int64_t size) {
+  if (size > std::numeric_limits<int>::max()) {
+    fail("matmul: a size or stride of {} is more than cuBLAS takes", size);
+  }
+  return static_cast<int>(size);
+}
+
+cudaDataType blas_type(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::float16:
+      return CUDA_R_16F;
+    case Dtype::bfloat16:
+      return CUDA_R_16BF;
+    case Dtype::float32:
+      return CUDA_R_32F;
+    default:
+      return CUDA_R_64F;
+  }
+}
+
+cublasComputeType_t summing_type(Dtype operands) {
+  if (operands == Dtype::float64) return CUBLAS_COMPUTE_64F;
+  return operands == Dtype::float32 && tf32_allowed() ? CUBLAS_COMPUTE_32F_FAST_TF32
+                                                      : CUBLAS_COMPUTE_32F;
+}
+
+/// alpha or beta, which cuBLAS reads as the type that it sums in.
+class Factor {
+ public:
+  explicit Factor(float value) : narrow_(value), wide_(value) {}
+  const void* as(cublasComputeType_t type) const {
+    return type == CUBLAS_COMPUTE_64F ? static_cast<const void*>(&wide_) : &narrow_;
+  }
+
+ private:
+  float narrow_;
+  double wide_;
+};
+
+/// The transposes of an array's matrices, as cuBLAS describes them. It is column-major, so it sees
+/// the transpose of a row-major matrix with no operation at all.
+struct Transposes {
+  explicit Transposes(const Array& array)
+      : first(array.data<std::byte>()),
+        element_bytes(static_cast<std::int64_t>(size_of(array.dtype()))),
+        type(blas_type(array.dtype())) {
+    const std::int64_t rows = array.size(-2);
+    const std::int64_t columns = array.size(-1);
+    // The stride of a dimension of size 1 means nothing, but cuBLAS checks it all the same.
+    const std::int64_t row_pitch = rows == 1 ? columns : array.stride(-2);
+    const std::int64_t column_pitch = columns == 1 ? rows : array.stride(-1);
+    const bool row_major = (columns == 1 || array.stride(-1) == 1) && row_pitch >= columns;
+    operation = row_major ? CUBLAS_OP_N : CUBLAS_OP_T;
+    pitch = blas_size(row_major ? row_pitch : column_pitch);
+  }
+  void* at(std::int64_t offset) const { return first + offset * element_bytes; }
+
+  std::byte* first;
+  std::int64_t element_bytes;
+  cudaDataType type;
+  cublasOperation_t operation;
+  int pitch;
+};
+
+Shape without_matrix(const Shape& sizes) { return sizes.slice(0, sizes.size() - 2); }
+
+}  // namespace
+
+Blas::Blas(const Queue& queue) : device_(queue.device) {
+  const DeviceGuard guard(device_);
+  cublasHandle_t handle = nullptr;
+  check_blas(cublasCreate(&handle), "cublasCreate");
+  handle_.reset(handle);
+  check_blas(cublasSetStream(handle, queue.stream.get()), "cublasSetStream");
+  // Otherwise the parts of a long sum may be added in the 16 bits of the output.
+  check_blas(cublasSetMathMode(handle, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION),
+             "cublasSetMathMode");
+}
+
+void Blas::multiply(const Array& a, const Array& b, Write write, const Array& output) const {
+  const Transposes at(a);
+  const Transposes bt(b);
+  const Transposes ct(output);
+  const int m = blas_size(output.size(-2));
+  const int n = blas_size(output.size(-1));
+  const int k = blas_size(a.size(-1));
+  const cublasComputeType_t summing = summing_type(a.dtype());
+  const Factor alpha(1);
+  const Factor beta(write == Write::accumulate ? 1 : 0);
+
+  // One call covers one evenly strided axis of the batch. It gets the longest, and we loop over the
+  // others. Strides are in the order c, a, b.
+  const Shape batch = without_matrix(output.shape());
+  Axes<3> loops(batch, {without_matrix(output.strides()), without_matrix(a.strides()),
+                        without_matrix(b.strides())});
+  auto& longest = *std::ranges::max_element(loops.axes, {}, &Axes<3>::Axis::size);
+  const int count = blas_size(std::exchange(longest.size, 1));
+  const auto [c_stride, a_stride, b_stride] = longest.strides;
+
+  const DeviceGuard guard(device_);
+  const std::scoped_lock lock(mutex_);
+  for (std::int64_t call = 0; call < batch.numel() / count; ++call) {
+    const auto [c_offset, a_offset, b_offset] = loops.offsets(call);
+    // c = a b, as c^T = b^T a^T.
+    check_blas(cublasGemmStridedBatchedEx(
+                   handle_.get(), bt.operation, at.operation, n, m, k, alpha.as(summing),  //
+                   bt.at(b_offset), bt.type, bt.pitch, b_stride,                           //
+                   at.at(a_offset), at.type, at.pitch, a_stride, beta.as(summing),         //
+                   ct.at(c_offset), ct.type, ct.pitch, c_stride,                           //
+                   count, summing, CUBLAS_GEMM_DEFAULT),
+               "matmul");
+  }
+}
+
+void CudaKernels::gemm(const Array& a, const Array& b, Write write, const Output& output) const {
+  if (output.numel() == 0) return;
+  if (a.size(-1) > 0) {
+    blas_.multiply(a, b, write, output);
+  } else if (write == Write::overwrite) {
+    fill(0, output);
+  }
+}
+
+}  // namespace lockstep::detail::cuda

@@ -1,0 +1,71 @@
+// Launching kernels, and sharing items among their threads.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+
+#include <lockstep/array/array.h>
+#include <lockstep/array/cuda/queue.h>
+#include <lockstep/array/geometry.h>
+
+namespace lockstep::detail::cuda {
+
+constexpr int warp_threads = 32;
+constexpr int block_threads = 256;
+
+/// The numbers from `next` up to `limit`, `step` apart, for a range-based loop.
+struct Share {
+  struct End {};
+  constexpr Share begin() const { return *this; }
+  static constexpr End end() { return {}; }
+  constexpr std::int64_t operator*() const { return next; }
+  constexpr void operator++() { next += step; }
+  constexpr bool operator!=(End /*end*/) const { return next < limit; }
+
+  std::int64_t next;
+  std::int64_t limit;
+  std::int64_t step;
+};
+
+/// This thread's items, of `count` for the whole grid. Neighbours get neighbouring items.
+__device__ inline Share thread_items(std::int64_t count) {
+  const std::int64_t threads = blockDim.x;
+  return {blockIdx.x * threads + threadIdx.x, count, gridDim.x * threads};
+}
+
+/// This block's rows, of `count` for the whole grid.
+__device__ inline Share block_rows(std::int64_t count) { return {blockIdx.x, count, gridDim.x}; }
+
+/// This thread's columns, of `count` in its block's row.
+__device__ inline Share thread_columns(std::int64_t count) {
+  return {threadIdx.x, count, blockDim.x};
+}
+
+/// Enqueues a kernel. It may get fewer blocks than asked for, so it must loop over its share.
+template <class... Parameters, class... Arguments>
+void launch_blocks(const Queue& queue, std::int64_t blocks, int threads,
+                   void (*kernel)(Parameters...), const Arguments&... arguments) {
+  if (blocks == 0) return;
+  constexpr std::int64_t most_blocks = 8192;  // Enough to fill any GPU several times.
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(static_cast<unsigned>(std::min(blocks, most_blocks)));
+  config.blockDim = dim3(threads);
+  config.stream = queue.stream.get();
+  const DeviceGuard guard(queue.device);
+  check(cudaLaunchKernelEx(&config, kernel, arguments...), "cudaLaunchKernelEx");
+}
+
+/// Enqueues a kernel that loops over thread_items(count). The count is its first argument.
+template <class... Parameters, class... Arguments>
+void launch_items(const Queue& queue, void (*kernel)(std::int64_t, Parameters...),
+                  std::int64_t count, const Arguments&... arguments) {
+  const auto threads = static_cast<int>(std::min<std::int64_t>(count, block_threads));
+  launch_blocks(queue, divide_up(count, block_threads), threads, kernel, count, arguments...);
+}
+
+template <class T>
+T* data_or_null(const Array& array) {
+  return array.defined() ? array.data<T>() : nullptr;
+}
+
+}  // namespace lockstep::detail::cuda

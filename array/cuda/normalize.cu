@@ -1,0 +1,188 @@
+// Layer normalisation works along rows, and batch normalisation along columns.
+#include <cmath>
+
+#include <lockstep/array/cuda/kernels.h>
+#include <lockstep/array/cuda/reduction.cuh>
+#include <lockstep/array/dispatch.h>
+
+namespace lockstep::detail::cuda {
+namespace {
+
+/// The sums of some factor f, and of f times a deviation.
+template <class T>
+struct TwoSums {
+  __device__ TwoSums operator+(const TwoSums& other) const {
+    return {plain + other.plain, weighted + other.weighted};
+  }
+
+  T plain;
+  T weighted;
+};
+
+template <int threads, class T>
+__global__ void normalize_each_row(std::int64_t rows, std::int64_t n, const T* input,
+                                   const T* weight, const T* bias, T eps, bool centred, T* moments,
+                                   T* output) {
+  for (const std::int64_t row : block_rows(rows)) {
+    const T* x = input + row * n;
+    T mean = 0;
+    if (centred) {
+      // In double, or the mean of equal values could differ from them by more than sqrt(eps).
+      double sum = 0;
+      for (const std::int64_t i : thread_columns(n)) sum += x[i];
+      mean = static_cast<T>(block_sum<threads>(sum) / static_cast<double>(n));
+    }
+    T squares = 0;
+    for (const std::int64_t i : thread_columns(n)) squares += (x[i] - mean) * (x[i] - mean);
+    const T scale = 1 / std::sqrt(block_sum<threads>(squares) / static_cast<T>(n) + eps);
+    if (threadIdx.x == 0) {
+      moments[2 * row] = mean;
+      moments[2 * row + 1] = scale;
+    }
+    for (const std::int64_t i : thread_columns(n)) {
+      T y = (x[i] - mean) * scale;
+      if (weight != nullptr) y *= weight[i];
+      if (bias != nullptr) y += bias[i];
+      output[row * n + i] = y;
+    }
+  }
+}
+
+/// What normalize_each_row() computed before its weight and bias, found again from its moments.
+template <class T>
+struct Normalized {
+  __device__ T scale(std::int64_t row) const { return moments[2 * row + 1]; }
+  __device__ T at(std::int64_t element, std::int64_t row) const {
+    return (input[element] - moments[2 * row]) * scale(row);
+  }
+
+  const T* input;
+  const T* moments;
+};
+
+template <int threads, class T>
+__global__ void normalized_row_gradients(std::int64_t rows, std::int64_t n, const T* grad,
+                                         Normalized<T> normalized, const T* weight, bool centred,
+                                         T* input_grad) {
+  for (const std::int64_t row : block_rows(rows)) {
+    const auto scaled_grad = [&](std::int64_t i) {
+      return weight != nullptr ? grad[row * n + i] * weight[i] : grad[row * n + i];
+    };
+    TwoSums<T> sums{};
+    for (const std::int64_t i : thread_columns(n)) {
+      sums = sums + TwoSums<T>{scaled_grad(i), scaled_grad(i) * normalized.at(row * n + i, row)};
+    }
+    sums = block_sum<threads>(sums);
+    const T shift = centred ? sums.plain / static_cast<T>(n) : 0;
+    const T slope = sums.weighted / static_cast<T>(n);
+    for (const std::int64_t i : thread_columns(n)) {
+      input_grad[row * n + i] = (scaled_grad(i) - shift - slope * normalized.at(row * n + i, row)) *
+                                normalized.scale(row);
+    }
+  }
+}
+
+/// The part of a Fold that stores two sums for each column. Either pointer may be null.
+template <class T>
+struct ColumnSums {
+  using Value = TwoSums<double>;
+  using Combine = Plus;
+
+  __device__ void finish(std::int64_t column, Value sums) const {
+    if (plain != nullptr) plain[column] = static_cast<T>(sums.plain);
+    if (weighted != nullptr) weighted[column] = static_cast<T>(sums.weighted);
+  }
+
+  T* plain;
+  T* weighted;
+};
+
+/// The gradients of the bias and of the weight.
+template <class T>
+struct AffineGradientFold : ColumnSums<T> {
+  __device__ TwoSums<double> term(std::int64_t element, std::int64_t row,
+                                  std::int64_t /*column*/) const {
+    return {grad[element], grad[element] * normalized.at(element, row)};
+  }
+
+  const T* grad;
+  Normalized<T> normalized;
+};
+
+template <class T>
+struct MomentsFold : ColumnSums<T> {
+  __device__ TwoSums<double> term(std::int64_t element, std::int64_t /*row*/,
+                                  std::int64_t column) const {
+    const T deviation = x[element] - centre[column];
+    const T factor = y != nullptr ? y[element] : deviation;
+    return {factor, factor * deviation};
+  }
+
+  const T* x;
+  const T* centre;
+  const T* y;
+};
+
+template <class T>
+__global__ void scale_columns(std::int64_t count, std::int64_t n, const T* x, const T* centre,
+                              const T* scale, const T* shift, const T* y, const T* y_scale,
+                              T* output) {
+  for (const std::int64_t item : thread_items(count)) {
+    const std::int64_t column = item % n;
+    const T value = (x[item] - centre[column]) * scale[column] + shift[column];
+    output[item] = y != nullptr ? value + y[item] * y_scale[column] : value;
+  }
+}
+
+}  // namespace
+
+void CudaKernels::normalize_rows(const Array& input, const Array& weight, const Array& bias,
+                                 double eps, bool centred, const Output& moments,
+                                 const Output& output) const {
+  const std::int64_t rows = input.size(0);
+  const std::int64_t n = input.size(1);
+  for_rows(input.dtype(), n, [&]<int threads, class T>() {
+    launch_blocks(queue_, rows, threads, normalize_each_row<threads, T>, rows, n, input.data<T>(),
+                  data_or_null<T>(weight), data_or_null<T>(bias), static_cast<T>(eps), centred,
+                  moments.data<T>(), output.data<T>());
+  });
+}
+
+void CudaKernels::normalize_rows_gradient(const Array& grad, const Array& input,
+                                          const Array& weight, const Array& moments, bool centred,
+                                          const Output& input_grad, const Output& weight_grad,
+                                          const Output& bias_grad) const {
+  const std::int64_t rows = input.size(0);
+  const std::int64_t n = input.size(1);
+  for_rows(input.dtype(), n, [&]<int threads, class T>() {
+    const Normalized<T> normalized{input.data<T>(), moments.data<T>()};
+    launch_blocks(queue_, rows, threads, normalized_row_gradients<threads, T>, rows, n,
+                  grad.data<T>(), normalized, data_or_null<T>(weight), centred,
+                  input_grad.data<T>());
+    if (!weight_grad.defined() && !bias_grad.defined()) return;
+    const ColumnSums<T> sums{data_or_null<T>(bias_grad), data_or_null<T>(weight_grad)};
+    run_reduction(queue_, {1, rows, n}, AffineGradientFold<T>{sums, grad.data<T>(), normalized});
+  });
+}
+
+void CudaKernels::column_moments(const Array& x, const Array& centre, const Array& y,
+                                 const Output& output) const {
+  const std::int64_t n = x.size(1);
+  for_real(x.dtype(), [&]<class T>() {
+    const ColumnSums<T> sums{output.data<T>(), output.data<T>() + n};
+    run_reduction(queue_, {1, x.size(0), n},
+                  MomentsFold<T>{sums, x.data<T>(), centre.data<T>(), data_or_null<T>(y)});
+  });
+}
+
+void CudaKernels::column_affine(const Array& x, const Array& centre, const Array& scale,
+                                const Array& shift, const Array& y, const Array& y_scale,
+                                const Output& output) const {
+  for_real(x.dtype(), [&]<class T>() {
+    launch_items(queue_, scale_columns<T>, x.numel(), x.size(1), x.data<T>(), centre.data<T>(),
+                 scale.data<T>(), shift.data<T>(), data_or_null<T>(y), data_or_null<T>(y_scale),
+                 output.data<T>());
+  });
+}
+
+}  // namespace lockstep::detail::cuda

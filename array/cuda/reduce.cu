@@ -1,0 +1,78 @@
+#include <type_traits>
+
+#include <lockstep/array/cuda/kernels.h>
+#include <lockstep/array/cuda/reduction.cuh>
+#include <lockstep/array/dispatch.h>
+
+namespace lockstep::detail::cuda {
+namespace {
+
+template <class T>
+struct SumFold {
+  /// As on the CPU, a long sum of floats does not drift. Integers wrap around.
+  using Value = std::conditional_t<std::is_floating_point_v<T>, double, std::uint64_t>;
+  using Combine = Plus;
+
+  __device__ Value term(std::int64_t element, std::int64_t /*row*/, std::int64_t /*column*/) const {
+    return static_cast<Value>(input[element]);
+  }
+  __device__ void finish(std::int64_t output, Value sum) const {
+    sums[output] = static_cast<T>(sum);
+  }
+
+  const T* input;
+  T* sums;
+};
+
+/// The first of equals wins, and NaN beats every number.
+template <class T, bool largest>
+struct BestFold {
+  struct Value {
+    T value;
+    std::int64_t ordinal;  ///< The row plus one, so that 0 is no candidate at all.
+  };
+  struct Combine {
+    __device__ Value operator()(const Value& a, const Value& b) const {
+      if (a.ordinal == 0 || b.ordinal == 0) return a.ordinal == 0 ? b : a;
+      const Value first = a.ordinal < b.ordinal ? a : b;
+      const Value later = a.ordinal < b.ordinal ? b : a;
+      const bool beats = largest ? later.value > first.value : later.value < first.value;
+      return !functor::is_nan(first.value) && (beats || functor::is_nan(later.value)) ? later
+                                                                                      : first;
+    }
+  };
+
+  __device__ Value term(std::int64_t element, std::int64_t row, std::int64_t /*column*/) const {
+    return {input[element], row + 1};
+  }
+  __device__ void finish(std::int64_t output, Value best) const {
+    if (wants_place) {
+      static_cast<std::int64_t*>(results)[output] = best.ordinal - 1;
+    } else {
+      static_cast<T*>(results)[output] = best.value;
+    }
+  }
+
+  const T* input;
+  void* results;
+  bool wants_place;
+};
+
+}  // namespace
+
+void CudaKernels::reduce(Reduce kind, const Array& input, const Output& output) const {
+  const Extents extents{input.size(0), input.size(1), input.size(2)};
+  const bool wants_place = kind == Reduce::argmax || kind == Reduce::argmin;
+  for_compute_dtype(input.dtype(), [&]<class T>() {
+    const T* values = input.data<T>();
+    if (kind == Reduce::sum) {
+      run_reduction(queue_, extents, SumFold<T>{values, output.data<T>()});
+    } else if (kind == Reduce::max || kind == Reduce::argmax) {
+      run_reduction(queue_, extents, BestFold<T, true>{values, output.data(), wants_place});
+    } else {
+      run_reduction(queue_, extents, BestFold<T, false>{values, output.data(), wants_place});
+    }
+  });
+}
+
+}  // namespace lockstep::detail::cuda

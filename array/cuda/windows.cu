@@ -1,0 +1,207 @@
+// Kernels that slide a window over images. A thread computes one element of the output from all
+// that bears on it, so no two threads add to the same place.
+#include <limits>
+
+#include <lockstep/array/cuda/grid.cuh>
+#include <lockstep/array/cuda/kernels.h>
+#include <lockstep/array/dispatch.h>
+#include <lockstep/array/images.h>
+
+namespace lockstep::detail::cuda {
+namespace {
+
+struct Place {
+  std::int64_t image;
+  std::int64_t row;
+  std::int64_t column;
+  std::int64_t channel;
+};
+
+template <class T>
+__device__ Place place_of(std::int64_t item, const Images<T>& images) {
+  const std::int64_t pixel = item / images.channels;
+  const std::int64_t line = pixel / images.width;
+  return {line / images.height, line % images.height, pixel % images.width, item % images.channels};
+}
+
+template <class T>
+__device__ T& element_at(const Images<T>& images, const Place& place) {
+  return images.pixel(place.image, place.row, place.column)[place.channel];
+}
+
+/// The row or column of the image under one tap of the window at `place`.
+__device__ std::int64_t under_tap(const Window& window, int axis, std::int64_t place,
+                                  std::int64_t tap) {
+  return place * window.stride[axis] - window.padding[axis] + tap * window.dilation[axis];
+}
+
+/// The inverse: which of the `places` puts that tap over this row or column, or -1 if none does.
+__device__ std::int64_t place_over(const Window& window, int axis, std::int64_t covered,
+                                   std::int64_t tap, std::int64_t places) {
+  const std::int64_t distance = covered - under_tap(window, axis, 0, tap);
+  if (distance < 0 || distance % window.stride[axis] != 0) return -1;
+  const std::int64_t place = distance / window.stride[axis];
+  return place < places ? place : -1;
+}
+
+template <class T>
+__global__ void unfold_images(std::int64_t count, Window window, Images<T> images,
+                              Images<T> patches) {
+  for (const std::int64_t item : thread_items(count)) {
+    const Place at = place_of(item, patches);
+    const std::int64_t tap = at.channel / images.channels;
+    const Place from{at.image, under_tap(window, 0, at.row, tap / window.size[1]),
+                     under_tap(window, 1, at.column, tap % window.size[1]),
+                     at.channel % images.channels};
+    const bool inside =
+        from.row >= 0 && from.row < images.height && from.column >= 0 && from.column < images.width;
+    element_at(patches, at) = inside ? element_at(images, from) : 0;
+  }
+}
+
+template <class T>
+__global__ void fold_patches(std::int64_t count, Window window, Images<T> patches,
+                             Images<T> images) {
+  for (const std::int64_t item : thread_items(count)) {
+    const Place at = place_of(item, images);
+    T sum = 0;
+    for (std::int64_t i = 0; i < window.size[0]; ++i) {
+      const std::int64_t y = place_over(window, 0, at.row, i, patches.height);
+      for (std::int64_t j = 0; y >= 0 && j < window.size[1]; ++j) {
+        const std::int64_t x = place_over(window, 1, at.column, j, patches.width);
+        const std::int64_t channel = (i * window.size[1] + j) * images.channels + at.channel;
+        if (x >= 0) sum += element_at(patches, {at.image, y, x, channel});
+      }
+    }
+    element_at(images, at) = sum;
+  }
+}
+
+/// A pooling, with the images on both sides of it.
+template <class T>
+struct Pool {
+  __device__ Span rows_under(std::int64_t y) const {
+    return span_of(pooling, 0, y, full.height, pooled.height);
+  }
+  __device__ Span columns_under(std::int64_t x) const {
+    return span_of(pooling, 1, x, full.width, pooled.width);
+  }
+
+  Pooling pooling;
+  Images<T> full;
+  Images<T> pooled;
+};
+
+/// The inverse of span_of(): the places whose windows cover one row or column.
+__device__ Share places_over(const Pooling& pooling, int axis, std::int64_t covered,
+                             std::int64_t size, std::int64_t pooled_size) {
+  if (pooling.adaptive) {
+    return {covered * pooled_size / size, divide_up((covered + 1) * pooled_size, size), 1};
+  }
+  const Window& window = pooling.window;
+  const std::int64_t padded = covered + window.padding[axis];
+  const std::int64_t earliest_start = std::max<std::int64_t>(padded - window.size[axis] + 1, 0);
+  return {divide_up(earliest_start, window.stride[axis]),
+          std::min(padded / window.stride[axis] + 1, pooled_size), 1};
+}
+
+/// The first of equals stays, and NaN beats every number.
+template <class T>
+__global__ void pool_maxima(std::int64_t count, Pool<T> pool, Images<std::int64_t> places) {
+  for (const std::int64_t item : thread_items(count)) {
+    const Place at = place_of(item, pool.pooled);
+    const Span rows = pool.rows_under(at.row);
+    const Span columns = pool.columns_under(at.column);
+    T best = -std::numeric_limits<T>::infinity();
+    std::int64_t best_place = rows.begin * pool.full.width + columns.begin;
+    for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+      for (std::int64_t column = columns.begin; column < columns.end; ++column) {
+        const T value = element_at(pool.full, {at.image, row, column, at.channel});
+        if (value > best || functor::is_nan(value)) {
+          best = value;
+          best_place = row * pool.full.width + column;
+        }
+      }
+    }
+    element_at(pool.pooled, at) = best;
+    element_at(places, at) = best_place;
+  }
+}
+
+template <class T>
+__global__ void pool_means(std::int64_t count, Pool<T> pool) {
+  for (const std::int64_t item : thread_items(count)) {
+    const Place at = place_of(item, pool.pooled);
+    const Span rows = pool.rows_under(at.row);
+    const Span columns = pool.columns_under(at.column);
+    const T share = 1 / static_cast<T>(rows.counted * columns.counted);
+    T mean = 0;
+    for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+      for (std::int64_t column = columns.begin; column < columns.end; ++column) {
+        mean += element_at(pool.full, {at.image, row, column, at.channel}) * share;
+      }
+    }
+    element_at(pool.pooled, at) = mean;
+  }
+}
+
+template <class T>
+__global__ void spread_means(std::int64_t count, Pool<T> pool) {
+  for (const std::int64_t item : thread_items(count)) {
+    const Place at = place_of(item, pool.full);
+    const Share ys = places_over(pool.pooling, 0, at.row, pool.full.height, pool.pooled.height);
+    const Share xs = places_over(pool.pooling, 1, at.column, pool.full.width, pool.pooled.width);
+    T sum = 0;
+    for (const std::int64_t y : ys) {
+      for (const std::int64_t x : xs) {
+        const T share =
+            1 / static_cast<T>(pool.rows_under(y).counted * pool.columns_under(x).counted);
+        sum += element_at(pool.pooled, {at.image, y, x, at.channel}) * share;
+      }
+    }
+    element_at(pool.full, at) = sum;
+  }
+}
+
+}  // namespace
+
+void CudaKernels::unfold(const Window& window, const Array& images, const Output& patches) const {
+  for_real(images.dtype(), [&]<class T>() {
+    launch_items(queue_, unfold_images<T>, patches.numel(), window, Images<T>(images),
+                 Images<T>(patches));
+  });
+}
+
+void CudaKernels::fold(const Window& window, const Array& patches, const Output& images) const {
+  for_real(images.dtype(), [&]<class T>() {
+    launch_items(queue_, fold_patches<T>, images.numel(), window, Images<T>(patches),
+                 Images<T>(images));
+  });
+}
+
+void CudaKernels::max_pool(const Pooling& pooling, const Array& images, const Output& places,
+                           const Output& output) const {
+  for_real(images.dtype(), [&]<class T>() {
+    launch_items(queue_, pool_maxima<T>, output.numel(),
+                 Pool<T>{pooling, Images<T>(images), Images<T>(output)},
+                 Images<std::int64_t>(places));
+  });
+}
+
+void CudaKernels::average_pool(const Pooling& pooling, const Array& images,
+                               const Output& output) const {
+  for_real(images.dtype(), [&]<class T>() {
+    launch_items(queue_, pool_means<T>, output.numel(),
+                 Pool<T>{pooling, Images<T>(images), Images<T>(output)});
+  });
+}
+
+void CudaKernels::average_pool_transposed(const Pooling& pooling, const Array& pooled,
+                                          const Output& images) const {
+  for_real(images.dtype(), [&]<class T>() {
+    launch_items(queue_, spread_means<T>, images.numel(),
+                 Pool<T>{pooling, Images<T>(images), Images<T>(pooled)});
+  });
+}
+
+}  // namespace lockstep::detail::cuda
