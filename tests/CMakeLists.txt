@@ -36,6 +36,7 @@ target_link_libraries(distributed_tests PRIVATE test_support)
 include(support/distributed.cmake)
 
 add_subdirectory(cuda/host)
+add_subdirectory(cuda)
 
 add_subdirectory(array)
 add_subdirectory(ops)

@@ -37,7 +37,9 @@ extern dim3 gridDim;
 /// Every thread of the block must arrive, and at the same call.
 void __syncthreads(std::source_location = std::source_location::current());
 
-/// A fiber gives way only at a barrier, so plain code is atomic.
+// A fiber gives way only at a barrier, so plain code is atomic and in order.
+inline void __threadfence_system() {}
+inline int atomicExch(int* address, int value) { return std::exchange(*address, value); }
 inline int atomicCAS(int* address, int expected, int value) {
   return std::exchange(*address, *address == expected ? value : *address);
 }
