@@ -1,10 +1,14 @@
 lockstep_add_layer(comm
   USES array
   HEADERS group.h mpi.h work.h
-  SOURCES call.cpp combine.cpp failure.cpp formation.cpp group.cpp group_state.cpp handshake.cpp
-          host_reduction.cpp job_queue.cpp link.cpp movement.cpp mpi_lifetime.cpp neighbourhood.cpp network.cpp plans.cpp
-          reduction.cpp replica_sum.cpp segments.cpp shared_memory.cpp staging.cpp topology.cpp transfers.cpp world.cpp
+  SOURCES call.cpp combine.cpp courier.cpp failure.cpp formation.cpp group.cpp group_state.cpp
+          handshake.cpp host_reduction.cpp job_queue.cpp link.cpp movement.cpp mpi_lifetime.cpp
+          nccl_access.cpp nccl_clique.cpp nccl_reduction.cpp nccl_teams.cpp neighbourhood.cpp
+          network.cpp plans.cpp reduction.cpp replica_sum.cpp segments.cpp shared_memory.cpp
+          staging.cpp topology.cpp transfers.cpp world.cpp
   LIBRARIES MPI::MPI_CXX Threads::Threads)
 
 # Loops with a branch vectorise only without traps. No value changes.
 set_source_files_properties(combine.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+
+add_subdirectory(nccl)

@@ -10,6 +10,7 @@ GroupState::GroupState(const Charter& charter)
       machines(charter.machines),
       link(charter.network, charter.channel, options),
       node(link, charter.leaders, charter.board),
+      teams(link, options.use_nccl),
       queue(std::make_shared<JobQueue>(options.use_thread &&
                                        (!charter.network || charter.network->allows_threads()))) {}
 
@@ -27,6 +28,7 @@ void GroupState::run(Card card, const std::function<void(const Agreement&)>& bod
       body(shake_hands(link, node, card));
     } catch (const std::exception& failure) {
       link.break_group(fmt::format("{} failed: {}", link.name_of(link.rank()), failure.what()));
+      teams.disband();
       throw;
     }
     link.finish_collective();

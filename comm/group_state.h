@@ -9,6 +9,7 @@
 #include <lockstep/comm/handshake.h>
 #include <lockstep/comm/job_queue.h>
 #include <lockstep/comm/link.h>
+#include <lockstep/comm/nccl_teams.h>
 #include <lockstep/comm/neighbourhood.h>
 #include <lockstep/comm/options.h>
 
@@ -41,6 +42,7 @@ struct GroupState {
   const std::vector<int> machines;
   Link link;
   Neighbourhood node;
+  NcclTeams teams;
   const std::shared_ptr<JobQueue> queue;
 };
 

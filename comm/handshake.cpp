@@ -18,10 +18,17 @@ struct Tally {
   Caller first;
   std::optional<Caller> dissenter;  ///< The lowest rank whose call is not that of the first.
   double count = 0;
+  std::optional<std::uint64_t> on_gpu;  ///< That of the cards, if all have a GPU and agree.
+  std::uint64_t gpus = 0;
 };
 
 Tally tally_of(int rank, const Card& card) {
-  return {.first = {rank, card.call}, .count = card.weight.count};
+  Tally tally{.first = {rank, card.call}, .count = card.weight.count};
+  if (card.gpu) {
+    tally.on_gpu = card.on_gpu;
+    tally.gpus = digest_with(digest_with(0, rank), *card.gpu);
+  }
+  return tally;
 }
 
 Tally merge(Tally lower, const Tally& upper) {
@@ -29,6 +36,8 @@ Tally merge(Tally lower, const Tally& upper) {
     lower.dissenter = upper.first.call == lower.first.call ? upper.dissenter : upper.first;
   }
   lower.count += upper.count;
+  if (lower.on_gpu != upper.on_gpu) lower.on_gpu.reset();
+  lower.gpus += upper.gpus;
   return lower;
 }
 
@@ -92,7 +101,9 @@ Agreement shake_hands(Link& link, Neighbourhood& node, const Card& card) {
                                      link.name_of(tally.dissenter->rank),
                                      to_string(tally.dissenter->call)));
   }
-  return {neighbours, tally.count};
+  Agreement agreement{neighbours, tally.count};
+  if (card.gpu && tally.on_gpu) agreement.gpus = {*card.gpu, tally.gpus};
+  return agreement;
 }
 
 }  // namespace lockstep::detail

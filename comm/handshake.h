@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <span>
 
 #include <lockstep/comm/link.h>
@@ -7,9 +9,16 @@
 
 namespace lockstep::detail {
 
+/// The GPUs that the ranks have brought.
+struct GpuChoice {
+  int own;
+  std::uint64_t digest;  ///< Of every rank's.
+};
+
 struct Agreement {
   std::span<const Card> neighbours;
-  double total_count;  ///< Over the whole group, and the same bits on every rank.
+  double total_count;             ///< Over the whole group, and the same bits on every rank.
+  std::optional<GpuChoice> gpus;  ///< Only if all ranks have the same arrays on a GPU.
 };
 
 /// Returns once every rank has made the same call. If two differ, it breaks the group and throws

@@ -1,22 +1,18 @@
-// The collectives that only move bytes. Each is a step that follows a handshake.
+// The collectives that cut and join arrays. Each is a step that follows a handshake, and gives a
+// contiguous array on the device of the courier's payload.
 #pragma once
 
 #include <optional>
 
+#include <lockstep/comm/courier.h>
 #include <lockstep/comm/group.h>
-#include <lockstep/comm/link.h>
-#include <lockstep/comm/staging.h>
 
 namespace lockstep::detail {
 
-void broadcast(Link&, const Payload&, int root);
-
-// These give contiguous arrays on the payload's device.
-
 /// Joins on `root`, or with none on every rank.
-Group::Joined gather(Link&, const Payload&, int dim, std::optional<int> root);
+Group::Joined gather(Courier, int dim, std::optional<int> root);
 /// A rank whose payload is undefined gets its part on "cpu".
-Array scatter(Link&, const Payload&, int dim, const Group::Sizes&, int root);
-Array all_to_all(Link&, const Payload&, int dim, const Group::Sizes&);
+Array scatter(Courier, int dim, const Group::Sizes&, int root);
+Array all_to_all(Courier, int dim, const Group::Sizes&);
 
 }  // namespace lockstep::detail

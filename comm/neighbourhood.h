@@ -19,7 +19,17 @@ struct Card {
   Call call;
   Weight weight;
   std::uint64_t placement = 0;  ///< A digest of where its arrays lie in shared memory.
+  std::optional<int> gpu;       ///< Where its arrays for NCCL are, if it has any.
+  std::uint64_t on_gpu = 0;     ///< A digest of which arrays those are.
 };
+
+/// For a call on one array, which may be undefined.
+inline Card card_for(const Call& call, const Array& array) {
+  Card card{call};
+  if (array.defined() && array.device().kind() == Device::Kind::cuda)
+    card.gpu = array.device().index();
+  return card;
+}
 
 /// Where an array lies in memory from Neighbourhood::allocate().
 struct Placement {

@@ -12,6 +12,8 @@ namespace lockstep::detail {
 struct GroupOptions {
   /// Without it, MPI carries everything.
   bool share_memory = true;
+  /// Without it, arrays on GPUs are staged through the host.
+  bool use_nccl = true;
   /// Stands in for the machine that this rank is on.
   std::optional<int> machine;
   /// The most that is staged, or sent in one message. The same on all ranks, and at least 8.

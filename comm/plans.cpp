@@ -61,6 +61,27 @@ Payload payload_of(const Array& array) {
   return {array, array.defined() ? record_beside(array) : nullptr};
 }
 
+/// Memory for NCCL to join parts of `length` in. Made later, it would have to wait for later work.
+Array spare_for(const GroupState& group, const Array& array, int dim, std::int64_t length) {
+  const int ranks = group.link.size();
+  if (ranks == 1 || array.device().kind() != Device::Kind::cuda) return {};
+  return Array::empty(array.transpose(0, dim).shape().with(0, length * ranks), array.dtype(),
+                      array.device());
+}
+
+/// Plans a collective that only moves bytes.
+template <class Move>
+auto plan_movement(GroupState& group, const Call& call, const Array& array, const Array& spare,
+                   Move move) {
+  return [=, &group, payload = payload_of(array)] {
+    std::invoke_result_t<Move, Courier> result;
+    group.run(card_for(call, array), [&](const Agreement& agreement) {
+      result = move(Courier(group.link, group.teams.find(agreement), payload, spare));
+    });
+    return result;
+  };
+}
+
 Segment segment_of(const Array& array, ReduceOp op) {
   return {.array = array, .op = op, .ready = record_beside(array)};
 }
@@ -90,7 +111,9 @@ Plan<> plan_broadcast(GroupState& group, const Array& array, int root) {
   require_writable(name_of(call.kind), array);
   if (group.link.rank() != root) array.mark_changed();
   return [=, &group, payload = payload_of(array)] {
-    group.run(call, [&] { broadcast(group.link, payload, root); });
+    group.run(card_for(call, array), [&](const Agreement& agreement) {
+      Courier(group.link, group.teams.find(agreement), payload).broadcast(root);
+    });
   };
 }
 
@@ -110,11 +133,10 @@ Plan<Group::Joined> plan_gather(GroupState& group, const Array& array, std::opti
   dim = checked_dim(kind, part, dim);
   Call call = call_along(kind, part, dim);
   if (root) call.root = checked_root(kind, group, *root);
-  return [=, &group, payload = payload_of(part)] {
-    Group::Joined joined;
-    group.run(call, [&] { joined = gather(group.link, payload, dim, root); });
-    return joined;
-  };
+  const bool receives = !root || root == group.link.rank();
+  const Array spare = receives ? spare_for(group, part, dim, part.size(dim)) : Array();
+  return plan_movement(group, call, part, spare,
+                       [=](const Courier& courier) { return gather(courier, dim, root); });
 }
 
 Plan<Array> plan_scatter(GroupState& group, const Array& array, int root, int dim,
@@ -126,11 +148,9 @@ Plan<Array> plan_scatter(GroupState& group, const Array& array, int root, int di
     dim = checked_dim(call.kind, array, dim);
     lengths = checked_sizes(call.kind, group, shape[dim], sizes);
   }
-  return [=, &group, payload = payload_of(array)] {
-    Array part;
-    group.run(call, [&] { part = scatter(group.link, payload, dim, lengths, root); });
-    return part;
-  };
+  return plan_movement(group, call, array, {}, [=](const Courier& courier) {
+    return scatter(courier, dim, lengths, root);
+  });
 }
 
 Plan<Array> plan_reduce_scatter(GroupState& group, const Array& array, ReduceOp op, int dim,
@@ -155,11 +175,9 @@ Plan<Array> plan_all_to_all(GroupState& group, const Array& array, int dim,
   dim = checked_dim(Kind::all_to_all, array, dim);
   const Call call = call_along(Kind::all_to_all, array, dim);
   const Group::Sizes lengths = checked_sizes(call.kind, group, shape[dim], sizes);
-  return [=, &group, payload = payload_of(array)] {
-    Array joined;
-    group.run(call, [&] { joined = all_to_all(group.link, payload, dim, lengths); });
-    return joined;
-  };
+  const Array spare = spare_for(group, array, dim, lengths[group.link.rank()]);
+  return plan_movement(group, call, array, spare,
+                       [=](const Courier& courier) { return all_to_all(courier, dim, lengths); });
 }
 
 Plan<> plan_barrier(GroupState& group) {

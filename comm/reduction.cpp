@@ -5,6 +5,7 @@
 
 #include <lockstep/array/compute.h>
 #include <lockstep/comm/host_reduction.h>
+#include <lockstep/comm/nccl_reduction.h>
 #include <lockstep/comm/reduction.h>
 #include <lockstep/comm/staging.h>
 
@@ -20,6 +21,27 @@ void weigh_alone(const Segment& segment, Weight weight) {
   map_into("all_reduce", scaled, functor::Mul{}, scaled, constant_beside(scaled, weight.scale));
   map_into("all_reduce", array, functor::Div{}, scaled,
            constant_beside(scaled, weight.count != 0 ? weight.count : 1));
+}
+
+/// A team has one GPU of each rank: that of the first segment that suits NCCL.
+bool is_for_nccl(const Card& card, const Segment& segment) {
+  return suits_nccl(segment) && card.gpu == segment.array.device().index();
+}
+
+Card card_for_segments(const Call& call, std::span<const Segment> segments, Weight weight = {}) {
+  Card card{call, weight};
+  for (const Segment& segment : segments) {
+    if (!card.gpu && suits_nccl(segment)) card.gpu = segment.array.device().index();
+    card.on_gpu = digest_with(card.on_gpu, is_for_nccl(card, segment) ? 1 : 0);
+  }
+  return card;
+}
+
+ScaledSegment with_factor(const GroupState& group, const Segment& segment,
+                          const Agreement& agreement, Weight weight = {}) {
+  if (!segment.weighted && segment.op != ReduceOp::mean) return {segment};
+  const double scale = segment.weighted ? weight.scale : 1;
+  return {segment, scale / divisor_of(segment, agreement, group.link.size())};
 }
 
 /// Neighbours read a placed segment as soon as the handshake ends, so this waits for its values.
@@ -60,7 +82,7 @@ double reduce_segments(GroupState& group, const Call& call, std::span<const Segm
   double total_count = 0;
   // The turn starts early, since a job ahead of this one may yet allocate shared memory.
   group.queue->run_in_turn([&] {
-    Card card{call, weight};
+    Card card = card_for_segments(call, segments, weight);
     std::vector<std::optional<Placement>> placements;
     for (const Segment& segment : segments) {
       const auto& found = placements.emplace_back(place_when_ready(group.node, segment));
@@ -76,20 +98,30 @@ double reduce_segments(GroupState& group, const Call& call, std::span<const Segm
       if (!std::ranges::all_of(agreement.neighbours, placed_alike)) {
         std::ranges::fill(placements, std::nullopt);
       }
+      NcclTeam* team = group.teams.find(agreement);
+      std::vector<ScaledSegment> for_nccl;
       for (std::size_t i = 0; i < segments.size(); ++i) {
-        stage_in_place(group, segments[i], agreement, placements[i]);
+        if (team != nullptr && is_for_nccl(card, segments[i])) {
+          for_nccl.push_back(with_factor(group, segments[i], agreement, weight));
+        } else {
+          stage_in_place(group, segments[i], agreement, placements[i]);
+        }
       }
       const auto in_place = [](const auto& placement) { return placement.has_value(); };
       if (std::ranges::any_of(placements, in_place)) group.node.barrier();
+      if (team != nullptr) all_reduce_on_gpus(*team, for_nccl);
     });
   });
   return total_count;
 }
 
 void reduce_to_root(GroupState& group, const Call& call, const Segment& segment, int root) {
-  group.run(Card{call}, [&](const Agreement& agreement) {
+  group.run(card_for_segments(call, {&segment, 1}), [&](const Agreement& agreement) {
     if (group.link.size() == 1) return;
-    if (group.link.rank() == root) {
+    const bool is_root = group.link.rank() == root;
+    if (NcclTeam* team = group.teams.find(agreement)) {
+      reduce_on_gpus(*team, with_factor(group, segment, agreement), root, is_root);
+    } else if (is_root) {
       stage_in_place(group, segment, agreement);
     } else {
       stage_aside(group, segment, agreement);
@@ -99,11 +131,17 @@ void reduce_to_root(GroupState& group, const Call& call, const Segment& segment,
 
 void reduce_into_parts(GroupState& group, const Call& call, const Segment& segment,
                        const Group::Sizes& sizes, const Array& part) {
-  group.run(Card{call}, [&](const Agreement& agreement) {
-    if (group.link.size() == 1) return part.copy_(segment.array);
-    const std::int64_t begin = std::reduce(sizes.begin(), sizes.begin() + group.link.rank());
-    fill_from_host(part,
-                   stage_aside(group, segment, agreement).slice(0, begin, begin + part.size(0)));
+  group.run(card_for_segments(call, {&segment, 1}), [&](const Agreement& agreement) {
+    const int rank = group.link.rank();
+    if (group.link.size() == 1) {
+      part.copy_(segment.array);
+    } else if (NcclTeam* team = group.teams.find(agreement)) {
+      reduce_scatter_on_gpus(*team, with_factor(group, segment, agreement), sizes, rank, part);
+    } else {
+      const std::int64_t begin = std::reduce(sizes.begin(), sizes.begin() + rank);
+      fill_from_host(part,
+                     stage_aside(group, segment, agreement).slice(0, begin, begin + sizes[rank]));
+    }
   });
 }
 

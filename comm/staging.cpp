@@ -47,4 +47,19 @@ void HostCopy::write_back() const {
   if (borrowed_.defined()) backend_of(device).give_back(borrowed_, extent_of(array_));
 }
 
+DeviceCopy::DeviceCopy(const Payload& payload, Dtype dtype)
+    : array_(payload.array), packed_(payload) {
+  if (array_.is_contiguous() && array_.dtype() == dtype) return;
+  packed_.array = Array::empty(array_.shape(), dtype, array_.device());
+  packed_.array.copy_(array_);
+  packed_.ready = record_beside(array_);
+}
+
+void DeviceCopy::write_back() const {
+  if (values().shares_memory_with(array_)) return;
+  array_.copy_(values());
+  // The next collective may have recorded its event already.
+  synchronize(array_.device());
+}
+
 }  // namespace lockstep::detail

@@ -18,6 +18,7 @@ GroupOptions options_from_environment() {
   GroupOptions options;
   options.timeout = environment_number("LOCKSTEP_TIMEOUT").value_or(options.timeout);
   options.share_memory = environment_number("LOCKSTEP_SHARED_MEMORY") != 0;
+  options.use_nccl = environment_number("LOCKSTEP_NCCL") != 0;
   return options;
 }
 

@@ -181,9 +181,10 @@ TEST_P(Reductions, SegmentsShareOneHandshake) {
                             Segment{samples(rank, {5}), ReduceOp::mean},
                             Segment{shared_copy(samples(rank, {80}, Dtype::uint8)), ReduceOp::max}};
   const std::uint64_t handshakes = detail::handshake_count(group);
-  const double total = detail::all_reduce_segments(group, segments, {rank + 2.0, rank + 7.0});
+  // Two ranks count 16, so NCCL, which divides before it sums, is exact too.
+  const double total = detail::all_reduce_segments(group, segments, {rank + 2.0, rank + 7.5});
   EXPECT_EQ(detail::handshake_count(group), handshakes + 1);
-  EXPECT_EQ(total, (size * 7) + (size * last / 2));
+  EXPECT_EQ(total, (size * 7.5) + (size * last / 2.0));
 
   for (const auto& [array, op, weighted, ready] : segments) {
     const Array weighted_mean = tabulate(array.shape(), array.dtype(), [&](std::int64_t i) {
