@@ -37,6 +37,7 @@ include(support/distributed.cmake)
 
 add_subdirectory(cuda/host)
 add_subdirectory(cuda)
+add_subdirectory(cuda/nccl)
 
 add_subdirectory(array)
 add_subdirectory(ops)
