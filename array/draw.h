@@ -3,8 +3,19 @@
 
 #include <lockstep/array/kernels.h>
 #include <lockstep/array/random.h>
+#include <lockstep/array/scoped.h>
 
 namespace lockstep::detail {
+
+/// While one lives, default_generator() on this thread is another.
+class DefaultGenerator {
+ public:
+  [[nodiscard]] explicit DefaultGenerator(Generator);
+
+ private:
+  Generator generator_;
+  Scoped<const Generator*> in_use_;
+};
 
 Array random_array(const Distribution&, const Shape&, Dtype, Device, const Generator&);
 /// int64, from `low` up to but without `high`.

@@ -1,7 +1,7 @@
 // The primitives that a device provides. Everything else is built from them.
 //
 // Callers check shapes and dtypes; kernels trust them. "Real" means float32 or float64. A result
-// never depends on the number of threads, apart from that of gemm.
+// never depends on the number of threads, apart from that of gemm (see cpu::FixedSums).
 #pragma once
 
 #include <array>

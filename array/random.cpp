@@ -31,6 +31,8 @@ struct GeneratorAccess {
 
 namespace {
 
+thread_local const Generator* default_override = nullptr;
+
 Draw next_draw(const Generator& generator) {
   const auto fresh = [&] { return GeneratorAccess::advance(generator); };
   Journal* journal = Journal::current();
@@ -38,6 +40,9 @@ Draw next_draw(const Generator& generator) {
 }
 
 }  // namespace
+
+DefaultGenerator::DefaultGenerator(Generator generator)
+    : generator_(std::move(generator)), in_use_(default_override, &generator_) {}
 
 Array random_array(const Distribution& distribution, const Shape& shape, Dtype dtype, Device device,
                    const Generator& generator) {
@@ -92,7 +97,7 @@ void Generator::manual_seed(std::uint64_t seed) const {
 
 Generator default_generator() {
   static const Generator generator(0, detail::launcher_rank().value_or(0));
-  return generator;
+  return detail::default_override != nullptr ? *detail::default_override : generator;
 }
 
 void manual_seed(std::uint64_t seed) { default_generator().manual_seed(seed); }

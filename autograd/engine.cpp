@@ -36,6 +36,8 @@ Tensors run_task(const Request& request, Pass& pass) {
   return task.run();
 }
 
+}  // namespace
+
 std::string message_of(const std::exception_ptr& failure) {
   try {
     std::rethrow_exception(failure);
@@ -45,8 +47,6 @@ std::string message_of(const std::exception_ptr& failure) {
     return "an exception of unknown type";
   }
 }
-
-}  // namespace
 
 Tensors run_pass(const Request& request, Pass& pass, std::exception_ptr failure) {
   const auto attempt = [&failure](const auto& action) {

@@ -30,6 +30,8 @@ Tensors run_backward(const Request&);
 /// With `failure`, it ends as if a node had thrown that.
 Tensors run_pass(const Request&, Pass&, std::exception_ptr failure = nullptr);
 
+std::string message_of(const std::exception_ptr&);
+
 bool is_in_backward();
 
 /// Whether `function` is being run by a grad() that wants nothing from beyond `edge`.

@@ -27,15 +27,6 @@ std::vector<std::int64_t> gather_numbers(const Group& group, const std::vector<s
   return group.all_gather(Array::from_vector(own, {std::ssize(own)})).to_vector<std::int64_t>();
 }
 
-/// The first rank whose text is not empty, and that text.
-std::optional<std::string> first_complaint(const Group& group, const std::string& own,
-                                           std::string_view verb) {
-  const std::vector<std::string> texts = all_gather_text(group, own);
-  const auto found = std::ranges::find_if_not(texts, &std::string::empty);
-  if (found == texts.end()) return std::nullopt;
-  return fmt::format("rank {} {}: {}", found - texts.begin(), verb, *found);
-}
-
 std::string describe_steps(const Group& group, std::int64_t own) {
   const std::vector<std::int64_t> steps = gather_numbers(group, {own});
   const auto ahead = std::ranges::max_element(steps);
@@ -62,6 +53,14 @@ std::string describe_divergence(const Group& group, std::span<const NamedArray> 
 }
 
 }  // namespace
+
+std::optional<std::string> first_complaint(const Group& group, const std::string& own,
+                                           std::string_view verb) {
+  const std::vector<std::string> texts = all_gather_text(group, own);
+  const auto found = std::ranges::find_if_not(texts, &std::string::empty);
+  if (found == texts.end()) return std::nullopt;
+  return fmt::format("rank {} {}: {}", found - texts.begin(), verb, *found);
+}
 
 void require_same_model(const Group& group, const std::vector<std::string>& lines,
                         const std::string& problem) {

@@ -12,6 +12,10 @@
 
 namespace lockstep::detail {
 
+/// A collective: "rank N VERB: TEXT" for the first rank whose text is not empty.
+std::optional<std::string> first_complaint(const Group&, const std::string& own,
+                                           std::string_view verb);
+
 /// A collective. Unless all ranks give the same lines and none has a problem, it throws on every
 /// rank a plain Error that shows the first difference.
 void require_same_model(const Group&, const std::vector<std::string>& lines,

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include <lockstep/reducer/buffer_averager.h>
 
 namespace lockstep::detail {
@@ -63,6 +65,19 @@ void BufferAverager::unpack(const Ledger& ledger) {
   }
   // Only now, since buffers may be views of one array, and so share a version.
   for (Buffer& buffer : buffers_) buffer.version = buffer.values.version();
+}
+
+std::vector<std::int64_t> BufferAverager::expectations() const {
+  std::vector<std::int64_t> steps(size());
+  std::ranges::transform(buffers_, steps.begin(), &Buffer::steps_expected);
+  return steps;
+}
+
+void BufferAverager::restore(const std::vector<std::int64_t>& expectations) {
+  for (std::size_t index = 0; index < size(); ++index) {
+    buffers_[index].steps_expected = std::max<std::int64_t>(expectations[index], 0);
+    buffers_[index].version = buffers_[index].values.version();
+  }
 }
 
 }  // namespace lockstep::detail

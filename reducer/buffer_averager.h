@@ -25,11 +25,16 @@ class BufferAverager {
   /// Writes back the averages of all that changed.
   void unpack(const Ledger&);
 
+  /// For how many more steps each buffer is expected to change.
+  std::vector<std::int64_t> expectations() const;
+  /// Also takes the buffers, as they are now, for unchanged.
+  void restore(const std::vector<std::int64_t>& expectations);
+
  private:
   struct Buffer {
     Array values;
     std::uint64_t version;
-    int steps_expected = 0;
+    std::int64_t steps_expected = 0;
     Array packed;  ///< In float64, where the mean of equal values is that very value.
   };
   static std::vector<Segment> pack(const std::vector<Buffer*>&);

@@ -42,6 +42,8 @@ class DataParallel {
 
   /// Give its parameters to the optimizer. The other replicas follow them.
   M& module() { return replica(0); }
+  /// What keeps module() the same on every rank.
+  DistributedDataParallel& wrapper() { return ddp_; }
 
   /// Tensor arguments are scattered, unless they are scalars or CopiedWhole; others are passed on.
   /// Returns what M::forward does: a Tensor, Tensors, or a tuple, pair or array of them.

@@ -8,6 +8,7 @@
 #include <lockstep/autograd/tensor_impl.h>
 #include <lockstep/nn/module_access.h>
 #include <lockstep/reducer/ddp.h>
+#include <lockstep/reducer/sharded_backward.h>
 #include <lockstep/reducer/synchronizer.h>
 
 namespace lockstep {
@@ -98,6 +99,7 @@ DistributedDataParallel::DistributedDataParallel(nn::Module& module, Group group
       shared.parameters, shared.buffers, group,
       detail::ReducerOptions{options.bucket_bytes > 0 ? options.bucket_bytes : default_bucket_bytes,
                              options.checksum_interval, std::move(options.bucket_hook)});
+  buffers_ = std::move(shared.buffers);
   synchronizer_->attach();
   detail::ModuleAccess::seal(module, synchronizer_);
 }
@@ -121,6 +123,19 @@ void DistributedDataParallel::backward(const Tensor& loss, double count, Backwar
   detail::Pass pass{.count = count};
   synchronizer_->enlist(pass);
   detail::run_pass(request, pass, mistake);
+}
+
+double DistributedDataParallel::backward_in_shards(const ShardedStep& step,
+                                                   const ShardForward& forward) {
+  return detail::ShardedBackward(*synchronizer_, buffers_, step).run(forward);
+}
+
+std::map<std::string, Array> DistributedDataParallel::state_dict() const {
+  return synchronizer_->reducer().history();
+}
+
+void DistributedDataParallel::load_state_dict(const std::map<std::string, Array>& state) {
+  synchronizer_->reducer().restore_history(state);
 }
 
 DistributedDataParallel::NoSync::NoSync(std::shared_ptr<detail::Synchronizer> held)

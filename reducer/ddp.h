@@ -2,11 +2,15 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include <lockstep/comm/group.h>
 #include <lockstep/nn/module.h>
 #include <lockstep/reducer/bucket_hook.h>
+#include <lockstep/reducer/shards.h>
 #include <lockstep/reducer/step_stats.h>
 
 namespace lockstep {
@@ -48,6 +52,11 @@ class DistributedDataParallel {
   /// With a count of 0 the loss is ignored and may be undefined; a total of 0 adds nothing.
   void backward(const Tensor& loss, double count, BackwardOptions = {});
 
+  /// A whole step's backward, with the same bits on any number of ranks up to `step.shards`. Calls
+  /// `forward` for each of this rank's shards, from shards * rank / size up to those of the next
+  /// rank, and adds to `.grad` the gradient of the mean over all. Returns that mean loss.
+  double backward_in_shards(const ShardedStep& step, const ShardForward& forward);
+
   class NoSync {
    public:
     NoSync(const NoSync&) = delete;
@@ -67,10 +76,16 @@ class DistributedDataParallel {
 
   StepStats last_step() const;
 
+  /// This rank's bucket layout, and what it has learnt from earlier steps. A resumed run needs them
+  /// only to sum in the same order. Call these between steps; loading is a collective.
+  std::map<std::string, Array> state_dict() const;
+  void load_state_dict(const std::map<std::string, Array>&);
+
  private:
   friend detail::Replicas;
 
   Tensors parameters_;
+  std::vector<Array> buffers_;
   std::shared_ptr<detail::Synchronizer> synchronizer_;
 };
 

@@ -92,6 +92,13 @@ void ParameterSink::show_local_sum() {
   shown_version_ = array_of(shown_).version();
 }
 
+Array ParameterSink::take_local_sum() {
+  if (shown_.defined()) withdraw();
+  Array sum = owner_.reducer().local_sum(index_);
+  owner_.reducer().set_local_sum(index_, {});
+  return sum;
+}
+
 void ParameterSink::settle(const Array& mean) {
   if (!mean.defined()) return;
   if (parameter_.grad().defined()) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -58,6 +59,9 @@ class Reducer {
   Array local_sum(std::size_t parameter) const;
   void set_local_sum(std::size_t parameter, const Array&);
   void count_step(std::size_t parameter);
+
+  std::map<std::string, Array> history() const;
+  void restore_history(const std::map<std::string, Array>&);  ///< A collective.
 
   const Group& group() const { return group_; }
   StepStats last_step() const { return stats_; }

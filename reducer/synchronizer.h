@@ -33,6 +33,8 @@ class ParameterSink final : public GradientSink {
   /// Before a pass: leaves in `.grad` only what is settled, in memory that the pass will not touch.
   void withdraw();
   void show_local_sum();
+  /// Between passes: removes this rank's sum and returns it. It is valid until the next pass.
+  Array take_local_sum();
   void settle(const Array& mean);
 
  private:
@@ -64,6 +66,9 @@ class Synchronizer final : public PassListener, public std::enable_shared_from_t
   /// Adds to, or takes from, the number of reasons to keep gradients local.
   void hold(int change) { holds_ += change; }
   void before_synchronising(std::function<void()> action) { prepare_ = std::move(action); }
+  bool is_held() const { return holds_ > 0; }
+  std::deque<ParameterSink>& sinks() { return sinks_; }
+  std::vector<bool> trainable() const;
   Reducer& reducer() { return reducer_; }
   const Group& group() const { return group_; }
 
@@ -73,7 +78,6 @@ class Synchronizer final : public PassListener, public std::enable_shared_from_t
   void wait() override;
 
  private:
-  std::vector<bool> trainable() const;
   void release_blocked_ranks();
 
   Group group_;

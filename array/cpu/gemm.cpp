@@ -7,6 +7,7 @@
 #include <lockstep/array/cpu/parallel.h>
 #include <lockstep/array/dispatch.h>
 #include <lockstep/array/fail.h>
+#include <lockstep/array/geometry.h>
 #include <lockstep/array/scoped.h>
 
 namespace lockstep::detail::cpu {
@@ -33,8 +34,11 @@ class Matrices {
     }
     return matrix;
   }
+  std::int64_t offset(std::int64_t row, std::int64_t column) const {
+    return transposed ? column * pitch + row : row * pitch + column;
+  }
   T element(const T* matrix, std::int64_t row, std::int64_t column) const {
-    return matrix[transposed ? column * pitch + row : row * pitch + column];
+    return matrix[offset(row, column)];
   }
 
   bool transposed;
@@ -57,15 +61,35 @@ struct Product {
   Write write;
 };
 
-void multiply(const Product<float>& p, std::int64_t batch) {
-  const dnnl_status_t status =
-      dnnl_sgemm(p.a.transposed ? 'T' : 'N', p.b.transposed ? 'T' : 'N', p.m, p.n, p.k, 1.0F,
-                 p.a.at(batch), p.a.pitch, p.b.at(batch), p.b.pitch,
-                 p.write == Write::accumulate ? 1.0F : 0.0F, p.c.at(batch), p.c.pitch);
+/// The part of one product that starts at (row, column) of c, and is at most `side` high and wide.
+void multiply_block(const Product<float>& p, std::int64_t batch, std::int64_t row,
+                    std::int64_t column, std::int64_t side) {
+  const dnnl_status_t status = dnnl_sgemm(
+      p.a.transposed ? 'T' : 'N', p.b.transposed ? 'T' : 'N', std::min(side, p.m - row),
+      std::min(side, p.n - column), p.k, 1.0F, p.a.at(batch) + p.a.offset(row, 0), p.a.pitch,
+      p.b.at(batch) + p.b.offset(0, column), p.b.pitch, p.write == Write::accumulate ? 1.0F : 0.0F,
+      p.c.at(batch) + p.c.offset(row, column), p.c.pitch);
   if (status != dnnl_success) {
     fail("matmul: oneDNN failed with status {} on [{}, {}] times [{}, {}]",
          static_cast<int>(status), p.m, p.k, p.k, p.n);
   }
+}
+
+void multiply(const Product<float>& p, std::int64_t batch) {
+  // oneDNN takes its number of threads from OpenMP's setting, which the program may rely on too.
+  const OnExit restore([threads = omp_get_max_threads()] { omp_set_num_threads(threads); });
+  if (!FixedSums::are_wanted()) {
+    omp_set_num_threads(team_size());
+    return multiply_block(p, batch, 0, 0, std::max(p.m, p.n));
+  }
+  // How oneDNN cuts up a product depends on its threads, so it gets fixed blocks and one thread
+  // each.
+  constexpr std::int64_t side = 512;
+  omp_set_num_threads(1);
+  const std::int64_t across = divide_up(p.n, side);
+  parallel_for(divide_up(p.m, side) * across, 1, [&](std::int64_t block, std::int64_t /*end*/) {
+    multiply_block(p, batch, block / across * side, block % across * side, side);
+  });
 }
 
 // oneDNN has no float64 GEMM. This one copies a panel of b that fits the cache, and keeps a tile
@@ -150,10 +174,6 @@ void CpuKernels::gemm(const Array& a, const Array& b, Write write, const Output&
     copy(sums, output);
     return;
   }
-  // oneDNN takes its number of threads from OpenMP's setting, which the program may rely on too.
-  const OnExit restore([threads = omp_get_max_threads()] { omp_set_num_threads(threads); });
-  omp_set_num_threads(team_size());
-
   for_real(output.dtype(), [&]<class T>() {
     const Product<T> product{
         Matrices<T>(a), Matrices<T>(b), Matrices<T>(output), output.size(-2), output.size(-1),

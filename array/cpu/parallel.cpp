@@ -1,11 +1,20 @@
 #include <omp.h>
 
+#include <atomic>
 #include <exception>
 
 #include <lockstep/array/cpu/parallel.h>
 #include <lockstep/array/geometry.h>
 
 namespace lockstep::detail::cpu {
+
+namespace {
+std::atomic<int> fixed_sums_holders = 0;
+}  // namespace
+
+FixedSums::FixedSums() { ++fixed_sums_holders; }
+FixedSums::~FixedSums() { --fixed_sums_holders; }
+bool FixedSums::are_wanted() { return fixed_sums_holders > 0; }
 
 void run_pieces(std::int64_t count, std::int64_t grain,
                 void (*call)(const void*, std::int64_t, std::int64_t), const void* body) {

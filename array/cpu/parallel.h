@@ -21,6 +21,17 @@ int team_size();
 /// Called by the thread of each "cpu:N" device. They divide num_threads() among them.
 void share_threads_with_other_devices();
 
+/// While one lives, GEMM too gives the same bits on any number of threads, at some cost in speed.
+class FixedSums {
+ public:
+  [[nodiscard]] FixedSums();
+  FixedSums(const FixedSums&) = delete;
+  FixedSums& operator=(const FixedSums&) = delete;
+  ~FixedSums();
+
+  static bool are_wanted();
+};
+
 void run_pieces(std::int64_t count, std::int64_t grain,
                 void (*call)(const void* body, std::int64_t begin, std::int64_t end),
                 const void* body);

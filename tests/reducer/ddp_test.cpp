@@ -478,6 +478,34 @@ TEST_F(Reducer, BucketsAreRebuiltOnceInTheOrderThatRankZeroSaw) {
   EXPECT_EQ(order, "babaabab");
 }
 
+TEST_F(Reducer, ALoadedHistoryNeedsNoLearning) {
+  const Tensor buffer = model.register_buffer("buffer", zeros({}, float64));
+  const auto step = [&] {
+    model.zero_grad();
+    buffer.add_(1);
+    const auto times_a = [&](const Tensor& in) { return a * in; };
+    reentrant_checkpoint(times_a, reentrant_checkpoint(times_a, b * x)).backward();
+  };
+  std::map<std::string, Array> saved;
+  {
+    const Ddp ddp(model, world, one_each);
+    step();
+    EXPECT_GT(ddp.last_step().exchanges, 2);
+    saved = ddp.state_dict();
+  }
+  model.zero_grad();
+  Ddp ddp(model, world, one_each);
+  ddp.load_state_dict(saved);
+  for (const auto& [name, values] : ddp.state_dict()) EXPECT_TRUE(same(values, saved.at(name)));
+  step();
+  EXPECT_EQ(ddp.last_step().exchanges, 2);
+  EXPECT_EQ(ddp.last_step().sent_during_backward, 1);
+  EXPECT_TRUE(near(a.grad(), 18 * mean_x));
+
+  if (rank == last) saved["parameters"] = saved["parameters"].slice(0, 0, 1);
+  EXPECT_ERROR(ddp.load_state_dict(saved), last_rank, "'parameters'", "[1, 7]", "[2, 7]");
+}
+
 TEST_F(Reducer, AHookReplacesTheCommunicationOfBucketsAlone) {
   const Tensor buffer = model.register_buffer("buffer", zeros({}, float64));
   const auto doubled_sum = [](const GradientBucket& bucket, const Group& group) {
