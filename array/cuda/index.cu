@@ -12,8 +12,10 @@ struct Picked {
   /// If not, the host hears of it at its next wait.
   __device__ bool admits(std::int64_t index) const {
     if (index >= 0 && index < size) return true;
-    if (atomicCAS(&fault->state, IndexFault::clear, IndexFault::being_written) ==
-        IndexFault::clear) {
+    // Looking first spares the bus an atomic from each of many bad threads.
+    const volatile int& state = fault->state;
+    if (state == IndexFault::clear && atomicCAS(&fault->state, IndexFault::clear,
+                                                IndexFault::being_written) == IndexFault::clear) {
       fault->op = op;
       fault->index = index;
       fault->size = size;
