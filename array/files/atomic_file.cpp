@@ -1,8 +1,11 @@
 #include <fcntl.h>
+#include <linux/magic.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include <cerrno>
+#include <charconv>
 #include <cstdio>
 #include <random>
 
@@ -13,10 +16,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
+fs::path folder_of(const fs::path& path) {
+  return path.has_parent_path() ? path.parent_path() : ".";
+}
+
+/// A link in /proc, as behind /dev/stdout, stands for a file that is open rather than for a name.
+bool is_in_proc(const fs::path& path) {
+  struct statfs system{};
+  return statfs(folder_of(path).c_str(), &system) == 0 && system.f_type == PROC_SUPER_MAGIC;
+}
+
 /// Unlike fs::canonical, it also follows a link to a file that is yet to be made.
 fs::path follow_links(fs::path path) {
   constexpr int most_links = 40;
-  for (int links = 0; links < most_links; ++links) {
+  for (int links = 0; links < most_links && !is_in_proc(path); ++links) {
     std::error_code not_a_link;
     const fs::path next = fs::read_symlink(path, not_a_link);
     if (not_a_link) break;
@@ -25,8 +38,25 @@ fs::path follow_links(fs::path path) {
   return path;
 }
 
-fs::path folder_of(const fs::path& path) {
-  return path.has_parent_path() ? path.parent_path() : ".";
+bool writes_to(int descriptor, const struct stat& file) {
+  struct stat own{};
+  return fstat(descriptor, &own) == 0 && own.st_dev == file.st_dev && own.st_ino == file.st_ino &&
+         (fcntl(descriptor, F_GETFL) & O_ACCMODE) != O_RDONLY;
+}
+
+/// Shares the position of a descriptor by which this process already writes to `file`, so that
+/// neither overwrites the other. Not open if there is none.
+Descriptor join_own_output(const fs::path& target, const struct stat& file) {
+  int named = -1;
+  if (const std::string name = target.filename(); is_in_proc(target)) {
+    std::from_chars(name.data(), name.data() + name.size(), named);
+  }
+  for (const int descriptor : {named, STDOUT_FILENO, STDERR_FILENO}) {
+    if (!writes_to(descriptor, file)) continue;
+    std::fflush(stdout);
+    return Descriptor(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
+  }
+  return Descriptor();
 }
 
 void flush_to_disk(const Descriptor& descriptor) {
@@ -40,8 +70,12 @@ AtomicFile::AtomicFile(const fs::path& path) : target_(follow_links(path)) {
   struct stat old{};
   const bool exists = stat(path.c_str(), &old) == 0;
   if (!exists && (errno != ENOENT || path.empty())) fail_with_errno("write");
-  if (exists && !S_ISREG(old.st_mode)) {
-    descriptor_ = Descriptor(open(path.c_str(), O_WRONLY | O_CLOEXEC));
+  // A pipe or a terminal is opened anew instead, since a shared one may be set not to block.
+  if (S_ISREG(old.st_mode) || S_ISSOCK(old.st_mode)) descriptor_ = join_own_output(target_, old);
+  if (descriptor_.is_open()) return;
+  if (exists && (!S_ISREG(old.st_mode) || is_in_proc(target_))) {
+    const int append = S_ISREG(old.st_mode) ? O_APPEND : 0;
+    descriptor_ = Descriptor(open(path.c_str(), O_WRONLY | O_CLOEXEC | append));
     if (!descriptor_.is_open()) fail_with_errno("write");
     return;
   }
@@ -59,14 +93,7 @@ AtomicFile::~AtomicFile() {
   if (!temporary_.empty()) unlink(temporary_.c_str());
 }
 
-void AtomicFile::write(std::string_view bytes) {
-  while (!bytes.empty()) {
-    const ssize_t put =
-        TEMP_FAILURE_RETRY(::write(descriptor_.number(), bytes.data(), bytes.size()));
-    if (put < 0) fail_with_errno("write");
-    bytes.remove_prefix(static_cast<std::size_t>(put));
-  }
-}
+void AtomicFile::write(std::string_view bytes) { write_all(descriptor_, bytes); }
 
 void AtomicFile::commit() {
   if (temporary_.empty()) return;

@@ -9,7 +9,8 @@ namespace lockstep::detail {
 
 /// A file that appears whole, at commit(), or not at all. Until then the bytes go to a temporary
 /// file beside it, so a failure or a kill leaves what the path held before. Links are followed. A
-/// device or a pipe, such as /dev/stdout, cannot be replaced and is written directly.
+/// device or a pipe cannot be replaced and is written directly. So is a file that takes this
+/// process's output, or that is named by its descriptor, as in /dev/fd/3.
 class AtomicFile {
  public:
   explicit AtomicFile(const std::filesystem::path&);

@@ -47,6 +47,14 @@ Descriptor::~Descriptor() {
   if (is_open()) close(number_);
 }
 
+void write_all(const Descriptor& descriptor, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t put = TEMP_FAILURE_RETRY(write(descriptor.number(), bytes.data(), bytes.size()));
+    if (put < 0) fail_with_errno("write");
+    bytes.remove_prefix(static_cast<std::size_t>(put));
+  }
+}
+
 // Without O_NONBLOCK, opening a named pipe would wait for a writer.
 InputFile::InputFile(const std::filesystem::path& path)
     : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {

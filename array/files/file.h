@@ -47,6 +47,8 @@ class Descriptor {
   int number_;
 };
 
+void write_all(const Descriptor&, std::string_view bytes);
+
 /// A regular file that is not empty, read from front to back.
 class InputFile {
  public:

@@ -3,6 +3,7 @@
 #include <sys/stat.h>
 
 #include <csignal>
+#include <cstdio>
 
 #include <lockstep/array/files/atomic_file.h>
 #include <lockstep/array/files/safetensors.h>
@@ -77,6 +78,27 @@ TEST(AtomicSave, WritesIntoAPipeWithoutReplacingIt) {
   EXPECT_EQ(read(reader.number(), received.data(), received.size()), 4);
   EXPECT_EQ(received, "text");
   EXPECT_TRUE(fs::is_fifo(path));
+}
+
+TEST(AtomicSave, WritesThroughADescriptorAtItsPosition) {
+  const Scratch scratch;
+  const fs::path path = scratch.write("log", "");
+  const detail::Descriptor log(open(path.c_str(), O_WRONLY));
+  fs::create_symlink(fmt::format("/dev/fd/{}", log.number()), scratch / "link");
+  detail::write_all(log, "before ");
+  detail::require_writable(scratch / "link");
+  detail::save_text(scratch / "link", "report");
+  detail::write_all(log, " after");
+  EXPECT_EQ(read_file(path), "before report after");
+}
+
+TEST(AtomicSave, JoinsRedirectedOutputByAnyName) {
+  testing::internal::CaptureStdout();
+  std::fputs("before ", stdout);
+  detail::save_text("/dev/stdout", "first ");
+  detail::save_text(fs::canonical("/dev/stdout"), "second ");
+  std::fputs("after", stdout);
+  EXPECT_EQ(testing::internal::GetCapturedStdout(), "before first second after");
 }
 
 TEST(AtomicSave, ABadPathCanBeFoundInAdvance) {
