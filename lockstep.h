@@ -32,6 +32,8 @@
 #include <lockstep/reducer/data_parallel.h>
 #include <lockstep/reducer/ddp.h>
 #include <lockstep/reducer/sync_batch_norm.h>
+#include <lockstep/train/arrays.h>
+#include <lockstep/train/metrics.h>
 #include <lockstep/train/mnist.h>
 #include <lockstep/train/program.h>
 #include <lockstep/train/run.h>

@@ -4,3 +4,7 @@ lockstep_add_layer(train
   SOURCES evaluation.cpp flags.cpp loader.cpp loss_log.cpp mnist.cpp process_status.cpp
           program.cpp progress.cpp rank_zero.cpp report.cpp run.cpp sampler.cpp text.cpp
   LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json ZLIB::ZLIB)
+
+target_sources(lockstep_train PRIVATE
+  arrays.cpp batch_prefetcher.cpp event_file.cpp metrics.cpp)
+install(FILES arrays.h metrics.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep/train)

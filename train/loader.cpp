@@ -1,6 +1,7 @@
 #include <utility>
 
 #include <lockstep/array/fail.h>
+#include <lockstep/train/batch_prefetcher.h>
 #include <lockstep/train/loader.h>
 
 namespace lockstep::train {
@@ -23,14 +24,33 @@ std::int64_t agreed_size(const Dataset* dataset, const Group& group) {
 
 Loader::Loader(std::shared_ptr<const Dataset> dataset, SamplerOptions options, Device device,
                Group group)
-    : dataset_(std::move(dataset)),
-      sampler_(agreed_size(dataset_.get(), group), options),
+    : sampler_(agreed_size(dataset.get(), group), options),
       device_(device),
-      group_(std::move(group)) {}
+      group_(std::move(group)),
+      prefetcher_(
+          std::make_unique<detail::BatchPrefetcher>(std::move(dataset), sampler_, options.seed)) {}
 
-Batch Loader::load(std::int64_t step) {
-  const Batch batch = dataset_->batch(sampler_.part(step, group_.rank(), group_.size()));
-  return {batch.inputs.to(device_), batch.targets.to(device_), batch.size};
+Loader::Loader(Loader&&) noexcept = default;
+Loader& Loader::operator=(Loader&&) noexcept = default;
+Loader::~Loader() = default;
+
+Batch Loader::load(std::int64_t step) { return load_shards(step, group_.size()).front(); }
+
+std::vector<Batch> Loader::load_shards(std::int64_t step, int shards) {
+  if (step < 0) detail::fail("Loader: there is no step {}", step);
+  if (shards < 1) detail::fail("Loader: a batch cannot have {} shards", shards);
+  const auto first_of = [&](std::int64_t rank) {
+    return static_cast<int>(shards * rank / group_.size());
+  };
+  std::vector<Batch> batches =
+      prefetcher_->take({step, shards, first_of(group_.rank()), first_of(group_.rank() + 1)});
+  // Not on the worker, so that a device's stream gets its work in the same order in every run.
+  for (Batch& batch : batches) {
+    if (batch.inputs.defined()) batch.inputs = batch.inputs.to(device_);
+    if (batch.targets.defined()) batch.targets = batch.targets.to(device_);
+  }
+  next_step_ = step + 1;
+  return batches;
 }
 
 }  // namespace lockstep::train

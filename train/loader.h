@@ -2,30 +2,47 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include <lockstep/comm/group.h>
 #include <lockstep/train/dataset.h>
 #include <lockstep/train/sampler.h>
 
+namespace lockstep::detail {
+class BatchPrefetcher;
+}
+
 namespace lockstep::train {
 
-/// Gives this rank its part of each batch.
+/// Gives this rank its part of each batch, while a thread prepares the steps that follow. Any step
+/// may be asked for at any time. What the dataset throws for a step is thrown when that is loaded.
 class Loader {
  public:
   /// A collective, which refuses datasets whose sizes differ between the ranks.
   Loader(std::shared_ptr<const Dataset>, SamplerOptions, Device = {}, Group = Group::world());
+  Loader(Loader&&) noexcept;
+  Loader& operator=(Loader&&) noexcept;
+  /// Waits only for a call of Dataset::batch() that has begun.
+  ~Loader();
 
   std::int64_t steps_per_epoch() const { return sampler_.steps_per_epoch(); }
   const Group& group() const { return group_; }
+  /// Just after the step that was loaded last, however far the thread has read ahead.
+  DataPosition position() const { return position_at(next_step_); }
+  DataPosition position_at(std::int64_t step) const { return sampler_.position_at(step); }
 
   /// Steps count on through the epochs. The part is empty where the ranks outnumber the samples.
   Batch load(std::int64_t step);
+  /// Cuts the step's batch into contiguous shards, of which some may be empty, and gives this
+  /// rank's: from shards * rank / ranks up to but without shards * (rank + 1) / ranks.
+  std::vector<Batch> load_shards(std::int64_t step, int shards);
 
  private:
-  std::shared_ptr<const Dataset> dataset_;
   Sampler sampler_;
   Device device_;
   Group group_;
+  std::int64_t next_step_ = 0;
+  std::unique_ptr<detail::BatchPrefetcher> prefetcher_;
 };
 
 }  // namespace lockstep::train

@@ -3,6 +3,7 @@
 
 #include <lockstep/array/draw.h>
 #include <lockstep/array/fail.h>
+#include <lockstep/train/permutation.h>
 #include <lockstep/train/sampler.h>
 
 namespace lockstep::train {
@@ -18,26 +19,43 @@ std::span<const std::int64_t> Sampler::part(std::int64_t step, int rank, int ran
   if (step < 0 || rank < 0 || rank >= ranks) {
     detail::fail("Sampler: there is no step {} for rank {} of {}", step, rank, ranks);
   }
-  enter(step / steps_per_epoch());
   const std::int64_t first = step % steps_per_epoch() * options_.batch_size;
   const std::int64_t length = std::min(options_.batch_size, samples_ - first);
   const auto start_of = [&](std::int64_t part) {
-    return order_.begin() + first + part * (length / ranks) + std::min(part, length % ranks);
+    return first + part * (length / ranks) + std::min(part, length % ranks);
   };
-  return {start_of(rank), start_of(rank + 1)};
+  return order(step / steps_per_epoch(), start_of(rank), start_of(rank + 1));
 }
 
-void Sampler::enter(std::int64_t epoch) {
-  if (epoch == epoch_) return;
-  if (options_.shuffle) {
-    // Epochs take streams from the top, since ranks take theirs from the bottom.
-    const Generator generator(options_.seed, ~static_cast<std::uint64_t>(epoch));
-    order_ = detail::random_permutation(samples_, generator).to_vector<std::int64_t>();
-  } else {
-    order_.resize(samples_);
-    std::iota(order_.begin(), order_.end(), 0);
+DataPosition Sampler::position_at(std::int64_t step) const {
+  if (step < 0) detail::fail("Sampler: there is no step {}", step);
+  const std::int64_t epoch = step / steps_per_epoch();
+  return {epoch, step, epoch * samples_ + step % steps_per_epoch() * options_.batch_size};
+}
+
+std::span<const std::int64_t> Sampler::order(std::int64_t epoch, std::int64_t begin,
+                                             std::int64_t end) {
+  // To change this would change the order of runs that are resumed.
+  constexpr std::int64_t most_listed = 1 << 22;
+  // Epochs take streams from the top, since ranks take theirs from the bottom.
+  const auto stream = ~static_cast<std::uint64_t>(epoch);
+
+  if (options_.shuffle && samples_ <= most_listed) {
+    if (epoch != listed_epoch_) {
+      const Generator generator(options_.seed, stream);
+      order_ = detail::random_permutation(samples_, generator).to_vector<std::int64_t>();
+      listed_epoch_ = epoch;
+    }
+    return {order_.begin() + begin, order_.begin() + end};
   }
-  epoch_ = epoch;
+
+  order_.resize(end - begin);
+  std::iota(order_.begin(), order_.end(), begin);
+  if (options_.shuffle) {
+    const detail::ComputedPermutation shuffled(samples_, {options_.seed, stream});
+    std::ranges::transform(order_, order_.begin(), shuffled);
+  }
+  return order_;
 }
 
 }  // namespace lockstep::train

@@ -1,55 +1,130 @@
 #include <algorithm>
+#include <limits>
 #include <string>
 #include <utility>
+#include <vector>
 
-#include <lockstep/array/files/file.h>
+#include <lockstep/array/files/mapped_array.h>
 #include <lockstep/train/text.h>
 
 namespace lockstep::train {
 namespace {
 
+namespace fs = std::filesystem;
 using detail::fail;
 
-class TextWindows final : public Dataset {
+class TokenWindows final : public Dataset {
  public:
-  TextWindows(std::string text, std::int64_t length) : text_(std::move(text)), length_(length) {}
+  TokenWindows(detail::MappedArray tokens, std::string_view unit, Split split, std::int64_t length,
+               std::optional<std::int64_t> vocabulary)
+      : tokens_(std::move(tokens)),
+        length_(length),
+        vocabulary_(vocabulary.value_or(std::numeric_limits<std::int64_t>::max())) {
+    const std::int64_t count = tokens_.shape()[0];
+    const std::int64_t windows = (count - 1) / length;
+    if (windows < 2) {
+      fail("its {} {} are too few: one window to train on and one to test on need {}", count, unit,
+           2 * static_cast<std::uint64_t>(length) + 1);
+    }
+    const std::int64_t held_out = std::max<std::int64_t>(windows / 10, 1);
+    first_window_ = split == Split::train ? 0 : windows - held_out;
+    size_ = split == Split::train ? windows - held_out : held_out;
+  }
 
-  std::int64_t size() const override { return (std::ssize(text_) - 1) / length_; }
+  std::int64_t size() const override { return size_; }
 
   Batch batch(std::span<const std::int64_t> indices) const override {
-    const Array windows = Array::empty({std::ssize(indices), length_ + 1}, Dtype::int64);
-    auto* id = windows.data<std::int64_t>();
+    std::vector<std::int64_t> starts;
     for (const std::int64_t index : indices) {
       if (index < 0 || index >= size()) fail("Dataset: no sample {} among {}", index, size());
-      id = std::copy_n(reinterpret_cast<const std::uint8_t*>(&text_[index * length_]), length_ + 1,
-                       id);
+      starts.push_back((first_window_ + index) * length_);
     }
-    return {Tensor(windows.slice(1, 0, length_).contiguous()),
-            Tensor(windows.slice(1, 1, length_ + 1).contiguous()), std::ssize(indices)};
+    const Array windows = tokens_.rows(starts, length_ + 1)
+                              .to(Dtype::int64)
+                              .reshape({std::ssize(starts), length_ + 1});
+    require_known_ids(windows, starts);
+    // Cloned, since the slices of a single window would overlap.
+    return {Tensor(windows.slice(1, 0, length_).clone()),
+            Tensor(windows.slice(1, 1, length_ + 1).clone()), std::ssize(indices)};
   }
 
  private:
-  std::string text_;
+  void require_known_ids(const Array& windows, std::span<const std::int64_t> starts) const {
+    const auto* id = windows.data<std::int64_t>();
+    for (const std::int64_t start : starts) {
+      for (std::int64_t place = start; place <= start + length_; ++place, ++id) {
+        if (*id >= 0 && *id < vocabulary_) continue;
+        fail("{}: token {} has the id {}, {}", tokens_.path().string(), place, *id,
+             *id < 0 ? "which is negative"
+                     : fmt::format("but the vocabulary ends at {}", vocabulary_ - 1));
+      }
+    }
+  }
+
+  detail::MappedArray tokens_;
   std::int64_t length_;
+  std::int64_t vocabulary_;
+  std::int64_t first_window_ = 0;
+  std::int64_t size_ = 0;
 };
+
+std::string first_bytes(const fs::path& path) {
+  detail::InputFile file(path);
+  return file.read_text(std::min<std::uint64_t>(file.remaining(), 8), "the start");
+}
+
+detail::MappedArray map_bare_ids(const fs::path& path, detail::StoredType type) {
+  detail::InputFile file(path);
+  if (file.remaining() % type.size != 0) {
+    fail("its {} bytes are no whole number of {}-bit ids: it is cut off, or of another kind",
+         file.remaining(), 8 * type.size);
+  }
+  const Shape shape{static_cast<std::int64_t>(file.remaining() / type.size)};
+  return {path, std::move(file), {.type = type, .shape = shape}};
+}
+
+detail::MappedArray map_npy_ids(const fs::path& path) {
+  detail::InputFile file(path);
+  const auto [type, fortran_order, shape] = detail::read_npy_header(file);
+  // Tokenizers give one text as [1, N].
+  const bool is_sequence = std::ranges::count(shape, 1) + 1 >= std::ssize(shape);
+  if (!is_sequence || is_floating(type.dtype) || type.dtype == Dtype::boolean) {
+    fail("expected integer ids of shape [N], but it holds {} {}", type.dtype, shape);
+  }
+  return {path, std::move(file), {.type = type, .shape = {shape.numel()}}};
+}
+
+detail::MappedArray map_ids(const fs::path& path, std::optional<int> bits) {
+  const std::string start = first_bytes(path);
+  if (start.starts_with(detail::npy_magic) || path.extension() == ".npy") return map_npy_ids(path);
+  // On their own, the first two bytes of a web page are a likely id.
+  if (!start.starts_with("<!") || start.starts_with("<!DOC") || start.starts_with("<!doc")) {
+    detail::refuse_known_impostors(start, "token ids");
+  }
+  if (!bits) fail("this is not an npy file, so say whether its ids have 16 or 32 `bits`");
+  return map_bare_ids(path, bits == 16 ? detail::stored_uint16 : detail::stored_uint32);
+}
 
 }  // namespace
 
-std::shared_ptr<Dataset> load_text(const std::filesystem::path& file, Split split,
-                                   std::int64_t length) {
+std::shared_ptr<Dataset> load_text(const fs::path& file, Split split, std::int64_t length) {
   if (length < 1) fail("load_text: the length of a window must be positive, not {}", length);
   return detail::naming_file(file, [&] {
-    detail::InputFile input(file);
-    const std::string text = input.read_text(input.remaining(), "the text");
-    if (text.starts_with("\x1f\x8b")) fail("it is gzipped, not text; unpack it first");
-    const std::int64_t windows = (std::ssize(text) - 1) / length;
-    if (windows < 2) {
-      fail("its {} bytes are too few: one window to train on and one to test on need {}",
-           text.size(), 2 * length + 1);
-    }
-    const auto border = (windows - std::max<std::int64_t>(windows / 10, 1)) * length;
-    return std::make_shared<TextWindows>(
-        split == Split::train ? text.substr(0, border + 1) : text.substr(border), length);
+    if (first_bytes(file).starts_with("\x1f\x8b")) fail("it is gzipped, not text; unpack it first");
+    return std::make_shared<TokenWindows>(map_bare_ids(file, {Dtype::uint8}), "bytes", split,
+                                          length, std::nullopt);
+  });
+}
+
+std::shared_ptr<Dataset> load_tokens(const fs::path& file, Split split, std::int64_t length,
+                                     TokenOptions options) {
+  const auto [bits, vocabulary] = options;
+  if (length < 1) fail("load_tokens: the length of a window must be positive, not {}", length);
+  if (bits && bits != 16 && bits != 32) fail("load_tokens: ids have 16 or 32 bits, not {}", *bits);
+  if (vocabulary && vocabulary < 1) fail("load_tokens: a vocabulary of {} is empty", *vocabulary);
+  return detail::naming_file(file, [&] {
+    return std::make_shared<TokenWindows>(map_ids(file, options.bits), "tokens", split, length,
+                                          options.vocabulary);
   });
 }
 

@@ -60,6 +60,12 @@ Array decode(const Array& bytes, const Shape& shape, StoredType type) {
   return Array::wrap(bytes.data(), shape, type.dtype, std::make_shared<Array>(bytes));
 }
 
+Array reverse_dimensions(const Array& array) {
+  Shape backwards;
+  for (int dim = array.dim() - 1; dim >= 0; --dim) backwards.push_back(dim);
+  return array.permute(backwards).contiguous();
+}
+
 Array read_elements(InputFile& file, const Shape& shape, StoredType type) {
   const std::uint64_t count = stored_bytes(shape, type);
   const std::string what = fmt::format("data of shape {}", shape);

@@ -35,6 +35,9 @@ std::uint64_t stored_bytes(const Shape&, StoredType);
 /// The array that these stored bytes mean. It may reuse their memory.
 Array decode(const Array& bytes, const Shape&, StoredType);
 
+/// The row-major array that Fortran-order elements mean, once decoded with their shape reversed.
+Array reverse_dimensions(const Array&);
+
 Array read_elements(InputFile&, const Shape&, StoredType);
 /// Row-major and little-endian, whatever the array's strides and device.
 void write_elements(AtomicFile&, const Array&);

@@ -6,13 +6,10 @@
 #include <lockstep/array/files/npy_header.h>
 
 namespace lockstep::detail {
-namespace {
-
-constexpr std::string_view magic = "\x93NUMPY";
 
 NpyHeader read_npy_header(InputFile& file) {
-  const std::string start = file.read_text(magic.size(), "the magic string");
-  if (start != magic) {
+  const std::string start = file.read_text(npy_magic.size(), "the magic string");
+  if (start != npy_magic) {
     refuse_known_impostors(start, "an npy file");
     fail("this is not an npy file: it starts with '{}'", printable(start));
   }
@@ -28,28 +25,28 @@ NpyHeader read_npy_header(InputFile& file) {
   return parse_npy_header(file.read_text(length, "the header"));
 }
 
+namespace {
+
 Array read_npy(InputFile file) {
   auto [type, fortran_order, shape] = read_npy_header(file);
   if (!fortran_order) return read_elements(file, shape, type);
 
   std::ranges::reverse(shape);
-  Shape backwards;
-  for (auto dim = std::ssize(shape) - 1; dim >= 0; --dim) backwards.push_back(dim);
-  return read_elements(file, shape, type).permute(backwards).contiguous();
+  return reverse_dimensions(read_elements(file, shape, type));
 }
 
 void write_npy(const std::filesystem::path& path, const Array& array) {
   if (!array.defined()) fail("the array is undefined");
   constexpr std::size_t alignment = 64;
   constexpr std::string_view version{"\x01\x00", 2};
-  constexpr std::size_t before_header = magic.size() + version.size() + 2;
+  constexpr std::size_t before_header = npy_magic.size() + version.size() + 2;
 
   std::string header = format_npy_header(array.shape(), array.dtype());
   header.append(alignment - (before_header + header.size() + 1) % alignment, ' ') += '\n';
   const std::array length{static_cast<char>(header.size()), static_cast<char>(header.size() >> 8)};
 
   AtomicFile file(path);
-  file.write(fmt::format("{}{}{}{}{}", magic, version, length[0], length[1], header));
+  file.write(fmt::format("{}{}{}{}{}", npy_magic, version, length[0], length[1], header));
   write_elements(file, array);
   file.commit();
 }

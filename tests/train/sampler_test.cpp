@@ -1,7 +1,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include <lockstep/array/random.h>
+#include <lockstep/array/draw.h>
+#include <lockstep/train/permutation.h>
 #include <lockstep/train/sampler.h>
 
 #include "support/expect.h"
@@ -64,6 +65,39 @@ TEST(Sampler, TheOrderDependsOnSeedAndEpochAlone) {
   used.part(500, 0, 1);
   manual_seed(99);
   EXPECT_EQ(epoch_order(used, 1, 1), order);
+}
+
+TEST(Sampler, SmallEpochsAreShuffledWhole) {
+  const Generator third_epoch(7, ~std::uint64_t{2});
+  EXPECT_EQ(epoch_order(Sampler(100, {.seed = 7}), 2, 1),
+            detail::random_permutation(100, third_epoch).to_vector<std::int64_t>());
+}
+
+TEST(Sampler, AComputedPermutationHoldsEveryNumberOnce) {
+  for (const std::int64_t count : {1, 2, 3, 4, 5, 255, 256, 257, 5000}) {
+    Indices all(count);
+    std::iota(all.begin(), all.end(), 0);
+    Indices order(count);
+    std::ranges::transform(all, order.begin(), detail::ComputedPermutation(count, {1, 2}));
+    std::ranges::sort(order);
+    EXPECT_EQ(order, all);
+  }
+}
+
+TEST(Sampler, ShufflesATrillionSamples) {
+  constexpr std::int64_t samples = 1'000'000'000'000;
+  Sampler sampler(samples, {.batch_size = 1000});
+  const Indices batch = part_of(sampler, 5, 0, 1);
+  std::vector<int> in_tenth(10);
+  for (const std::int64_t index : batch) ++in_tenth.at(index / (samples / 10));
+  for (const int count : in_tenth) EXPECT_NEAR(count, 100, 40);
+
+  EXPECT_EQ(part_of(sampler, 5, 1, 2), Indices(batch.begin() + 500, batch.end()));
+  EXPECT_NE(part_of(sampler, 5 + sampler.steps_per_epoch(), 0, 1), batch);
+  Sampler reseeded(samples, {.batch_size = 1000, .seed = 1});
+  EXPECT_NE(part_of(reseeded, 5, 0, 1), batch);
+  Sampler in_order(samples, {.batch_size = 2, .shuffle = false});
+  EXPECT_EQ(part_of(in_order, samples / 2 - 1, 0, 1), (Indices{samples - 2, samples - 1}));
 }
 
 TEST(Sampler, RefusesWhatCannotBeSampled) {

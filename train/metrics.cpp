@@ -1,0 +1,164 @@
+// metrics.jsonl is the record. The event file is made anew from it at each start, so the two agree
+// wherever a run was killed.
+#include <fcntl.h>
+#include <nlohmann/json.hpp>
+
+#include <chrono>
+#include <cmath>
+#include <fstream>
+#include <optional>
+#include <utility>
+
+#include <lockstep/array/files/atomic_file.h>
+#include <lockstep/array/process.h>
+#include <lockstep/train/event_file.h>
+#include <lockstep/train/metrics.h>
+
+namespace lockstep::train {
+namespace {
+
+namespace fs = std::filesystem;
+using detail::fail;
+using detail::MetricPoint;
+
+constexpr std::string_view event_file_prefix = "events.out.tfevents.";
+constexpr std::string_view event_file_suffix = ".lockstep";
+
+double wall_time() {
+  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
+}
+
+/// JSON has no such numbers. Python's float() and JavaScript's Number() read these words.
+nlohmann::ordered_json metric_value_to_json(double value) {
+  if (std::isfinite(value)) return value;
+  if (std::isnan(value)) return "NaN";
+  return value > 0 ? "Infinity" : "-Infinity";
+}
+
+double metric_value_from_json(const nlohmann::ordered_json& json) {
+  if (json == "NaN") return NAN;
+  if (json == "Infinity") return INFINITY;
+  if (json == "-Infinity") return -INFINITY;
+  return json.get<double>();
+}
+
+std::string metric_line(const MetricPoint& point) {
+  const nlohmann::ordered_json json{{"step", point.step},
+                                    {"name", point.name},
+                                    {"value", metric_value_to_json(point.value)},
+                                    {"time", point.time}};
+  try {
+    return json.dump() + "\n";
+  } catch (const nlohmann::json::type_error&) {
+    fail("Metrics: the name '{}' is not UTF-8", detail::printable(point.name));
+  }
+}
+
+std::optional<MetricPoint> parse_metric_line(const std::string& line) {
+  try {
+    const auto json = nlohmann::ordered_json::parse(line);
+    const auto step = json.at("step").get<std::int64_t>();
+    const double value = metric_value_from_json(json.at("value"));
+    const auto time = json.at("time").get<double>();
+    return MetricPoint{step, json.at("name").get<std::string>(), value, time};
+  } catch (const nlohmann::json::exception&) {
+    return std::nullopt;
+  }
+}
+
+/// What each of the two files keeps from earlier runs.
+struct MetricHistory {
+  std::string lines;
+  std::string events;
+};
+
+MetricHistory metrics_before(std::int64_t first_step, const fs::path& path) {
+  if (std::error_code ignored; !fs::is_regular_file(path, ignored)) return {};
+  MetricHistory history;
+  std::int64_t unknown_lines = 0;
+  std::ifstream file(path, std::ios::binary);
+  for (std::string line; std::getline(file, line);) {
+    if (const auto point = parse_metric_line(line)) {
+      if (point->step >= first_step) continue;
+      history.events += detail::event_record(*point);
+    } else {
+      const bool torn = file.eof();
+      if (torn || line.find_first_not_of(" \t\r") == std::string::npos) continue;
+      ++unknown_lines;
+    }
+    history.lines.append(line) += '\n';
+  }
+  if (!file.eof()) detail::naming_file(path, [] { detail::fail_with_errno("read"); });
+  if (unknown_lines > 0) {
+    detail::warn(fmt::format("{}: {} of its lines are not metrics, and are left as they are",
+                             path.string(), unknown_lines));
+  }
+  return history;
+}
+
+void remove_own_event_files(const fs::path& folder) {
+  for (const fs::path& path : fs::directory_iterator(folder)) {
+    const std::string name = path.filename();
+    if (name.starts_with(event_file_prefix) && name.ends_with(event_file_suffix)) fs::remove(path);
+  }
+}
+
+/// A file whose start replaces the old one atomically, and which then grows without buffering.
+class GrowingFile {
+ public:
+  GrowingFile(fs::path path, std::string_view start) : path_(std::move(path)) {
+    detail::save_text(path_, start);
+    descriptor_ = detail::Descriptor(open(path_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC));
+    if (!descriptor_.is_open()) detail::naming_file(path_, [] { detail::fail_with_errno("open"); });
+  }
+
+  void append(std::string_view bytes) const {
+    detail::naming_file(path_, [&] { detail::write_all(descriptor_, bytes); });
+  }
+
+ private:
+  fs::path path_;
+  detail::Descriptor descriptor_;
+};
+
+}  // namespace
+
+struct Metrics::Files {
+  GrowingFile lines;
+  GrowingFile events;
+};
+
+Metrics::Metrics(const fs::path& folder, std::int64_t first_step, const Group& group) {
+  if (first_step < 0) fail("Metrics: there is no step {} to start from", first_step);
+  if (group.rank() != 0) return;
+  try {
+    fs::create_directories(folder);
+    remove_own_event_files(folder);
+  } catch (const fs::filesystem_error& error) {
+    fail("{}: cannot keep metrics in this folder: {}", folder.string(), error.code().message());
+  }
+  const fs::path lines_path = folder / "metrics.jsonl";
+  const MetricHistory history = metrics_before(first_step, lines_path);
+  const double now = wall_time();
+  // TensorBoard moves on to a file whose name sorts after the one that it was reading.
+  const std::string name = fmt::format("{}{:.6f}{}", event_file_prefix, now, event_file_suffix);
+  GrowingFile lines(lines_path, history.lines);
+  GrowingFile events(folder / name, detail::event_file_start(now) + history.events);
+  files_ = std::make_unique<Files>(Files{std::move(lines), std::move(events)});
+}
+
+Metrics::Metrics(Metrics&&) noexcept = default;
+Metrics& Metrics::operator=(Metrics&&) noexcept = default;
+Metrics::~Metrics() = default;
+
+void Metrics::write(std::int64_t step, std::string_view name, double value) {
+  if (name.empty()) fail("Metrics: the value {} at step {} has no name", value, step);
+  if (step < 0) fail("Metrics: there is no step {} for '{}'", step, detail::printable(name));
+  const MetricPoint point{step, std::string(name), value, wall_time()};
+  const std::string line = metric_line(point);  // On every rank, so that all refuse a bad name.
+  if (!files_) return;
+  files_->lines.append(line);
+  files_->events.append(detail::event_record(point));
+}
+
+}  // namespace lockstep::train
