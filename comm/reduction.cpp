@@ -68,50 +68,69 @@ Array stage_aside(GroupState& group, const Segment& segment, const Agreement& ag
   return copy;
 }
 
+/// The reduction of a list of segments, some on the host and some by NCCL.
+class SegmentExchange {
+ public:
+  SegmentExchange(GroupState& group, const Call& call, std::span<const Segment> segments,
+                  Weight weight)
+      : group_(group), segments_(segments), card_(card_for_segments(call, segments, weight)) {
+    for (const Segment& segment : segments) {
+      const auto& found = placements_.emplace_back(place_when_ready(group.node, segment));
+      card_.placement = digest_with(card_.placement, found ? found->allocation : 0);
+      card_.placement = digest_with(card_.placement, found ? found->offset : 0);
+    }
+  }
+
+  /// Returns the total count.
+  double run() {
+    double total_count = 0;
+    group_.run(card_, [&](const Agreement& agreement) {
+      total_count = agreement.total_count;
+      reduce_all(agreement);
+    });
+    return total_count;
+  }
+
+ private:
+  void reduce_all(const Agreement& agreement) {
+    const auto placed_alike = [&](const Card& other) { return other.placement == card_.placement; };
+    if (!std::ranges::all_of(agreement.neighbours, placed_alike)) {
+      std::ranges::fill(placements_, std::nullopt);
+    }
+    NcclTeam* team = group_.teams.find(agreement);
+    std::vector<ScaledSegment> for_nccl;
+    for (std::size_t i = 0; i < segments_.size(); ++i) {
+      if (team != nullptr && is_for_nccl(card_, segments_[i])) {
+        for_nccl.push_back(with_factor(group_, segments_[i], agreement, card_.weight));
+      } else {
+        stage_in_place(group_, segments_[i], agreement, placements_[i]);
+      }
+    }
+    const auto in_place = [](const auto& placement) { return placement.has_value(); };
+    if (std::ranges::any_of(placements_, in_place)) group_.node.barrier();
+    if (team != nullptr) all_reduce_on_gpus(*team, for_nccl);
+  }
+
+  GroupState& group_;
+  std::span<const Segment> segments_;
+  Card card_;
+  std::vector<std::optional<Placement>> placements_;
+};
+
 }  // namespace
 
 double reduce_segments(GroupState& group, const Call& call, std::span<const Segment> segments,
                        Weight weight) {
+  double total_count = weight.count;
   if (group.link.size() == 1) {
     group.run(call, [&] {
       for (const Segment& segment : segments) weigh_alone(segment, weight);
     });
-    return weight.count;
+  } else {
+    // The turn starts early, since a job ahead of this one may yet allocate shared memory.
+    group.queue->run_in_turn(
+        [&] { total_count = SegmentExchange(group, call, segments, weight).run(); });
   }
-
-  double total_count = 0;
-  // The turn starts early, since a job ahead of this one may yet allocate shared memory.
-  group.queue->run_in_turn([&] {
-    Card card = card_for_segments(call, segments, weight);
-    std::vector<std::optional<Placement>> placements;
-    for (const Segment& segment : segments) {
-      const auto& found = placements.emplace_back(place_when_ready(group.node, segment));
-      card.placement = digest_with(card.placement, found ? found->allocation : 0);
-      card.placement = digest_with(card.placement, found ? found->offset : 0);
-    }
-
-    group.run(card, [&](const Agreement& agreement) {
-      total_count = agreement.total_count;
-      const auto placed_alike = [&](const Card& other) {
-        return other.placement == card.placement;
-      };
-      if (!std::ranges::all_of(agreement.neighbours, placed_alike)) {
-        std::ranges::fill(placements, std::nullopt);
-      }
-      NcclTeam* team = group.teams.find(agreement);
-      std::vector<ScaledSegment> for_nccl;
-      for (std::size_t i = 0; i < segments.size(); ++i) {
-        if (team != nullptr && is_for_nccl(card, segments[i])) {
-          for_nccl.push_back(with_factor(group, segments[i], agreement, weight));
-        } else {
-          stage_in_place(group, segments[i], agreement, placements[i]);
-        }
-      }
-      const auto in_place = [](const auto& placement) { return placement.has_value(); };
-      if (std::ranges::any_of(placements, in_place)) group.node.barrier();
-      if (team != nullptr) all_reduce_on_gpus(*team, for_nccl);
-    });
-  });
   return total_count;
 }
 

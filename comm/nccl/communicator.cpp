@@ -95,6 +95,7 @@ class StreamCommunicator final : public Communicator {
                   [](const Operation& each) { return leading_array(each).numel() == 0; });
     in_flight_ = std::move(operations);
     std::vector<ncclRedOp_t> operators;
+    operators.reserve(in_flight_.size());
     for (const Operation& each : in_flight_) operators.push_back(member_for(each).prepare(each));
     grouped([&] {
       for (std::size_t i = 0; i < in_flight_.size(); ++i) {

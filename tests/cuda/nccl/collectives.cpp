@@ -62,13 +62,12 @@ class CallBuilder {
 }  // namespace
 }  // namespace nccl_host
 
-using nccl_host::CallBuilder;
-using nccl_host::refuse;
-
 ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataType_t type,
                                       ncclScalarResidence_t /*residence*/, ncclComm_t comm) {
-  if (comm->state != ncclSuccess) return refuse(ncclInvalidArgument, "the last call is not over");
-  if (type != ncclFloat32 && type != ncclFloat64) return refuse(ncclInvalidArgument, "not a float");
+  if (comm->state != ncclSuccess)
+    return nccl_host::refuse(ncclInvalidArgument, "the last call is not over");
+  if (type != ncclFloat32 && type != ncclFloat64)
+    return nccl_host::refuse(ncclInvalidArgument, "not a float");
   *op = static_cast<ncclRedOp_t>(comm->next_op++);
   comm->scaled_sums[*op] = {
       type, type == ncclFloat32 ? *static_cast<float*>(scalar) : *static_cast<double*>(scalar)};
@@ -76,51 +75,52 @@ ncclResult_t ncclRedOpCreatePreMulSum(ncclRedOp_t* op, void* scalar, ncclDataTyp
 }
 
 ncclResult_t ncclRedOpDestroy(ncclRedOp_t op, ncclComm_t comm) {
-  return comm->scaled_sums.erase(op) == 1 ? ncclSuccess
-                                          : refuse(ncclInvalidArgument, "no such operator");
+  return comm->scaled_sums.erase(op) == 1
+             ? ncclSuccess
+             : nccl_host::refuse(ncclInvalidArgument, "no such operator");
 }
 
 ncclResult_t ncclAllReduce(const void* from, void* to, std::size_t count, ncclDataType_t type,
                            ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
-  CallBuilder call("all-reduce", count, type, comm);
+  nccl_host::CallBuilder call("all-reduce", count, type, comm);
   for (int peer = 0; peer < comm->ranks; ++peer) call.send(peer, from).receive(peer, to);
   return call.reducing(op).on(stream);
 }
 
 ncclResult_t ncclReduce(const void* from, void* to, std::size_t count, ncclDataType_t type,
                         ncclRedOp_t op, int root, ncclComm_t comm, cudaStream_t stream) {
-  CallBuilder call("reduce", count, type, comm);
+  nccl_host::CallBuilder call("reduce", count, type, comm);
   for (int peer = 0; peer < comm->ranks && comm->rank == root; ++peer) call.receive(peer, to);
   return call.send(root, from).reducing(op).on(stream);
 }
 
 ncclResult_t ncclReduceScatter(const void* from, void* to, std::size_t count, ncclDataType_t type,
                                ncclRedOp_t op, ncclComm_t comm, cudaStream_t stream) {
-  CallBuilder call("reduce-scatter", count, type, comm);
+  nccl_host::CallBuilder call("reduce-scatter", count, type, comm);
   for (int peer = 0; peer < comm->ranks; ++peer) call.send(peer, from, peer).receive(peer, to);
   return call.reducing(op).on(stream);
 }
 
 ncclResult_t ncclBroadcast(const void* from, void* to, std::size_t count, ncclDataType_t type,
                            int root, ncclComm_t comm, cudaStream_t stream) {
-  CallBuilder call("broadcast", count, type, comm);
+  nccl_host::CallBuilder call("broadcast", count, type, comm);
   for (int peer = 0; peer < comm->ranks && comm->rank == root; ++peer) call.send(peer, from);
   return call.receive(root, to).on(stream);
 }
 
 ncclResult_t ncclAllGather(const void* from, void* to, std::size_t count, ncclDataType_t type,
                            ncclComm_t comm, cudaStream_t stream) {
-  CallBuilder call("all-gather", count, type, comm);
+  nccl_host::CallBuilder call("all-gather", count, type, comm);
   for (int peer = 0; peer < comm->ranks; ++peer) call.send(peer, from).receive(peer, to, peer);
   return call.on(stream);
 }
 
 ncclResult_t ncclSend(const void* from, std::size_t count, ncclDataType_t type, int peer,
                       ncclComm_t comm, cudaStream_t stream) {
-  return CallBuilder("transfer", count, type, comm).send(peer, from).on(stream);
+  return nccl_host::CallBuilder("transfer", count, type, comm).send(peer, from).on(stream);
 }
 
 ncclResult_t ncclRecv(void* to, std::size_t count, ncclDataType_t type, int peer, ncclComm_t comm,
                       cudaStream_t stream) {
-  return CallBuilder("transfer", count, type, comm).receive(peer, to).on(stream);
+  return nccl_host::CallBuilder("transfer", count, type, comm).receive(peer, to).on(stream);
 }

@@ -119,15 +119,13 @@ ncclResult_t submit(Exchange call, ncclComm& comm, cudaStream_t stream) {
 
 }  // namespace nccl_host
 
-using namespace nccl_host;
-
 const char* ncclGetErrorString(ncclResult_t result) {
   if (result == ncclInvalidArgument) return "invalid argument";
   if (result == ncclInvalidUsage) return "invalid usage";
   return result == ncclRemoteError ? "remote error" : "other result";
 }
 
-const char* ncclGetLastError(ncclComm_t /*comm*/) { return last_error.c_str(); }
+const char* ncclGetLastError(ncclComm_t /*comm*/) { return nccl_host::last_error.c_str(); }
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
   std::random_device random;
@@ -139,54 +137,58 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId* id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int ranks, ncclUniqueId id, int rank,
                                     ncclConfig_t* config) {
-  if (config->blocking != 0) return refuse(ncclInvalidArgument, "a blocking communicator");
-  if (rank < 0 || rank >= ranks) return refuse(ncclInvalidArgument, "no such rank");
+  if (config->blocking != 0)
+    return nccl_host::refuse(ncclInvalidArgument, "a blocking communicator");
+  if (rank < 0 || rank >= ranks) return nccl_host::refuse(ncclInvalidArgument, "no such rank");
   int gpu = 0;
   cudaGetDevice(&gpu);
   const auto made = std::make_shared<ncclComm>(id.internal, ranks, rank, gpu);
-  if (is_ungrouped_on_several_gpus(*made)) return refuse(ncclInvalidUsage, "an ungrouped call");
+  if (nccl_host::is_ungrouped_on_several_gpus(*made))
+    return nccl_host::refuse(ncclInvalidUsage, "an ungrouped call");
   for (int peer = 0; peer < ranks; ++peer) {
     if (peer == rank) continue;
-    Mailbox::post(made->mailbox.next_to(peer), uuid_of(gpu));
+    nccl_host::Mailbox::post(made->mailbox.next_to(peer), nccl_host::uuid_of(gpu));
     made->greetings.push_back(made->mailbox.next_from(peer));
   }
-  Registry::instance().add(made);
+  nccl_host::Registry::instance().add(made);
   *comm = made.get();
   return ncclInProgress;
 }
 
 ncclResult_t ncclCommGetAsyncError(ncclComm_t comm, ncclResult_t* state) {
   if (comm->state == ncclInProgress && comm->unlaunched.empty()) {
-    comm->state = meet_peers(*comm);
+    comm->state = nccl_host::meet_peers(*comm);
   } else if (comm->state == ncclInProgress && --comm->polls_until_launch == 0) {
-    comm->state = launch(*comm);
+    comm->state = nccl_host::launch(*comm);
   }
-  if (controls().network_fails) comm->state = refuse(ncclRemoteError, "the network is down");
+  if (nccl_host::controls().network_fails)
+    comm->state = nccl_host::refuse(ncclRemoteError, "the network is down");
   *state = comm->state;
   return ncclSuccess;
 }
 
 ncclResult_t ncclCommAbort(ncclComm_t comm) {
-  while (controls().abort_hangs) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  while (nccl_host::controls().abort_hangs)
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
   comm->aborted = true;
   comm->mailbox.withdraw();
-  Registry::instance().remove(*comm);
+  nccl_host::Registry::instance().remove(*comm);
   return ncclSuccess;
 }
 
 ncclResult_t ncclGroupStart() {
-  ++group_depth;
+  ++nccl_host::group_depth;
   return ncclSuccess;
 }
 
 // Two groups in three are not on their stream yet when this returns.
 ncclResult_t ncclGroupEnd() {
-  if (group_depth == 0) return refuse(ncclInvalidUsage, "no group is open");
-  if (--group_depth > 0) return ncclSuccess;
+  if (nccl_host::group_depth == 0) return nccl_host::refuse(ncclInvalidUsage, "no group is open");
+  if (--nccl_host::group_depth > 0) return ncclSuccess;
   ncclResult_t result = ncclSuccess;
-  for (ncclComm* comm : std::exchange(group_members, {})) {
+  for (ncclComm* comm : std::exchange(nccl_host::group_members, {})) {
     comm->polls_until_launch = 2 * (++comm->groups % 3);
-    comm->state = comm->polls_until_launch == 0 ? launch(*comm) : ncclInProgress;
+    comm->state = comm->polls_until_launch == 0 ? nccl_host::launch(*comm) : ncclInProgress;
     if (comm->state != ncclSuccess) result = comm->state;
   }
   return result;

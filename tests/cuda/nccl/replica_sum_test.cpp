@@ -13,8 +13,10 @@ namespace {
 /// Checks a sum whose terms are still queued, and are overwritten at once. Returns NCCL's calls.
 std::int64_t calls_to_sum(const std::vector<int>& gpus, int home, Dtype dtype = Dtype::float32) {
   std::vector<Array> terms;
-  for (const int gpu : gpus)
+  terms.reserve(gpus.size());
+  for (const int gpu : gpus) {
     terms.push_back(queued_on(device(gpu), samples(gpu, {7, 3}, dtype)).transpose(0, 1));
+  }
   const std::int64_t calls = nccl_host::controls().calls;
   const Array sum = detail::sum_across_devices(terms, device(home));
   for (const Array& term : terms) term.fill_(-99);
