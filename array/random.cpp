@@ -95,6 +95,34 @@ void Generator::manual_seed(std::uint64_t seed) const {
   state_->draws = 0;
 }
 
+std::map<std::string, Array> Generator::state_dict() const {
+  const auto word = [](std::uint64_t bits) {
+    return Array::from_vector<std::int64_t>({static_cast<std::int64_t>(bits)}, {});
+  };
+  const std::scoped_lock lock(state_->mutex);
+  return {{"seed", word(state_->seed)},
+          {"stream", word(state_->stream)},
+          {"draws", word(state_->draws)}};
+}
+
+void Generator::load_state_dict(const std::map<std::string, Array>& arrays) const {
+  const auto word = [&](const char* name) {
+    const auto entry = arrays.find(name);
+    if (entry == arrays.end() || !entry->second.defined() || entry->second.numel() != 1 ||
+        entry->second.dtype() != Dtype::int64) {
+      detail::fail("load_state_dict: a generator needs '{}', as one int64", name);
+    }
+    return static_cast<std::uint64_t>(entry->second.item<std::int64_t>());
+  };
+  const std::uint64_t seed = word("seed");
+  const std::uint64_t stream = word("stream");
+  const std::uint64_t draws = word("draws");
+  const std::scoped_lock lock(state_->mutex);
+  state_->seed = seed;
+  state_->stream = stream;
+  state_->draws = draws;
+}
+
 Generator default_generator() {
   static const Generator generator(0, detail::launcher_rank().value_or(0));
   return detail::default_override != nullptr ? *detail::default_override : generator;

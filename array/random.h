@@ -1,9 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <string>
 
 namespace lockstep {
+
+class Array;
 
 namespace detail {
 struct GeneratorState;
@@ -19,6 +23,10 @@ class Generator {
 
   /// Starts again, from `seed`.
   void manual_seed(std::uint64_t seed) const;
+
+  /// "seed", "stream" and "draws", each the bits of one int64. They decide all further draws.
+  std::map<std::string, Array> state_dict() const;
+  void load_state_dict(const std::map<std::string, Array>&) const;
 
  private:
   friend detail::GeneratorAccess;

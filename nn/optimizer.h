@@ -27,6 +27,13 @@ class Optimizer {
   double lr(std::size_t group = 0) const;
   Tensors parameters() const;
 
+  /// What is remembered about each parameter, by its position. The arrays share the optimizer's
+  /// memory. Rates and options are left out, so a resumed run follows those that it was given.
+  /// Override both if your optimizer remembers anything outside Update::state.
+  virtual std::map<std::string, Array> state_dict() const;
+  /// Copies in, onto each parameter's device. If anything does not fit, it changes nothing.
+  virtual void load_state_dict(const std::map<std::string, Array>&);
+
  protected:
   struct Update {
     const Tensor& parameter;
@@ -43,6 +50,8 @@ class Optimizer {
 
   void add_group(Tensors parameters, double lr);
   virtual void update(const Update&) = 0;  ///< Runs with recording off.
+  /// Goes into state_dict(), so that an optimizer of another kind refuses it.
+  virtual std::string kind() const { return "custom"; }
 
  private:
   struct Member {
@@ -76,6 +85,7 @@ class Sgd : public Optimizer {
 
  protected:
   void update(const Update&) override;
+  std::string kind() const override { return "Sgd"; }
 
  private:
   std::vector<SgdOptions> options_;
@@ -96,6 +106,7 @@ class Adam : public Optimizer {
 
  protected:
   void update(const Update&) override;
+  std::string kind() const override { return "Adam"; }
 
  private:
   std::vector<AdamOptions> options_;
@@ -116,6 +127,7 @@ class AdamW : public Optimizer {
 
  protected:
   void update(const Update&) override;
+  std::string kind() const override { return "AdamW"; }
 
  private:
   std::vector<AdamWOptions> options_;

@@ -1,0 +1,71 @@
+// An optimizer as arrays: "kind", "steps" with a count for each parameter, and for parameter N
+// "N.shape" and "N.state.NAME".
+#include <lockstep/array/fail.h>
+#include <lockstep/nn/optimizer.h>
+
+namespace lockstep::optim {
+namespace {
+
+const Array& saved_array(const std::map<std::string, Array>& arrays, const std::string& name) {
+  const auto entry = arrays.find(name);
+  if (entry == arrays.end() || !entry->second.defined()) {
+    detail::fail("load_state_dict: the optimizer's '{}' is missing", name);
+  }
+  return entry->second;
+}
+
+template <class Element, class Range>
+Array list_of(const Range& values) {
+  return Array::from_vector<Element>({values.begin(), values.end()}, {std::ssize(values)});
+}
+
+}  // namespace
+
+std::map<std::string, Array> Optimizer::state_dict() const {
+  std::map<std::string, Array> arrays{{"kind", list_of<std::uint8_t>(kind())}};
+  std::vector<std::int64_t> steps;
+  for (std::size_t index = 0; index < members_.size(); ++index) {
+    const Member& member = members_[index];
+    steps.push_back(member.steps);
+    arrays[fmt::format("{}.shape", index)] = list_of<std::int64_t>(member.parameter.shape());
+    for (const auto& [name, tensor] : member.state) {
+      if (tensor.defined()) arrays.emplace(fmt::format("{}.state.{}", index, name), tensor);
+    }
+  }
+  arrays["steps"] = list_of<std::int64_t>(steps);
+  return arrays;
+}
+
+void Optimizer::load_state_dict(const std::map<std::string, Array>& arrays) {
+  const auto letters = saved_array(arrays, "kind").to_vector<std::uint8_t>();
+  if (const std::string saved(letters.begin(), letters.end()); saved != kind()) {
+    detail::fail("load_state_dict: the state is of {}, but the optimizer is {}", saved, kind());
+  }
+  const auto steps = saved_array(arrays, "steps").to_vector<std::int64_t>();
+  if (steps.size() != members_.size()) {
+    detail::fail("load_state_dict: the state is of {} parameters, but the optimizer has {}",
+                 steps.size(), members_.size());
+  }
+
+  std::vector<Member> loaded;
+  for (std::size_t index = 0; index < members_.size(); ++index) {
+    Member member{members_[index].parameter, members_[index].group, steps[index]};
+    const Shape own = member.parameter.shape();
+    const Shape shape(
+        saved_array(arrays, fmt::format("{}.shape", index)).to_vector<std::int64_t>());
+    if (shape != own) {
+      detail::fail("load_state_dict: parameter {} has shape {}, but the optimizer's has {}", index,
+                   shape, own);
+    }
+    const std::string prefix = fmt::format("{}.state.", index);
+    for (auto entry = arrays.lower_bound(prefix);
+         entry != arrays.end() && entry->first.starts_with(prefix); ++entry) {
+      member.state[entry->first.substr(prefix.size())] =
+          Tensor(entry->second.to(member.parameter.device()).clone());
+    }
+    loaded.push_back(std::move(member));
+  }
+  members_ = std::move(loaded);
+}
+
+}  // namespace lockstep::optim
