@@ -37,4 +37,5 @@
 #include <lockstep/train/mnist.h>
 #include <lockstep/train/program.h>
 #include <lockstep/train/run.h>
+#include <lockstep/train/state/saved_state.h>
 #include <lockstep/train/text.h>

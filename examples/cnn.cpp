@@ -30,21 +30,21 @@ struct Cnn : nn::Module {
 void train_cnn(const train::Options& options) {
   DataParallel<Cnn> parallel([&] { return std::make_unique<Cnn>(options.dropout); },
                              options.devices);
-  Cnn& model = parallel.module();
-  optim::Sgd optimizer(model.parameters(), {.lr = options.lr, .momentum = 0.9});
+  optim::Sgd optimizer(parallel.module().parameters(), {.lr = options.lr, .momentum = 0.9});
 
-  train::Run run(options, model, optimizer, train::load_mnist(options.data, train::Split::train));
+  train::Run run(options, parallel, optimizer,
+                 train::load_mnist(options.data, train::Split::train));
   if (options.eval) {
     run.evaluate_on(train::load_mnist(options.data, train::Split::test),
                     [&](const Tensor& images) { return parallel.forward(images); });
   }
 
-  while (const auto batch = run.next()) {
+  while (run.next_step()) {
     optimizer.zero_grad();
-    const Tensor loss = cross_entropy(parallel.forward(batch->inputs), batch->targets);
-    parallel.backward(loss, batch->size);
+    run.backward([&](const train::Batch& batch) {
+      return cross_entropy(parallel.forward(batch.inputs), batch.targets);
+    });
     optimizer.step();
-    run.record(loss, batch->size);
   }
   run.finish();
 }

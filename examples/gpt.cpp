@@ -47,21 +47,20 @@ void train_gpt(const train::Options& options) {
   const Tensors parameters = model.parameters();
   optim::AdamW optimizer(parameters, {.lr = options.lr, .weight_decay = 0.01});
 
-  train::Run run(options, model, optimizer,
+  train::Run run(options, parallel, optimizer,
                  train::load_text(options.data, train::Split::train, model.sizes.context));
   if (options.eval) {
     run.evaluate_on(train::load_text(options.data, train::Split::test, model.sizes.context),
                     [&](const Tensor& ids) { return parallel.forward(ids); });
   }
 
-  while (const auto batch = run.next()) {
+  while (run.next_step()) {
     optimizer.zero_grad();
-    const Tensor loss =
-        cross_entropy(parallel.forward(batch->inputs).flatten(0, 1), batch->targets.flatten());
-    parallel.backward(loss, batch->targets.numel());
+    run.backward([&](const train::Batch& batch) {
+      return cross_entropy(parallel.forward(batch.inputs).flatten(0, 1), batch.targets.flatten());
+    });
     nn::clip_grad_norm_(parameters, 1.0);
     optimizer.step();
-    run.record(loss, batch->targets.numel());
   }
   run.finish();
   if (options.eval && Group::world().rank() == 0) std::cout << sample(model, 300, options) << '\n';

@@ -23,21 +23,21 @@ struct Mlp : nn::Module {
 void train_mlp(const train::Options& options) {
   DataParallel<Mlp> parallel([&] { return std::make_unique<Mlp>(options.dropout); },
                              options.devices);
-  Mlp& model = parallel.module();
-  optim::AdamW optimizer(model.parameters(), {.lr = options.lr, .weight_decay = 0.01});
+  optim::AdamW optimizer(parallel.module().parameters(), {.lr = options.lr, .weight_decay = 0.01});
 
-  train::Run run(options, model, optimizer, train::load_mnist(options.data, train::Split::train));
+  train::Run run(options, parallel, optimizer,
+                 train::load_mnist(options.data, train::Split::train));
   if (options.eval) {
     run.evaluate_on(train::load_mnist(options.data, train::Split::test),
                     [&](const Tensor& images) { return parallel.forward(images); });
   }
 
-  while (const auto batch = run.next()) {
+  while (run.next_step()) {
     optimizer.zero_grad();
-    const Tensor loss = cross_entropy(parallel.forward(batch->inputs), batch->targets);
-    parallel.backward(loss, batch->size);
+    run.backward([&](const train::Batch& batch) {
+      return cross_entropy(parallel.forward(batch.inputs), batch.targets);
+    });
     optimizer.step();
-    run.record(loss, batch->size);
   }
   run.finish();
 }

@@ -110,6 +110,18 @@ void add_flags(CLI::App& app, Options& options) {
   add(app, "--init", "FILE", options.init, to_path, "Start from these weights (safetensors)");
   add(app, "--save", "FILE", options.save, to_path, "Write the final weights (safetensors)");
   add(app, "--report", "FILE", options.report, to_path, "Write losses, time and memory (JSON)");
+  add(app, "--metrics", "DIR", options.metrics, to_path,
+      "Write metrics as they come (JSON Lines and TensorBoard)");
+  add(app, "--checkpoint-dir", "DIR", options.checkpoint_dir, to_path,
+      "Save the training state here, and resume from it");
+  add(app, "--checkpoint-every", "N", options.checkpoint_every, whole_number<std::int64_t>(1),
+      "Save it every N steps; by default after each epoch");
+  add(app, "--checkpoint-keep", "N", options.checkpoint_keep, whole_number(1),
+      "Keep the last N states")
+      ->default_str(text_of(options.checkpoint_keep));
+  add(app, "--shards", "K", options.shards, whole_number(1, 1 << 20),
+      "Get the same bits on any number of ranks up to K")
+      ->default_str(text_if(options.shards));
 }
 
 }  // namespace
@@ -125,6 +137,15 @@ std::variant<Options, Help> parse_flags(int argc, const char* const* argv,
     return Help{app.help()};
   } catch (const CLI::ParseError& error) {
     fail("{} (--help lists the flags)", error.what());
+  }
+
+  for (const char* flag : {"--checkpoint-every", "--checkpoint-keep"}) {
+    if (app.count(flag) > 0 && options.checkpoint_dir.empty()) {
+      fail("{}: nothing is saved without --checkpoint-dir", flag);
+    }
+  }
+  if (options.shards && options.devices.size() > 1) {
+    fail("--shards: each rank must have one device, but --device lists {}", options.devices.size());
   }
 
   // A length that the user gave is not cut short by a default of the other kind.

@@ -11,7 +11,7 @@ void LossLog::end_step() {
   constexpr std::size_t steps_per_reduction = 20;
   pending_.push_back(std::exchange(present_, {}));
   // The first loss is shown at once.
-  if (losses_.empty() || pending_.size() == steps_per_reduction) reduce();
+  if (!recent_loss_ || pending_.size() == steps_per_reduction) reduce();
 }
 
 void LossLog::reduce() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -11,7 +12,8 @@ namespace lockstep::detail {
 /// steps cost no collective.
 class LossLog {
  public:
-  explicit LossLog(Group group) : group_(std::move(group)) {}
+  explicit LossLog(Group group, std::vector<double> earlier_losses = {})
+      : group_(std::move(group)), losses_(std::move(earlier_losses)) {}
 
   /// Adds to the present step a mean over `count` samples.
   void add(double loss, double count);
@@ -22,7 +24,7 @@ class LossLog {
 
   const std::vector<double>& losses() const { return losses_; }
   /// The mean over the samples of the latest reduction.
-  double recent_loss() const { return recent_loss_; }
+  double recent_loss() const { return recent_loss_.value_or(0); }
 
  private:
   struct Tally {
@@ -34,7 +36,7 @@ class LossLog {
   Tally present_;
   std::vector<Tally> pending_;
   std::vector<double> losses_;
-  double recent_loss_ = 0;
+  std::optional<double> recent_loss_;
 };
 
 }  // namespace lockstep::detail

@@ -29,6 +29,11 @@ struct Options {
   std::filesystem::path init;
   std::filesystem::path save;
   std::filesystem::path report;
+  std::filesystem::path metrics;
+  std::filesystem::path checkpoint_dir;
+  std::optional<std::int64_t> checkpoint_every;  ///< In steps. By default, each epoch.
+  int checkpoint_keep = 3;
+  std::optional<int> shards;  ///< Gives the same bits on any number of ranks up to this.
 };
 
 }  // namespace lockstep::train

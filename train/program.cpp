@@ -7,6 +7,7 @@
 #include <lockstep/comm/failure.h>
 #include <lockstep/train/flags.h>
 #include <lockstep/train/program.h>
+#include <lockstep/train/state/stop.h>
 
 namespace lockstep::train {
 
@@ -24,6 +25,9 @@ int run_program(int argc, const char* const* argv, const Program& program) {
     if (options.threads) set_num_threads(*options.threads);
     program.body(options);
     return 0;
+  } catch (const Stopped& stopped) {
+    detail::report_failure(stopped.what());
+    return Stopped::exit_code;
   } catch (const std::exception& error) {
     detail::report_failure(error.what());
     return code_on_failure;

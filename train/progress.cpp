@@ -33,7 +33,7 @@ void Progress::update(std::int64_t step, double loss, double seconds) {
 
   if (std::isnan(loss)) loss = NAN;  // Never "-nan".
   const auto epoch_of = [&](std::int64_t done) { return (done - 1) / plan_.steps_per_epoch + 1; };
-  const double steps_per_second = static_cast<double>(step) / seconds;
+  const double steps_per_second = static_cast<double>(step - plan_.first_step) / seconds;
   const double samples_per_step =
       static_cast<double>(plan_.samples_per_epoch) / static_cast<double>(plan_.steps_per_epoch);
   const std::string line = fmt::format(

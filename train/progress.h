@@ -13,6 +13,7 @@ class Progress {
     std::int64_t steps = 0;
     std::int64_t steps_per_epoch = 1;
     std::int64_t samples_per_epoch = 1;
+    std::int64_t first_step = 0;  ///< How many were done before a resume.
   };
 
   Progress(std::ostream& out, bool redraws, Plan plan)
@@ -21,7 +22,7 @@ class Progress {
   /// Ends a line that is being redrawn, so that an error message starts on its own.
   ~Progress();
 
-  /// `step` steps, at least one, were done in `seconds`. Most calls print nothing.
+  /// `step` steps are done, `seconds` after the first began. Most calls print nothing.
   void update(std::int64_t step, double loss, double seconds);
   /// Prints a line that stays.
   void say(std::string_view line);

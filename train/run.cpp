@@ -1,27 +1,32 @@
 #include <algorithm>
-#include <chrono>
-#include <iostream>
 #include <limits>
 #include <utility>
 
 #include <lockstep/array/files/atomic_file.h>
 #include <lockstep/array/files/safetensors.h>
 #include <lockstep/nn/schedule.h>
-#include <lockstep/train/loss_log.h>
 #include <lockstep/train/process_status.h>
-#include <lockstep/train/progress.h>
 #include <lockstep/train/rank_zero.h>
 #include <lockstep/train/report.h>
 #include <lockstep/train/run.h>
+#include <lockstep/train/run_log.h>
 
 namespace lockstep::train {
 namespace {
 
 namespace fs = std::filesystem;
-using Clock = std::chrono::steady_clock;
 
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
+const Options& checked_options(const Options& options, const Group& group) {
+  if (options.checkpoint_every.value_or(1) < 1) {
+    detail::fail("Run: cannot save every {} steps", *options.checkpoint_every);
+  }
+  if (options.shards && *options.shards < group.size()) {
+    detail::fail("Run: {} shards are too few for {} ranks", *options.shards, group.size());
+  }
+  if (options.shards && options.devices.size() > 1) {
+    detail::fail("Run: shards need one device for each rank, not {}", options.devices.size());
+  }
+  return options;
 }
 
 std::int64_t total_steps(const Options& options, std::int64_t steps_per_epoch) {
@@ -64,22 +69,31 @@ void load_weights(nn::Module& model, const fs::path& path) {
 
 class Run::State {
  public:
-  State(const Options& options, nn::Module& model, optim::Optimizer& optimizer,
-        const std::shared_ptr<const Dataset>& data, const Group& group)
-      : options_(options),
+  State(const Options& options, nn::Module& model, DistributedDataParallel& wrapper,
+        optim::Optimizer& optimizer, const std::shared_ptr<const Dataset>& data, const Group& group)
+      : options_(checked_options(options, group)),
         model_(model),
+        wrapper_(wrapper),
         optimizer_(optimizer),
         group_(group),
         loader_(data, {options.batch_size, options.shuffle, options.seed}, options.devices.at(0),
                 group),
-        steps_(total_steps(options, loader_.steps_per_epoch())),
-        schedule_(schedule_for(options, steps_)),
-        losses_(group) {
+        plan_{total_steps(options, loader_.steps_per_epoch()), loader_.steps_per_epoch(),
+              data->size()},
+        schedule_(schedule_for(options, plan_.steps)),
+        saved_(options.checkpoint_dir, {.keep = options.checkpoint_keep}, group) {
     detail::on_rank_zero(group, [&] { require_writable_outputs(options); });
-    if (!options.init.empty()) load_weights(model, options.init);
-    if (group.rank() != 0) return;
-    progress_.emplace(std::cout, detail::output_reaches_terminal(),
-                      detail::Progress::Plan{steps_, loader_.steps_per_epoch(), data->size()});
+    if (!options.init.empty() && !saved_.has_state()) load_weights(model, options.init);
+
+    saved_.add("model", model);
+    saved_.add("optimizer", optimizer);
+    saved_.add("reducer", wrapper);
+    saved_.add("losses", saved_losses_);
+    // With these, the step is the position in the data.
+    saved_.require_same("seed", std::to_string(options.seed));
+    saved_.require_same("batch size", std::to_string(options.batch_size));
+    saved_.require_same("shuffling", options.shuffle ? "on" : "off");
+    saved_.require_same("number of samples", std::to_string(data->size()));
   }
 
   void evaluate_on(std::shared_ptr<const Dataset> data, Classifier classifier) {
@@ -88,67 +102,120 @@ class Run::State {
     classifier_ = std::move(classifier);
   }
 
-  std::optional<Batch> next() {
-    end_step();
-    if (step() == steps_) return std::nullopt;
-    if (step() == 0) {
-      run_began_ = Clock::now();
-    } else if (step() % loader_.steps_per_epoch() == 0) {
-      test();
-    }
-    step_began_ = Clock::now();
+  SavedState& saved_state() { return saved_; }
+  std::int64_t step() const { return log_ ? log_->step() : 0; }
+
+  bool next_step() {
+    log().end_step(optimizer_.lr());
+    if (step() == plan_.steps) return false;
+    if (saved_.should_stop()) stop();
+    if (has_just_ended(options_.checkpoint_every.value_or(plan_.steps_per_epoch))) save_state();
+    if (has_just_ended(plan_.steps_per_epoch)) test();
+    log().begin_step();
     optimizer_.set_lr(schedule_(step()));
+    return true;
+  }
+
+  void backward(const std::function<ShardLoss(const Batch&)>& loss_of) {
+    require_step("backward");
+    if (options_.shards) return backward_in_shards(*options_.shards, loss_of);
+    const ShardLoss part = loss_of(batch());
+    wrapper_.backward(part.loss, part.count);
+    record(part.loss, part.count);
+  }
+
+  Batch batch() {
+    require_step("batch");
+    if (options_.shards) detail::fail("Run::batch: with shards, only backward() gets the batches");
     return loader_.load(step());
   }
 
   void record(const Tensor& loss, double count) {
-    if (!step_began_) detail::fail("Run::record: no step has begun; call next() first");
-    if (count > 0) losses_.add(loss.item<double>(), count);
+    require_step("record");
+    if (options_.shards) detail::fail("Run::record: with shards, backward() records the loss");
+    if (count > 0) log().add_loss(loss.item<double>(), count);
   }
 
   void finish() {
-    end_step();
-    losses_.reduce();
-    if (!options_.save.empty()) {
-      detail::on_rank_zero(group_, [&] { save_safetensors(options_.save, model_.state_dict()); });
+    log().end_step(optimizer_.lr());
+    const std::vector<double>& losses = log().all_losses();
+    try {
+      save_state();
+      saved_.wait();
+    } catch (const Error&) {
+      save_weights();  // They may be bound for another disk.
+      throw;
     }
+    save_weights();
     const std::optional<Evaluation> result = test();
-    if (!options_.report.empty()) write_report(result);
+    if (!options_.report.empty()) write_report(losses, result);
   }
 
  private:
-  /// How many steps have ended.
-  std::int64_t step() const { return std::ssize(step_seconds_); }
+  /// The first call resumes, which is as late as can be, so that the user may add to the state.
+  detail::RunLog& log() {
+    if (log_) return *log_;
+    saved_step_ = saved_.resume();
+    plan_.first_step = saved_step_.value_or(0);
+    if (plan_.first_step > plan_.steps) {
+      detail::fail("{}: the state is of step {}, but this run is to end after step {}",
+                   options_.checkpoint_dir.string(), plan_.first_step, plan_.steps);
+    }
+    return log_.emplace(group_, plan_, saved_losses_, options_.metrics);
+  }
 
-  void end_step() {
-    if (!step_began_) return;
-    losses_.end_step();
-    step_seconds_.push_back(seconds_since(*step_began_));
-    step_began_.reset();
-    if (step() == steps_) losses_.reduce();
-    if (progress_) progress_->update(step(), losses_.recent_loss(), seconds_since(run_began_));
+  bool has_just_ended(std::int64_t period) const { return step() > 0 && step() % period == 0; }
+
+  void require_step(const char* op) const {
+    if (log_ && log_->is_in_step()) return;
+    detail::fail("Run::{}: no step has begun; call next_step() first", op);
+  }
+
+  void backward_in_shards(int count, const std::function<ShardLoss(const Batch&)>& loss_of) {
+    const std::vector<Batch> shards = loader_.load_shards(step(), count);
+    const std::int64_t first = std::int64_t{count} * group_.rank() / group_.size();
+    const double loss =
+        wrapper_.backward_in_shards({count, options_.seed, step()}, [&](int number) {
+          const Batch& shard = shards.at(number - first);
+          return shard.size > 0 ? loss_of(shard) : ShardLoss{Tensor(), 0};
+        });
+    // It is the mean over all ranks already. The others add zeros, which leave its bits alone.
+    if (group_.rank() == 0) log().add_loss(loss, 1);
+  }
+
+  void save_state() {
+    if (options_.checkpoint_dir.empty() || saved_step_ == step()) return;
+    saved_losses_ = log().all_losses();
+    saved_.save(step());
+    saved_step_ = step();
+  }
+
+  [[noreturn]] void stop() {
+    save_state();
+    saved_.wait();
+    throw Stopped(fmt::format("stopped on request after step {}, which is saved in {}", step(),
+                              options_.checkpoint_dir.string()));
+  }
+
+  void save_weights() const {
+    if (options_.save.empty()) return;
+    detail::on_rank_zero(group_, [&] { save_safetensors(options_.save, model_.state_dict()); });
   }
 
   std::optional<Evaluation> test() {
     if (!test_loader_) return std::nullopt;
     const Evaluation result = evaluate(model_, classifier_, *test_loader_);
-    if (progress_) {
-      const std::int64_t per_epoch = loader_.steps_per_epoch();
-      const bool whole_epochs = step() > 0 && step() % per_epoch == 0;
-      progress_->say(fmt::format(
-          "after {} {}  test loss {:.4f}  test accuracy {:.2f}%", whole_epochs ? "epoch" : "step",
-          whole_epochs ? step() / per_epoch : step(), result.loss(), 100 * result.accuracy()));
-    }
+    log().add_test(result);
     return result;
   }
 
-  void write_report(const std::optional<Evaluation>& result) const {
+  void write_report(const std::vector<double>& losses, const std::optional<Evaluation>& result) {
     const auto of_each_rank = [&](std::int64_t own) {
       return group_.all_gather(Array::wrap(&own, {1}, Dtype::int64)).to_vector<std::int64_t>();
     };
     const detail::Report report{
-        .losses = losses_.losses(),
-        .step_seconds = step_seconds_,
+        .losses = losses,
+        .step_seconds = log().step_seconds(),
         .test = result,
         .peak_rss_kib = of_each_rank(detail::peak_rss_kib()),
         .parameter_checksums = of_each_rank(detail::checksum(model_.parameters()))};
@@ -157,25 +224,25 @@ class Run::State {
 
   Options options_;
   nn::Module& model_;
+  DistributedDataParallel& wrapper_;
   optim::Optimizer& optimizer_;
   Group group_;
   Loader loader_;
-  std::int64_t steps_;
+  detail::Progress::Plan plan_;
   optim::Schedule schedule_;
 
   std::optional<Loader> test_loader_;
   Classifier classifier_;
 
-  detail::LossLog losses_;
-  std::vector<double> step_seconds_;
-  Clock::time_point run_began_;
-  std::optional<Clock::time_point> step_began_;  ///< Nothing between steps.
-  std::optional<detail::Progress> progress_;     ///< On rank 0.
+  SavedState saved_;
+  std::optional<std::int64_t> saved_step_;
+  std::vector<double> saved_losses_;
+  std::optional<detail::RunLog> log_;
 };
 
-Run::Run(const Options& options, nn::Module& model, optim::Optimizer& optimizer,
-         std::shared_ptr<const Dataset> data, Group group)
-    : state_(std::make_unique<State>(options, model, optimizer, data, group)) {}
+Run::Run(const Options& options, nn::Module& model, DistributedDataParallel& wrapper,
+         optim::Optimizer& optimizer, std::shared_ptr<const Dataset> data, Group group)
+    : state_(std::make_unique<State>(options, model, wrapper, optimizer, data, group)) {}
 
 Run::~Run() = default;
 
@@ -183,7 +250,19 @@ void Run::evaluate_on(std::shared_ptr<const Dataset> data, Classifier classifier
   state_->evaluate_on(std::move(data), std::move(classifier));
 }
 
-std::optional<Batch> Run::next() { return state_->next(); }
+void Run::backward(const std::function<Tensor(const Batch&)>& loss_of) {
+  state_->backward(
+      [&](const Batch& part) { return ShardLoss{loss_of(part), static_cast<double>(part.size)}; });
+}
+
+void Run::backward(const std::function<ShardLoss(const Batch&)>& loss_of) {
+  state_->backward(loss_of);
+}
+
+SavedState& Run::saved_state() { return state_->saved_state(); }
+bool Run::next_step() { return state_->next_step(); }
+std::int64_t Run::step() const { return state_->step(); }
+Batch Run::batch() { return state_->batch(); }
 void Run::record(const Tensor& loss, double count) { state_->record(loss, count); }
 void Run::finish() { state_->finish(); }
 

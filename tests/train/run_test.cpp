@@ -9,18 +9,19 @@ namespace {
 
 struct Training : testing::Test {
   train::Run start(const Options& options) {
-    return {options, model, optimizer, std::make_shared<Counting>(5)};
+    return {options, model, wrapper, optimizer, std::make_shared<Counting>(5)};
   }
 
   std::vector<std::int64_t> batch_sizes(Options options) {
     options.batch_size = 2;
     train::Run run = start(options);
     std::vector<std::int64_t> sizes;
-    while (const auto batch = run.next()) sizes.push_back(batch->size);
+    while (run.next_step()) sizes.push_back(run.batch().size);
     return sizes;
   }
 
   nn::Linear model{2, 2};
+  DistributedDataParallel wrapper{model};
   optim::Sgd optimizer{model.parameters(), {}};
   test::Scratch scratch;
 };
@@ -39,15 +40,15 @@ TEST_F(Training, EndsAtTheFirstLimit) {
 TEST_F(Training, FollowsTheSchedule) {
   const optim::Schedule expected = optim::cosine_schedule(0.5, 120);
   train::Run run = start({.steps = 120, .lr = 0.5});
-  for (int step = 0; run.next(); ++step) ASSERT_EQ(optimizer.lr(), expected(step));
+  for (int step = 0; run.next_step(); ++step) ASSERT_EQ(optimizer.lr(), expected(step));
   EXPECT_EQ(optimizer.lr(), expected(119));
 }
 
 TEST_F(Training, ReportsTheWeightedLossOfEachStepUpToAnEarlyEnd) {
   train::Run run = start({.steps = 100, .report = scratch / "report"});
-  EXPECT_ERROR(run.record(ones({}), 1), "next()");
+  EXPECT_ERROR(run.record(ones({}), 1), "next_step()");
   for (int step = 0; step < 3; ++step) {
-    run.next();
+    run.next_step();
     run.record(full({}, step), 3);
     run.record(full({}, step + 4), 1);
     run.record(Tensor(), 0);
@@ -63,7 +64,7 @@ TEST_F(Training, EvaluatesAfterEachEpochAndOnceAtTheEnd) {
     ++evaluations;
     return inputs;
   });
-  for (int epoch = 0; run.next(); ++epoch) EXPECT_EQ(evaluations, epoch);
+  for (int epoch = 0; run.next_step(); ++epoch) EXPECT_EQ(evaluations, epoch);
   run.finish();
   EXPECT_EQ(evaluations, 3);
 }

@@ -1,0 +1,178 @@
+#include <fcntl.h>
+#include <sys/file.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <charconv>
+#include <chrono>
+#include <functional>
+#include <thread>
+#include <utility>
+
+#include <lockstep/array/process.h>
+#include <lockstep/train/state/folder.h>
+#include <lockstep/train/state/format.h>
+
+namespace lockstep::detail {
+namespace {
+
+namespace fs = std::filesystem;
+
+/// Where a state is while it is being written or removed.
+constexpr const char* scratch_name = ".lockstep-unfinished";
+
+/// A state's step, and how many of that step were already there when it was saved.
+using StateOrder = std::pair<std::int64_t, int>;
+
+std::string name_of_state(StateOrder order) {
+  const std::string name = fmt::format("step-{:09}", order.first);
+  return order.second == 0 ? name : fmt::format("{}.{}", name, order.second);
+}
+
+/// Nothing for a name that name_of_state() would not give, such as that of a user's copy.
+std::optional<StateOrder> order_of_state(const std::string& name) {
+  constexpr std::string_view prefix = "step-";
+  if (!name.starts_with(prefix)) return std::nullopt;
+  StateOrder order;
+  const char* const end = name.data() + name.size();
+  const char* const dot = std::from_chars(name.data() + prefix.size(), end, order.first).ptr;
+  if (dot != end) std::from_chars(dot + 1, end, order.second);
+  return name_of_state(order) == name ? std::optional(order) : std::nullopt;
+}
+
+void flush_folder(const fs::path& path) {
+  const Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  // Some file systems cannot do it for a folder.
+  if (folder.is_open() && fsync(folder.number()) != 0 && errno != EINVAL) fail_with_errno("write");
+}
+
+void make_lasting_folder(const fs::path& path) {
+  std::error_code problem;
+  if (fs::is_directory(path, problem)) return;
+  make_lasting_folder(path.parent_path());
+  fs::create_directory(path, problem);
+  if (problem) fail("cannot make the folder: {}", problem.message());
+  flush_folder(path.parent_path());
+}
+
+/// The system releases the lock when the process ends, however it does.
+Descriptor lock_folder(const fs::path& folder) {
+  Descriptor lock(open((folder / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (!lock.is_open()) fail_with_errno("write");
+  // A job that has just been killed takes a moment to go.
+  using namespace std::chrono_literals;
+  const auto deadline = std::chrono::steady_clock::now() + 2s;
+  while (flock(lock.number(), LOCK_EX | LOCK_NB) != 0) {
+    if (errno == ENOLCK || errno == ENOSYS || errno == EOPNOTSUPP) {
+      warn(fmt::format("{}: this file system has no locks, so make sure that no other job uses it",
+                       folder.string()));
+      break;
+    }
+    if (errno != EWOULDBLOCK) fail_with_errno("lock");
+    if (std::chrono::steady_clock::now() > deadline) fail("another job is using this folder");
+    std::this_thread::sleep_for(20ms);
+  }
+  return lock;
+}
+
+}  // namespace
+
+StateFolder::StateFolder(fs::path path, int keep) : path_(std::move(path)), keep_(keep) {
+  naming_file(path_, [&] {
+    path_ = fs::absolute(path_);  // The program may change its working directory.
+    make_lasting_folder(path_);
+    lock_ = lock_folder(path_);
+  });
+  // Shows now, not after hours, whether a state can be made here.
+  remove_scratch();
+  std::error_code problem;
+  fs::create_directory(path_ / scratch_name, problem);
+  if (problem) fail("{}: cannot write: {}", path_.string(), problem.message());
+  remove_scratch();
+}
+
+StateFolder::Found StateFolder::read_newest() {
+  for (const fs::path& state : newest_first()) {
+    try {
+      Found found{state, read_state(state)};
+      wholeness_[state] = true;
+      return found;
+    } catch (const NewerStateFormat&) {
+      throw;
+    } catch (const Error& error) {
+      warn(fmt::format("skipping a damaged state, which stays where it is: {}", error.what()));
+      wholeness_[state] = false;
+    }
+  }
+  fail("{}: no state in it is whole. To start again, move them away or use another folder",
+       path_.string());
+}
+
+void StateFolder::add(const Snapshot& snapshot) {
+  try {
+    const fs::path state = free_name(snapshot.step);
+    remove_scratch();
+    fs::create_directory(path_ / scratch_name);
+    write_state(path_ / scratch_name, snapshot);
+    fs::rename(path_ / scratch_name, state);
+    flush_folder(path_);
+    wholeness_[state] = true;
+  } catch (const std::exception& error) {
+    remove_scratch();
+    fail("{}: step {} was not saved, and earlier states are as they were: {}", path_.string(),
+         snapshot.step, error.what());
+  }
+  try {
+    remove_old_states();
+  } catch (const std::exception& error) {
+    warn(fmt::format("{}: an old state was not removed: {}", path_.string(), error.what()));
+  }
+}
+
+std::vector<fs::path> StateFolder::newest_first() const {
+  std::vector<fs::path> states;
+  for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
+    if (order_of_state(entry.path().filename())) states.push_back(entry.path());
+  }
+  std::ranges::sort(states, std::greater(),
+                    [](const fs::path& state) { return order_of_state(state.filename()); });
+  return states;
+}
+
+fs::path StateFolder::free_name(std::int64_t step) const {
+  int copy = 0;
+  for (const fs::path& state : newest_first()) {
+    const StateOrder order = order_of_state(state.filename()).value_or(StateOrder());
+    if (order.first == step) copy = std::max(copy, order.second + 1);
+  }
+  return path_ / name_of_state({step, copy});
+}
+
+bool StateFolder::is_whole(const fs::path& state) {
+  if (const auto known = wholeness_.find(state); known != wholeness_.end()) return known->second;
+  try {
+    verify_state(state);
+    return wholeness_[state] = true;
+  } catch (const Error&) {
+    return wholeness_[state] = false;
+  }
+}
+
+void StateFolder::remove_old_states() {
+  int whole = 0;
+  for (const fs::path& state : newest_first()) {
+    // A damaged state does not count as one that is kept, and it is the user's to remove.
+    if (!is_whole(state) || ++whole <= keep_) continue;
+    fs::rename(state, path_ / scratch_name);
+    wholeness_.erase(state);
+    fs::remove_all(path_ / scratch_name);
+  }
+}
+
+void StateFolder::remove_scratch() const {
+  std::error_code ignored;  // It is of no value, and the next save tries again.
+  fs::remove_all(path_ / scratch_name, ignored);
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,110 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+#include <lockstep/array/random.h>
+#include <lockstep/autograd/tensor.h>
+#include <lockstep/comm/group.h>
+#include <lockstep/train/state/stop.h>
+
+namespace lockstep {
+class DistributedDataParallel;
+}  // namespace lockstep
+
+namespace lockstep::train {
+
+using StateDict = std::map<std::string, Array>;
+
+/// A module, an optimizer, or a class of your own.
+template <class Part>
+concept Stateful = requires(Part& part) { part.load_state_dict(StateDict(part.state_dict())); };
+
+struct SavedStateOptions {
+  int keep = 3;  ///< How many whole states stay in the folder.
+};
+
+/// Saves what a run needs to go on, and brings it back. Every rank makes the same calls, and only
+/// rank 0 touches the folder. With an empty path it does nothing. See docs/resuming.md.
+///
+///   SavedState saved(folder);
+///   saved.add("model", model);
+///   for (auto step = saved.resume().value_or(0); step < steps;) {
+///     ...
+///     if (++step % 100 == 0) saved.save(step);
+///   }
+///   saved.wait();
+class SavedState {
+ public:
+  /// Makes the folder if need be, and refuses one that another job is using.
+  explicit SavedState(const std::filesystem::path& folder, SavedStateOptions = {},
+                      Group = Group::world());
+  SavedState(const SavedState&) = delete;
+  /// Lets a save finish. It can only warn of a failure, so call wait() first.
+  ~SavedState();
+
+  // What is saved, all of it added before resume(). Names are made of letters, digits, - and _.
+  // The default generator is always there. What is added must outlive the calls that use it.
+
+  template <Stateful Part>
+  void add(const std::string& name, Part& part) {
+    add_part(
+        name, [&part] { return part.state_dict(); },
+        [&part](const StateDict& arrays) { part.load_state_dict(arrays); });
+  }
+  void add(const std::string& name, DistributedDataParallel&);
+  void add(const std::string& name, Generator);
+  void add(const std::string& name, const Tensor&);  ///< Restored in place.
+  void add(const std::string& name, std::string&);
+  template <class Number>
+    requires std::is_arithmetic_v<Number>
+  void add(const std::string& name, Number& number) {
+    add_value(
+        name,
+        [&number] { return Array::from_vector<Stored<Number>>({Stored<Number>(number)}, {}); },
+        [&number](const Array& array) { number = Number(array.item<Stored<Number>>()); });
+  }
+  template <class Number>
+    requires std::is_arithmetic_v<Number>
+  void add(const std::string& name, std::vector<Number>& numbers) {
+    add_value(
+        name, [&numbers] { return Array::from_vector(numbers, {std::ssize(numbers)}); },
+        [&numbers](const Array& array) { numbers = array.to_vector<Number>(); });
+  }
+  /// Makes resume() refuse a state that was saved with another value for this setting.
+  void require_same(const std::string& setting, const std::string& value);
+
+  /// Whether the folder held a state when it was opened.
+  bool has_state() const;
+  /// Loads the newest whole state and gives its step, or nothing for a new folder. A state that
+  /// does not fit is an error. Call it once, before the first save.
+  std::optional<std::int64_t> resume();
+  /// Between steps: copies the state, and writes it while training goes on. It first does wait().
+  void save(std::int64_t step);
+  /// Returns when the last save is on the disk. If that failed, every rank throws.
+  void wait();
+  /// Whether any rank has been asked to stop, at the price of one tiny all-reduce. All ranks get
+  /// the same answer. It also throws as soon as a save is known to have failed.
+  bool should_stop();
+
+ private:
+  template <class Number>
+  using Stored = std::conditional_t<std::is_integral_v<Number>, std::int64_t, double>;
+
+  void add_part(const std::string& name, std::function<StateDict()> get,
+                std::function<void(const StateDict&)> set);
+  void add_value(const std::string& name, std::function<Array()> get,
+                 std::function<void(const Array&)> set);
+
+  struct Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace lockstep::train
