@@ -69,5 +69,25 @@ TEST_F(Training, EvaluatesAfterEachEpochAndOnceAtTheEnd) {
   EXPECT_EQ(evaluations, 3);
 }
 
+TEST_F(Training, ResumesOnlyInTheSameOrderOfData) {
+  const Options options{.steps = 2, .checkpoint_dir = scratch / "states"};
+  const auto with = [&](const auto& change) {
+    Options changed = options;
+    change(changed);
+    return batch_sizes(changed);
+  };
+  {
+    train::Run run = start({.batch_size = 2, .checkpoint_dir = options.checkpoint_dir});
+    ASSERT_TRUE(run.next_step());
+    request_stop();
+    EXPECT_THROW(run.next_step(), Stopped);
+  }
+  EXPECT_ERROR(start(options).next_step(), "batch size was 2 and is now 128");
+  EXPECT_ERROR(with([](Options& changed) { changed.seed = 1; }), "seed was 0 and is now 1");
+  EXPECT_ERROR(with([](Options& changed) { changed.shuffle = false; }), "shuffling");
+  EXPECT_ERROR(with([](Options& changed) { changed.steps = 0; }), "of step 1", "after step 0");
+  EXPECT_EQ(with([](Options& changed) { changed.lr = 5; }).size(), 1);
+}
+
 }  // namespace
 }  // namespace lockstep::train
