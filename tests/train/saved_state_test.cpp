@@ -164,7 +164,8 @@ TEST(OptimizerState, FitsOnlyTheSameKindAndShapes) {
   const auto state = optim::Sgd(model.parameters()).state_dict();
   EXPECT_ERROR(optim::Adam(model.parameters()).load_state_dict(state), "Sgd", "Adam");
   EXPECT_ERROR(optim::Sgd({model.parameters()[0]}).load_state_dict(state), "2 parameters");
-  EXPECT_ERROR(optim::Sgd(nn::Linear(3, 1).parameters()).load_state_dict(state), "[1, 2]", "[1, 3]");
+  EXPECT_ERROR(optim::Sgd(nn::Linear(3, 1).parameters()).load_state_dict(state), "[1, 2]",
+               "[1, 3]");
   optim::Sgd faster(model.parameters(), {.lr = 2});
   faster.load_state_dict(state);
   EXPECT_EQ(faster.lr(), 2);
