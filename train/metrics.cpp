@@ -37,8 +37,8 @@ nlohmann::ordered_json metric_value_to_json(double value) {
 
 double metric_value_from_json(const nlohmann::ordered_json& json) {
   if (json == "NaN") return NAN;
-  if (json == "Infinity") return INFINITY;
-  if (json == "-Infinity") return -INFINITY;
+  if (json == "Infinity") return HUGE_VAL;
+  if (json == "-Infinity") return -HUGE_VAL;
   return json.get<double>();
 }
 
@@ -96,10 +96,13 @@ MetricHistory metrics_before(std::int64_t first_step, const fs::path& path) {
   return history;
 }
 
-void remove_own_event_files(const fs::path& folder) {
+/// They are not removed, since TensorBoard's Python reader stalls on a file that has vanished.
+void empty_own_event_files(const fs::path& folder) {
   for (const fs::path& path : fs::directory_iterator(folder)) {
     const std::string name = path.filename();
-    if (name.starts_with(event_file_prefix) && name.ends_with(event_file_suffix)) fs::remove(path);
+    if (name.starts_with(event_file_prefix) && name.ends_with(event_file_suffix)) {
+      fs::resize_file(path, 0);
+    }
   }
 }
 
@@ -133,7 +136,7 @@ Metrics::Metrics(const fs::path& folder, std::int64_t first_step, const Group& g
   if (group.rank() != 0) return;
   try {
     fs::create_directories(folder);
-    remove_own_event_files(folder);
+    empty_own_event_files(folder);
   } catch (const fs::filesystem_error& error) {
     fail("{}: cannot keep metrics in this folder: {}", folder.string(), error.code().message());
   }

@@ -22,10 +22,11 @@ std::string lines_without_times(const fs::path& folder) {
   return text;
 }
 
+/// Those of earlier starts are empty.
 std::string only_event_file(const fs::path& folder) {
   std::vector<fs::path> found;
   for (const fs::path& path : fs::directory_iterator(folder)) {
-    if (path.extension() == ".lockstep") found.push_back(path);
+    if (path.extension() == ".lockstep" && !fs::is_empty(path)) found.push_back(path);
   }
   EXPECT_EQ(found.size(), 1);
   return test::read_file(found.at(0));
@@ -43,8 +44,8 @@ TEST(Metrics, EachValueIsALineOfJsonAtOnce) {
   Metrics metrics(folder);
   metrics.write(0, "007", 0.1);
   metrics.write(1, "é \"\n", NAN);
-  metrics.write(2, "up", INFINITY);
-  metrics.write(3, "down", -INFINITY);
+  metrics.write(2, "up", HUGE_VAL);
+  metrics.write(3, "down", -HUGE_VAL);
   EXPECT_EQ(lines_without_times(folder), R"({"step":0,"name":"007","value":0.1}
 {"step":1,"name":"é \"\n","value":"NaN"}
 {"step":2,"name":"up","value":"Infinity"}
@@ -90,6 +91,7 @@ TEST(Metrics, AResumeKeepsEarlierStepsAndForgetsTheRest) {
   }
   EXPECT_EQ(events.find("lost"), std::string::npos);
   EXPECT_EQ(test::read_file(theirs), "theirs");
+  EXPECT_EQ(std::distance(fs::directory_iterator(scratch.path()), {}), 4);
 }
 
 TEST(Metrics, LinesThatAreNotItsOwnStay) {
