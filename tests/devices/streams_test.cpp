@@ -25,6 +25,7 @@ TEST(DeviceStreams, ACopyWaitsForItsSourceAndIsWaitedFor) {
 }
 
 TEST(DeviceStreams, ASourceMayChangeOrGoAsSoonAsItsCopyHasBegun) {
+  SKIP_WITHOUT_TWO_DEVICES();
   for (const Device origin : {Device(), device(0)}) {
     const Tensor busy = slowly(1, device(1));
     Tensor source = slowly(2, origin);
@@ -52,6 +53,7 @@ TEST(DeviceStreams, CopyInPlaceCrossesDevicesStridesAndDtypes) {
 }
 
 TEST(DeviceStreams, MixingDevicesIsAnErrorThatNamesBoth) {
+  SKIP_WITHOUT_TWO_DEVICES();
   const Tensor a = ones({2, 2}, {.device = device(0)});
   for (const Device other : {device(1), Device()}) {
     const Tensor b = ones({2, 2}, {.device = other});
@@ -74,6 +76,7 @@ TEST(DeviceStreams, AKernelsFailureComesOutOfTheNextReadOnAnyDevice) {
 }
 
 TEST(DeviceStreams, AGradientMustBeOnItsInputsDevice) {
+  SKIP_WITHOUT_TWO_DEVICES();
   struct Strays : Function {
     std::string name() const override { return "Strays"; }
     Tensors forward(const Tensors& in) override { return {in[0].clone()}; }

@@ -47,8 +47,9 @@ class ReducerDataParallel : public OnEveryRank {
   bool reentrant = false;
   std::vector<TwoHeads*> made;
   const Tensor shift = waves({2}, 4);
+  const Device third = device(1) != device(0) ? device(1) : "cpu:3";  // There may be one GPU.
   DataParallel<TwoHeads> parallel{
-      [this] { return make(); }, {device(0), "cpu:2", device(1)}, world, {.bucket_bytes = 1}};
+      [this] { return make(); }, {device(0), "cpu:2", third}, world, {.bucket_bytes = 1}};
   TwoHeads& module = parallel.module();
   TwoHeads alone;
 };
