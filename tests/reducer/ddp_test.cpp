@@ -576,6 +576,10 @@ TEST_F(Reducer, ARankWithNoDataJoinsEachOfTwoModelsInTurn) {
   Ddp second(other);
   if (rank == 0) {
     first.backward(a * other.a * x, 7);
+  } else if (home.kind() == Device::Kind::cuda) {
+    // On GPUs the wrappers take turns, so only the documented order works.
+    first.backward({}, 0);
+    second.backward({}, 0);
   } else {
     second.backward({}, 0);
     first.backward({}, 0);

@@ -43,3 +43,6 @@ file(CREATE_LINK ../../../host-plugins/liblockstep_cuda.so ${cuda_alone}/liblock
      SYMBOLIC)
 lockstep_add_distributed_tests(comm_without_nccl CommOnDevices/*/Mpi RANKS 2
   ENVIRONMENT LOCKSTEP_TEST_DEVICES=cuda LOCKSTEP_PLUGIN_PATH=${cuda_alone})
+
+lockstep_add_distributed_tests(reducer_on_host_cuda Reducer* RANKS 2
+                               ENVIRONMENT ${LOCKSTEP_HOST_CUDA_ENVIRONMENT} LOCKSTEP_TEST_SEEDS=4)
