@@ -47,6 +47,7 @@ include(cmake/install.cmake)
 
 if(LOCKSTEP_EXAMPLES)
   add_subdirectory(examples)
+  add_subdirectory(bench)
 endif()
 
 if(BUILD_TESTING)

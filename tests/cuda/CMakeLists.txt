@@ -26,3 +26,9 @@ if(LOCKSTEP_CUDA)
   add_test(NAME cuda_without_gpu COMMAND cuda_plugin_tests --gtest_filter=RealPlugin.*)
   set_tests_properties(cuda_without_gpu PROPERTIES ENVIRONMENT CUDA_VISIBLE_DEVICES=-1 TIMEOUT 60)
 endif()
+
+if(TARGET lockstep_nccl AND LOCKSTEP_EXAMPLES)
+  add_test(NAME gpu_check COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/gpu_check_test.sh
+           ${PROJECT_SOURCE_DIR}/bench/gpu/pack ${PROJECT_BINARY_DIR})
+  set_tests_properties(gpu_check PROPERTIES TIMEOUT 180)
+endif()
