@@ -119,7 +119,7 @@ void add_flags(CLI::App& app, Options& options) {
   add(app, "--checkpoint-keep", "N", options.checkpoint_keep, whole_number(1),
       "Keep the last N states")
       ->default_str(text_of(options.checkpoint_keep));
-  add(app, "--shards", "K", options.shards, whole_number(1, 1 << 20),
+  add(app, "--shards", "K", options.shards, whole_number(1, 1 << 16),
       "Get the same bits on any number of ranks up to K")
       ->default_str(text_if(options.shards));
 }

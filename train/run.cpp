@@ -16,7 +16,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-const Options& checked_options(const Options& options, const Group& group) {
+Options checked_options(const Options& options, const Group& group) {
   if (options.checkpoint_every.value_or(1) < 1) {
     detail::fail("Run: cannot save every {} steps", *options.checkpoint_every);
   }

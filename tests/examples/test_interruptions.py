@@ -45,7 +45,8 @@ class Interruptions(JobTest):
 
     @contextlib.contextmanager
     def endless_job(self, ranks, *flags):
-        command = [*launcher(ranks), TINY, "--steps", 10**9, "--checkpoint-dir", self.states, *flags]
+        endless = ("--steps", 10**9, "--checkpoint-dir", self.states)
+        command = [*launcher(ranks), TINY, *endless, *flags]
         with subprocess.Popen(
             [str(word) for word in command],
             stdin=subprocess.DEVNULL,

@@ -14,7 +14,7 @@ class SameBits(JobTest):
         self.states = ("--checkpoint-dir", self.scratch / "states")
 
     def outcome(self, name, ranks, steps, *flags):
-        """The weights' file and the losses. Batches divide unevenly, and an epoch's last is short."""
+        """The weights and the losses. Batches divide unevenly, and the last is short."""
         weights = self.scratch / "weights"
         weights.unlink(missing_ok=True)
         data, batch = (self.text, 9) if name == "gpt" else (self.images, 11)
