@@ -41,7 +41,9 @@ class Lessons(JobTest):
         self.assertIn("abababab", printed)
 
     def test_cnn_takes_empty_parts(self):
-        report = self.train("cnn", 3, "--data", self.small_mnist(), "--batch-size", 2, "--epochs", 1)
+        report = self.train(
+            "cnn", 3, "--data", self.small_mnist(), "--batch-size", 2, "--epochs", 1
+        )
         self.assertEqual(len(set(report["parameter_checksums"])), 1)
         self.assertNotIn(None, [*report["losses"], report["test_loss"]])
 

@@ -26,7 +26,7 @@ class Results(JobTest):
             flags = ["--steps", 5, *AS_THE_PEER]
             for ranks in [1, 2]:
                 with self.subTest(workload.name, ranks=ranks):
-                    # BatchNorm sees what each replica does, so it matches as many ranks as replicas.
+                    # BatchNorm works on each replica, so it matches as many ranks as replicas.
                     plain_ranks = 2 * ranks if workload.depends_on_ranks else 1
                     plain = self.train(workload.name, plain_ranks, *flags)
                     report = self.train(workload.name, ranks, *flags, "--device", "cpu:0,cpu:1")
