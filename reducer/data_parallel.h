@@ -93,7 +93,7 @@ class DataParallel {
     } else if constexpr (std::is_same_v<Argument, Tensor> || std::is_same_v<Argument, Tensors>) {
       return pick_from(step.scatter(argument));
     } else {
-      return [&argument](std::size_t /*index*/) -> const Argument& { return argument; };
+      return [same = &argument](std::size_t /*index*/) -> const Argument& { return *same; };
     }
   }
 

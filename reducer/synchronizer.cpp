@@ -27,13 +27,6 @@ std::uint64_t next_seniority() {
   return made++;
 }
 
-/// Held by each Synchronizer whose gradients travel from a GPU. NCCL can deadlock if ranks start
-/// the collectives of two communicators in different orders, so two of these must not overlap.
-const std::shared_ptr<const void>& shared_gpu_token() {
-  static const std::shared_ptr<const void> token = std::make_shared<char>();
-  return token;
-}
-
 }  // namespace
 
 Synchronizer::Synchronizer(const std::vector<nn::NamedTensor>& parameters,
@@ -43,9 +36,6 @@ Synchronizer::Synchronizer(const std::vector<nn::NamedTensor>& parameters,
       reducer_(make_reducer(parameters, buffers, group, std::move(options))),
       seniority_(next_seniority()) {
   for (const nn::NamedTensor& named : parameters) sinks_.emplace_back(*this, sinks_.size(), named);
-  const bool on_gpu =
-      !parameters.empty() && parameters[0].tensor.device().kind() == Device::Kind::cuda;
-  if (on_gpu && group.size() > 1) gpu_token_ = shared_gpu_token();
 }
 
 void Synchronizer::attach() {
@@ -66,15 +56,13 @@ void Synchronizer::enlist(Pass& pass) {
   }
   pass.listeners.push_back(shared_from_this());
   synchronises_ = holds_ == 0;
-  takes_turns_ = gpu_token_.use_count() > 2;  // This one and the original make two.
   for (ParameterSink& sink : sinks_) sink.withdraw();
   reducer_.begin(pass.count);
 }
 
 void Synchronizer::proceed() {
   // Ranks might not agree on whether a bucket comes before or after the model's own collectives.
-  if (synchronises_ && !takes_turns_ && pass_.load()->collectives_ahead == 0)
-    reducer_.send_ready_buckets();
+  if (synchronises_ && pass_.load()->collectives_ahead == 0) reducer_.send_ready_buckets();
 }
 
 std::vector<bool> Synchronizer::trainable() const {
@@ -89,7 +77,7 @@ void Synchronizer::close(const std::optional<std::string>& failure) {
   if (failure) reducer_.spoil(*failure);
   if (!synchronises_) return;
   if (prepare_) prepare_();
-  if (!takes_turns_) reducer_.close(trainable());
+  reducer_.close(trainable());
 }
 
 /// A backward that fails before one of the model's own collectives may leave the other ranks inside
@@ -113,7 +101,6 @@ void Synchronizer::wait() {
     for (ParameterSink& sink : sinks_) sink.show_local_sum();
     return;
   }
-  if (takes_turns_) reducer_.close(trainable());
   if (failure_ && pass_.load()->collectives_ahead > 0) release_blocked_ranks();
   const std::vector<Array> means = reducer_.wait();
   for (std::size_t index = 0; index < means.size(); ++index) sinks_[index].settle(means[index]);

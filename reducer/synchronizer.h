@@ -84,13 +84,11 @@ class Synchronizer final : public PassListener, public std::enable_shared_from_t
   Reducer reducer_;
   std::deque<ParameterSink> sinks_;
   std::uint64_t seniority_;
-  std::shared_ptr<const void> gpu_token_;
   std::function<void()> prepare_;
   int holds_ = 0;
 
   std::atomic<Pass*> pass_ = nullptr;
   bool synchronises_ = false;
-  bool takes_turns_ = false;  ///< It sends nothing until every senior Synchronizer has finished.
   std::optional<std::string> failure_;
 };
 

@@ -25,8 +25,8 @@ function(lockstep_add_unit_tests name filter)
 endfunction()
 
 # The engine's tests stand apart, as the part that CI also runs under the sanitizers.
-string(JOIN : engine_tests Anomaly.* Checkpoint.* CpuDevices.* Device* Engine.* Function.* Grad*
-       Hooks.* InPlace.* Inspect.* Observer.* Reentrance.*)
+string(JOIN : engine_tests Anomaly.* Checkpoint.* CpuDevices.* DeviceScatter.* DeviceStreams.*
+       Engine.* Function.* Grad* Hooks.* InPlace.* Inspect.* Observer.* Reentrance.*)
 lockstep_add_unit_tests(engine ${engine_tests})
 lockstep_add_unit_tests(unit -${engine_tests})
 

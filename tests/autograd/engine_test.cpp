@@ -1,3 +1,5 @@
+#include <pthread.h>
+
 #include <cmath>
 #include <thread>
 
@@ -131,7 +133,8 @@ TEST(Grad, GivesDerivativesOfAnyOrder) {
   Tensor derivative = sin(2 * x);
   for (int order = 1; order <= 6; ++order) {
     derivative = grad({derivative}, {x}, {.create_graph = true})[0];
-    EXPECT_NEAR(derivative.item<double>(), std::pow(2, order) * std::sin(1 + order * M_PI / 2), 1e-12);
+    EXPECT_NEAR(derivative.item<double>(), std::pow(2, order) * std::sin(1 + order * M_PI / 2),
+                1e-12);
   }
 }
 
@@ -161,12 +164,23 @@ TEST(Reentrance, NestsDeeply) {
 }
 
 TEST(Reentrance, WithoutEndIsAnErrorAndNoCrash) {
-  Code again = [&again](const Tensors& grads) {
-    const EnableGrad recording;
-    with_backward(scalar(1), again).backward();
-    return grads;
+  const auto nest_for_ever = [](void* /*unused*/) -> void* {
+    Code again = [&again](const Tensors& grads) {
+      const EnableGrad recording;
+      with_backward(scalar(1), again).backward();
+      return grads;
+    };
+    EXPECT_ERROR(with_backward(scalar(1), again).backward(), "nested too deeply");
+    return nullptr;
   };
-  EXPECT_ERROR(with_backward(scalar(1), again).backward(), "nested too deeply");
+  // On a small stack, since a sanitizer's memory grows with the square of the depth.
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, 512 << 10);
+  pthread_t thread{};
+  ASSERT_EQ(pthread_create(&thread, &attributes, nest_for_ever, nullptr), 0);
+  pthread_join(thread, nullptr);
+  pthread_attr_destroy(&attributes);
 }
 
 TEST(LongChain, OfAMillionNodesRunsAndIsFreed) {

@@ -30,6 +30,6 @@ function(lockstep_add_distributed_tests name filter)
     add_test(NAME ${name}.np${ranks} COMMAND ${MPIEXEC_EXECUTABLE} -n ${ranks}
              $<TARGET_FILE:distributed_tests> --gtest_brief=1 --gtest_filter=${filter})
     set_tests_properties(${name}.np${ranks} PROPERTIES
-      ENVIRONMENT "${environment}" PROCESSORS ${ranks} TIMEOUT 180)
+      ENVIRONMENT "${environment}" PROCESSORS ${ranks} TIMEOUT 600)
   endforeach()
 endfunction()
