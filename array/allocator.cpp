@@ -4,14 +4,12 @@
 #include <lockstep/array/allocator.h>
 #include <lockstep/array/fail.h>
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace lockstep::detail {
 namespace {
-
-#if defined(__SANITIZE_ADDRESS__)
-constexpr bool caching = false;  // A cache would hide every use after free.
-#else
-constexpr bool caching = true;
-#endif
 
 constexpr std::size_t smallest_block = 64;
 constexpr std::size_t cache_always_allowed = std::size_t{64} << 20;
@@ -22,11 +20,22 @@ std::size_t block_size(std::size_t bytes) {
   return std::max((bytes + step - 1) / step * step, smallest_block);
 }
 
+/// To AddressSanitizer, all of a cached or rounded-up block would otherwise look like live memory.
+void mark_in_use([[maybe_unused]] void* block, [[maybe_unused]] std::size_t size,
+                 [[maybe_unused]] std::size_t used) {
+#if defined(__SANITIZE_ADDRESS__)
+  ASAN_POISON_MEMORY_REGION(block, size);
+  ASAN_UNPOISON_MEMORY_REGION(block, used);
+#endif
+}
+
 }  // namespace
 
 std::shared_ptr<void> CachingAllocator::allocate(std::size_t bytes) {
   const std::size_t size = block_size(bytes);
-  return {take(size), [this, size](void* block) { give_back(block, size); }};
+  void* taken = take(size);
+  if (system_.is_plain_heap) mark_in_use(taken, size, bytes);
+  return {taken, [this, size](void* block) { give_back(block, size); }};
 }
 
 void* CachingAllocator::take(std::size_t bytes) {
@@ -62,7 +71,7 @@ void CachingAllocator::give_back(void* block, std::size_t bytes) {
   stats_.live_bytes -= bytes;
   stats_.cached_bytes += bytes;
   cached_by_size_[bytes].push_back(block);
-  if (!caching) release_cached_blocks();
+  if (system_.is_plain_heap) mark_in_use(block, bytes, 0);
 }
 
 void CachingAllocator::release_cached_blocks() {

@@ -15,6 +15,7 @@ namespace lockstep::detail {
 struct SystemMemory {
   std::function<void*(std::size_t bytes)> acquire;  ///< Null when there is none left.
   std::function<void(void* block, std::size_t bytes)> release;
+  bool is_plain_heap = false;  ///< Nothing may touch a block once it has been given back.
 };
 
 /// Keeps freed blocks for reuse. A training step asks for the same sizes every time, so from the

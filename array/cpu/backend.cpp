@@ -62,7 +62,7 @@ class CpuBackend final : public Backend {
   void give_back(const Array& /*borrowed*/, const Array& /*array*/) override {}
 
  private:
-  CachingAllocator allocator_{{acquire, release}};
+  CachingAllocator allocator_{{acquire, release, true}};
   CpuKernels kernels_;
   std::unique_ptr<Worker> worker_;
 };

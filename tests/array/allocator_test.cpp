@@ -36,9 +36,6 @@ TEST(Allocator, CountsLiveAndPeakBytes) {
 }
 
 TEST(Allocator, AsksTheSystemForNothingInSteadyState) {
-#if defined(__SANITIZE_ADDRESS__)
-  GTEST_SKIP() << "there is no cache under AddressSanitizer";
-#endif
   const auto step = [] {
     const Array kept = Array::zeros({300, 1000});
     for (const std::int64_t rows : {1, 300, 17}) kept.slice(0, 0, rows).clone();
