@@ -2,6 +2,7 @@
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cuda/loader.h>
 #include <lockstep/array/fail.h>
+#include <lockstep/array/journal.h>
 #include <lockstep/array/memory.h>
 
 namespace lockstep {
@@ -18,6 +19,11 @@ Device resolve(Device device) {
 Backend& backend_of(Device device) {
   if (device.kind() == Device::Kind::cuda) return cuda::gpu_backend(device.index());
   return device.index() < 0 ? cpu::host_backend() : cpu::device_backend(device.index());
+}
+
+void note_read(const Array& array) {
+  Journal* journal = Journal::current();
+  if (journal != nullptr && array.defined()) journal->before_read(array);
 }
 
 void CommonDevice::include(const Array& array) {

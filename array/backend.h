@@ -62,6 +62,9 @@ class CommonDevice {
   std::optional<Device> device_;
 };
 
+/// Tells the journal of this thread, if it has one.
+void note_read(const Array&);
+
 /// Runs a kernel on the device of its arrays, and counts a write to each Output.
 template <class... Parameters, class... Arguments>
 void launch(std::string_view op, void (Kernels::*kernel)(Parameters...) const,
@@ -69,6 +72,7 @@ void launch(std::string_view op, void (Kernels::*kernel)(Parameters...) const,
   CommonDevice device(op);
   const auto include = [&]<class Argument>(const Argument& argument) {
     if constexpr (std::is_base_of_v<Array, Argument>) device.include(argument);
+    if constexpr (std::is_same_v<Array, Argument>) note_read(argument);
   };
   const auto count_write = []<class Argument>(const Argument& argument) {
     if constexpr (std::is_same_v<Output, Argument>) {

@@ -26,6 +26,8 @@ void Journal::Snapshot::restore() const {
   storage->version = version;
 }
 
+Journal::Pause::Pause() : none_(current_journal, nullptr) {}
+
 Journal* Journal::current() { return current_journal; }
 
 void Journal::record(const std::function<void()>& code) {
@@ -36,6 +38,7 @@ void Journal::record(const std::function<void()>& code) {
 }
 
 void Journal::replay(const std::function<void()>& code) {
+  require_reads_unchanged();
   std::vector<Snapshot> present;
   present.reserve(overwritten_.size());
   for (const Snapshot& past : overwritten_) present.emplace_back(past.storage);
@@ -60,6 +63,24 @@ bool Journal::rewinds(const std::shared_ptr<Storage>& storage) const {
 
 bool Journal::is_replaying() const {
   return replaying_ || (outer_ != nullptr && outer_->is_replaying());
+}
+
+void Journal::require_reads_unchanged() const {
+  for (const auto& [serial, read] : reads_) {
+    const auto storage = read.storage.lock();
+    if (!storage || storage->version == read.version || rewinds(storage)) continue;
+    fail(
+        "checkpoint: a tensor (shape {}) that the segment reads was changed in place after the "
+        "forward pass, so the segment cannot be run again",
+        read.shape);
+  }
+}
+
+void Journal::before_read(const Array& array) {
+  if (replaying_ || !predates(array)) return;
+  if (outer_ != nullptr) outer_->before_read(array);
+  const auto& storage = ArrayAccess::storage(array);
+  reads_.try_emplace(storage->serial, Read{storage, array.version(), array.shape()});
 }
 
 void Journal::before_write(const Array& array) {

@@ -9,6 +9,7 @@ Array Parcel::receive() const {
 }
 
 Parcel send(const Array& source, Device destination) {
+  note_read(source);
   const Array packed = source.contiguous();
   Parcel parcel{Array::empty(packed.shape(), packed.dtype(), destination), {}};
   if (packed.numel() == 0) return parcel;

@@ -46,33 +46,45 @@ void require_rewritable(std::string_view op, const Tensor& target) {
         "in place cannot be recorded; change a clone()",
         op, target.shape());
   }
+  if (Replay::is_outside(target)) {
+    fail(
+        "{}: a checkpoint's segment runs twice, so it cannot record a change to a tensor (shape "
+        "{}) "
+        "from outside it; return the new values instead",
+        op, target.shape());
+  }
   require_distinct_elements(op, array_of(target));
   require_distinct_elements(op, array_of(base));
 }
 
 void overwrite(const Tensor& target, const Tensor& value) {
   array_of(target).copy_(array_of(value));
-  set_history(target, gradient_edge(value));
-  Alias& alias = impl_of(target).alias;
-  if (!alias.base.defined()) {
+  const Tensor& base = impl_of(target).alias.base;
+  if (!base.defined()) {
+    set_history(target, gradient_edge(value));
     ++impl_of(target).recorded_writes;
     return;
   }
 
-  const Tensor& base = alias.base;
+  // Only the base gets a history. This view, like every other, derives its own from that.
   const Tensor places = places_in_base(array_of(target), array_of(base));
   const Tensor blank = zeros({base.numel()}, options_like(base));
   const Tensor written = index_add(blank, 0, places, ones(places.shape(), options_like(base))) > 0;
   const Tensor merged =
       where(written, index_add(blank, 0, places, value.flatten()), base.flatten());
   set_history(base, gradient_edge(merged.reshape(base.shape())));
-  alias.base_writes_seen = ++impl_of(base).recorded_writes;
+  ++impl_of(base).recorded_writes;
 }
 
 void follow_base(const Tensor& view) {
   TensorImpl& impl = impl_of(view);
   const Tensor& base = impl.alias.base;
-  if (impl.alias.transparent) {
+  if (!impl.array.shares_memory_with(array_of(base))) {
+    if (impl.history.function) {
+      fail("to: a view (shape {}) was left behind when its parameter moved; take it after the move",
+           view.shape());
+    }
+  } else if (impl.alias.transparent) {
     const EnableGrad recording;
     const Replay::Pause unseen;  // A second run of a checkpoint would find this already done.
     const Tensor picked =

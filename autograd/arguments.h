@@ -4,6 +4,7 @@
 #include <concepts>
 #include <cstdint>
 #include <initializer_list>
+#include <type_traits>
 
 #include <lockstep/array/shape.h>
 
@@ -12,11 +13,11 @@ namespace lockstep::args {
 /// A number that remembers whether it was an integer: `ids + 1` keeps its dtype; `ids * 0.5` does
 /// not.
 struct Number {
-  Number(std::floating_point auto number) : real(static_cast<double>(number)) {}
-  Number(std::integral auto number)
-      : real(static_cast<double>(number)),
-        integer(static_cast<std::int64_t>(number)),
-        is_integer(true) {}
+  template <std::convertible_to<double> T>
+  Number(const T& number)
+      : real(static_cast<double>(number)), is_integer(std::is_integral_v<decltype(+number)>) {
+    if (is_integer) integer = static_cast<std::int64_t>(+number);
+  }
 
   double real;
   std::int64_t integer = 0;

@@ -41,6 +41,14 @@ Replay::Pause::Pause() : none_(current_replay, nullptr) {}
 
 Replay* Replay::current() { return current_replay; }
 
+bool Replay::is_outside(const Tensor& tensor) {
+  return current_replay != nullptr && current_replay->journal_.predates(array_of(tensor));
+}
+
+bool Replay::is_second_run() {
+  return current_replay != nullptr && current_replay->journal_.is_replaying();
+}
+
 void Replay::keep_inputs(const Tensors& inputs) {
   inputs_ = std::make_shared<KeptInputs>();
   for (const Tensor& input : inputs) {
@@ -59,7 +67,6 @@ Tensors Replay::run_first(const Tensors& inputs) {
     journal_.record([&] { outputs = code_(inputs); });
   }
   if (communicates_ && current_replay != nullptr) current_replay->note_collective();
-  std::erase_if(reads_, [&](const Read& read) { return journal_.rewinds(read.storage.lock()); });
   for (const auto& weak : nodes_) {
     const auto function = weak.lock();
     if (!function) continue;
@@ -71,7 +78,6 @@ Tensors Replay::run_first(const Tensors& inputs) {
 
 void Replay::run_again() {
   const Tensors inputs = inputs_->saved_tensors();
-  require_reads_unchanged();
   std::vector<std::shared_ptr<Function>> twins;
   {
     const EnableGrad recording;
@@ -81,34 +87,16 @@ void Replay::run_again() {
     journal_.replay([&] { code_(inputs); });
   }
   if (twins.size() != nodes_.size()) {
-    fail("checkpoint: the segment recorded {} ops at first, but {} when it ran again",
-         nodes_.size(), twins.size());
+    fail(
+        "checkpoint: the segment recorded {} ops at first, but {} when it ran again. Neither "
+        "requires_grad nor the training mode may change between forward and backward",
+        nodes_.size(), twins.size());
   }
   for (std::size_t index = 0; index < twins.size(); ++index) {
     const auto original = nodes_[index].lock();
     if (original && node_of(*original).saved_state == Node::Saved::dropped) {
       take_saved_tensors(*original, *twins[index]);
     }
-  }
-}
-
-void Replay::require_reads_unchanged() const {
-  for (const Read& read : reads_) {
-    const auto storage = read.storage.lock();
-    if (!storage || storage->version == read.version) continue;
-    fail(
-        "checkpoint: a tensor (shape {}) that the segment reads was changed in place after the "
-        "forward pass, so the segment cannot be run again",
-        read.shape);
-  }
-}
-
-void Replay::note_reads(const Tensors& tensors) {
-  if (twins_ != nullptr) return;
-  for (const Tensor& tensor : tensors) {
-    if (!tensor.defined() || !journal_.predates(array_of(tensor))) continue;
-    const Array& array = array_of(tensor);
-    reads_.push_back({ArrayAccess::storage(array), array.version(), array.shape()});
   }
 }
 

@@ -50,6 +50,7 @@ void move_leaf(const Tensor& tensor, Device device, Dtype dtype) {
   const auto moved = [&](const Array& array) { return array.to(device).to(dtype); };
   leaf.array = moved(leaf.array);
   leaf.alias = {};
+  ++leaf.recorded_writes;  // So that its views notice.
   leaf.accumulator.reset();
   if (leaf.grad.defined()) leaf.grad = Tensor(moved(array_of(leaf.grad)));
 }

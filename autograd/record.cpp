@@ -89,10 +89,7 @@ Tensors run(const std::shared_ptr<Function>& function, const Tensors& inputs) {
   }
 
   Replay* replay = Replay::current();
-  if (replay != nullptr) {
-    replay->note_reads(inputs);
-    if (function->communicates()) replay->note_collective();
-  }
+  if (replay != nullptr && function->communicates()) replay->note_collective();
   Requests requests;
   const Tensors results = call_forward(*function, inputs, requests);
   if (detecting_anomalies()) inspect_forward(*function, inputs, results);

@@ -25,10 +25,16 @@ class Replay : public std::enable_shared_from_this<Replay> {
 
    private:
     Scoped<Replay*> none_;
+    Journal::Pause no_journal_;
   };
 
   /// The one that is running on this thread, or null.
   static Replay* current();
+
+  /// Whether a segment is running on this thread, and `tensor` has memory from before it. The
+  /// history, hooks and gradient of such a tensor cannot be wound back for a second run.
+  static bool is_outside(const Tensor& tensor);
+  static bool is_second_run();
 
   explicit Replay(Code code) : code_(std::move(code)) {}
   Tensors run_first(const Tensors& inputs);
@@ -38,26 +44,16 @@ class Replay : public std::enable_shared_from_this<Replay> {
   bool communicates() const { return communicates_; }
 
   void note_collective() { communicates_ = true; }
-  void note_reads(const Tensors&);
   void note_node(const std::shared_ptr<Function>&);
 
  private:
-  /// A tensor from outside that the first run used.
-  struct Read {
-    std::weak_ptr<Storage> storage;
-    std::uint64_t version;
-    Shape shape;
-  };
-
   void keep_inputs(const Tensors&);
-  void require_reads_unchanged() const;
 
   Code code_;
   bool autocasts_ = is_autocast_enabled();
   bool communicates_ = false;
   Journal journal_;
   std::shared_ptr<Function> inputs_;  ///< As saved tensors, so that an outer segment can drop them.
-  std::vector<Read> reads_;
   std::vector<std::weak_ptr<Function>> nodes_;
   std::vector<std::shared_ptr<Function>>* twins_ = nullptr;  ///< During a second run.
 };

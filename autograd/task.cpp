@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include <lockstep/array/compute.h>
+#include <lockstep/array/fail.h>
 #include <lockstep/array/scoped.h>
 #include <lockstep/autograd/autocast.h>
 #include <lockstep/autograd/evaluate.h>
@@ -110,6 +111,12 @@ void Task::announce(const std::vector<Visit*>& found) {
     if (node.saved_state == Node::Saved::freed) freed = visit->function.get();
     if (visit->function->communicates()) ++pass_.collectives_ahead;
     if (!node.leaf.defined()) continue;
+    if (Replay::is_outside(node.leaf)) {
+      fail(
+          "backward: inside a checkpoint's segment it would add twice to the .grad of a leaf "
+          "(shape {}); use grad()",
+          node.leaf.shape());
+    }
     if (const auto sink = impl_of(node.leaf).sink.lock()) sink->announce(pass_, depth_ > 0);
   }
   // Before any gradient has changed, but after every listener has joined, to hear of the failure.

@@ -5,6 +5,7 @@
 #include <lockstep/autograd/aliasing.h>
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/node.h>
+#include <lockstep/autograd/replay.h>
 #include <lockstep/autograd/sink.h>
 #include <lockstep/autograd/tensor.h>
 #include <lockstep/autograd/tensor_impl.h>
@@ -109,6 +110,8 @@ Tensor Tensor::detach() const { return Tensor(array()); }
 
 HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) const {
   if (!requires_grad()) fail("register_hook: the tensor (shape {}) does not require grad", shape());
+  if (detail::Replay::is_second_run() && detail::Replay::is_outside(*this))
+    return {};  // It has it.
   if (is_leaf()) return impl_->hooks.add(std::move(hook));
   const Edge& history = impl_->history;
   return detail::node_of(*history.function)

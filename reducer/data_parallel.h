@@ -36,20 +36,22 @@ class DataParallel {
   template <std::invocable<M&> MakeOptions>
   DataParallel(Make make, std::vector<Device> devices, Group group, MakeOptions options_for)
       : replicas_(std::move(make), std::move(devices)),
-        ddp_(module(), std::move(group), options_for(module())) {
-    replicas_.merge_buffers_before(ddp_);
+        ddp_(std::make_unique<DistributedDataParallel>(module(), std::move(group),
+                                                       options_for(module()))) {
+    replicas_.merge_buffers_before(*ddp_);
   }
 
   /// Give its parameters to the optimizer. The other replicas follow them.
   M& module() { return replica(0); }
   /// What keeps module() the same on every rank.
-  DistributedDataParallel& wrapper() { return ddp_; }
+  DistributedDataParallel& wrapper() { return *ddp_; }
 
   /// Tensor arguments are scattered, unless they are scalars or CopiedWhole; others are passed on.
   /// Returns what M::forward does: a Tensor, Tensors, or a tuple, pair or array of them.
   template <class... Arguments>
-  auto forward(const Arguments&... arguments) -> decltype(module().forward(arguments...)) {
-    using Result = decltype(module().forward(arguments...));
+  auto forward(const Arguments&... arguments)
+      -> std::remove_cvref_t<decltype(module().forward(arguments...))> {
+    using Result = std::remove_cvref_t<decltype(module().forward(arguments...))>;
     detail::Replicas::Forward step(replicas_, {batch_tensors(arguments)...});
     const std::tuple<decltype(share(step, arguments))...> shares{share(step, arguments)...};
 
@@ -62,13 +64,13 @@ class DataParallel {
   }
 
   void backward(const Tensor& loss, double count, BackwardOptions options = {}) {
-    ddp_.backward(loss, count, options);
+    ddp_->backward(loss, count, options);
   }
   [[nodiscard]] DistributedDataParallel::NoSync no_sync(bool active = true) {
-    return ddp_.no_sync(active);
+    return ddp_->no_sync(active);
   }
-  bool gradients_are_finite() const { return ddp_.gradients_are_finite(); }
-  StepStats last_step() const { return ddp_.last_step(); }
+  bool gradients_are_finite() const { return ddp_->gradients_are_finite(); }
+  StepStats last_step() const { return ddp_->last_step(); }
 
  private:
   using Step = detail::Replicas::Forward;
@@ -102,6 +104,9 @@ class DataParallel {
     if constexpr (std::is_same_v<Result, Tensor> || std::is_same_v<Result, Tensors>) {
       return step.gather(results);
     } else {
+      static_assert(
+          requires { std::tuple_size<Result>::value; },
+          "forward must return a Tensor, Tensors, or a tuple, pair or array of them");
       const auto join_element = [&]<std::size_t place>() {
         std::vector<std::tuple_element_t<place, Result>> column;
         column.reserve(results.size());
@@ -115,7 +120,7 @@ class DataParallel {
   }
 
   detail::Replicas replicas_;
-  DistributedDataParallel ddp_;
+  std::unique_ptr<DistributedDataParallel> ddp_;
 };
 
 }  // namespace lockstep

@@ -1,5 +1,4 @@
 #include <lockstep/autograd/ops/support.h>
-#include <lockstep/autograd/replay.h>
 #include <lockstep/comm/replica_sum.h>
 #include <lockstep/reducer/followers.h>
 
@@ -83,10 +82,10 @@ void Followers::Family::copy_news() {
 void Followers::link_gradients(const Family& family) {
   if (family.leader.requires_grad() == family.followers[0].requires_grad()) return;
   const EnableGrad recording;
-  const Replay::Pause unseen;  // The node outlives any checkpoint around this forward pass.
   const Tensors outputs = apply<Replicate>({family.leader}, family.followers);
   for (std::size_t index = 0; index < outputs.size(); ++index) {
     set_history(family.followers[index], history_of(outputs[index]));
+    ++impl_of(family.followers[index]).recorded_writes;  // So that its views follow too.
   }
 }
 
@@ -116,7 +115,10 @@ void Followers::merge_buffers() {
   for (Family& family : buffers_) {
     // What the user has written since the forward pass stands.
     if (family.leader_has_news() || sum_of_versions(family) == family.versions_merged) continue;
-    if (!is_floating(family.leader.dtype())) continue;
+    if (!is_floating(family.leader.dtype())) {
+      family.version_followed.reset();  // The leader's stands.
+      continue;
+    }
     const NoGrad unrecorded;
     Tensor sum = family.leader.to(Dtype::float64);
     for (const Tensor& follower : family.followers) sum = sum + follower.to(sum.device());

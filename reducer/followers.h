@@ -25,6 +25,7 @@ class Followers {
   /// After it: what changed meanwhile is each replica's own doing, and must not be copied.
   void note_forward();
   /// Averages into the leader the floating-point buffers that any replica changed.
+  /// The next follow() spreads them, and the leader's other buffers.
   void merge_buffers();
 
  private:

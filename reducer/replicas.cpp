@@ -5,6 +5,7 @@
 #include <lockstep/array/fail.h>
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/node.h>
+#include <lockstep/autograd/replay.h>
 #include <lockstep/autograd/scatter_gather.h>
 #include <lockstep/nn/module_access.h>
 #include <lockstep/reducer/ddp.h>
@@ -61,6 +62,12 @@ Replicas::Forward::Forward(Replicas& replicas, const std::vector<Tensors>& batch
   for (std::int64_t part = 0; part < parts; ++part) {
     rows_.push_back(length / parts + (part < length % parts ? 1 : 0));
   }
+
+  // Catching up is no part of a checkpoint's segment: its second run must find the replicas as the
+  // first did, not as they were before.
+  if (Replay::is_second_run()) return;
+  const Replay::Pause unseen;
+  if (!is_grad_enabled() || !replicas.module(0).is_training()) replicas.followers_->merge_buffers();
   replicas.followers_->follow();
   for (const auto& module : replicas.modules_)
     ModuleAccess::copy_modes(replicas.module(0), *module);
@@ -93,6 +100,7 @@ void Replicas::Forward::run(const std::function<void(std::size_t)>& run_replica)
     interleaving.begin_branch();
     run_replica(replica);
   }
+  if (Replay::is_second_run()) return;
   replicas_.followers_->note_forward();
   if (!is_grad_enabled()) replicas_.followers_->merge_buffers();  // No backward will come to do it.
 }

@@ -61,17 +61,72 @@ struct Product {
   Write write;
 };
 
+/// The arguments of one call of sgemm.
+struct Sgemm {
+  void call() const {
+    const dnnl_status_t status =
+        dnnl_sgemm(a_transposed ? 'T' : 'N', b_transposed ? 'T' : 'N', m, n, k, 1.0F, a, a_pitch, b,
+                   b_pitch, accumulates ? 1.0F : 0.0F, c, c_pitch);
+    if (status != dnnl_success) {
+      fail("matmul: oneDNN failed with status {} on [{}, {}] times [{}, {}]",
+           static_cast<int>(status), m, k, k, n);
+    }
+  }
+
+  bool a_transposed, b_transposed, accumulates;
+  std::int64_t m, n, k;
+  const float *a, *b;
+  float* c;
+  std::int64_t a_pitch, b_pitch, c_pitch;
+};
+
+/// oneDNN often reads the rows of b where they lie. Rows that are a multiple of 2 KiB apart then
+/// evict one another from the cache, which halves its speed, so these are first copied to another
+/// pitch.
+void call_on_panels(const Sgemm& whole) {
+  constexpr std::int64_t side = 256;
+  constexpr std::int64_t pitch = side + 16;
+  const Array panel = Array::empty({side, pitch});
+  for (std::int64_t front = 0; front < whole.k; front += side) {
+    for (std::int64_t column = 0; column < whole.n; column += side) {
+      Sgemm part = whole;
+      part.n = std::min(side, whole.n - column);
+      part.k = std::min(side, whole.k - front);
+      for (std::int64_t row = 0; row < part.k; ++row) {
+        std::copy_n(whole.b + (front + row) * whole.b_pitch + column, part.n,
+                    panel.data<float>() + row * pitch);
+      }
+      part.a += whole.a_transposed ? front * whole.a_pitch : front;
+      part.b = panel.data<float>();
+      part.b_pitch = pitch;
+      part.c += column;
+      part.accumulates = whole.accumulates || front > 0;
+      part.call();
+    }
+  }
+}
+
 /// The part of one product that starts at (row, column) of c, and is at most `side` high and wide.
 void multiply_block(const Product<float>& p, std::int64_t batch, std::int64_t row,
                     std::int64_t column, std::int64_t side) {
-  const dnnl_status_t status = dnnl_sgemm(
-      p.a.transposed ? 'T' : 'N', p.b.transposed ? 'T' : 'N', std::min(side, p.m - row),
-      std::min(side, p.n - column), p.k, 1.0F, p.a.at(batch) + p.a.offset(row, 0), p.a.pitch,
-      p.b.at(batch) + p.b.offset(0, column), p.b.pitch, p.write == Write::accumulate ? 1.0F : 0.0F,
-      p.c.at(batch) + p.c.offset(row, column), p.c.pitch);
-  if (status != dnnl_success) {
-    fail("matmul: oneDNN failed with status {} on [{}, {}] times [{}, {}]",
-         static_cast<int>(status), p.m, p.k, p.k, p.n);
+  const Sgemm block{.a_transposed = p.a.transposed,
+                    .b_transposed = p.b.transposed,
+                    .accumulates = p.write == Write::accumulate,
+                    .m = std::min(side, p.m - row),
+                    .n = std::min(side, p.n - column),
+                    .k = p.k,
+                    .a = p.a.at(batch) + p.a.offset(row, 0),
+                    .b = p.b.at(batch) + p.b.offset(0, column),
+                    .c = p.c.at(batch) + p.c.offset(row, column),
+                    .a_pitch = p.a.pitch,
+                    .b_pitch = p.b.pitch,
+                    .c_pitch = p.c.pitch};
+  const bool rows_collide = !block.b_transposed && block.b_pitch % 512 == 0 && block.k > 64;
+  const bool copy_pays = block.m >= 16 && (omp_get_max_threads() == 1 || omp_in_parallel() != 0);
+  if (rows_collide && copy_pays) {
+    call_on_panels(block);
+  } else {
+    block.call();
   }
 }
 

@@ -1,6 +1,5 @@
 #include <lockstep/autograd/aliasing.h>
 #include <lockstep/autograd/ops/support.h>
-#include <lockstep/autograd/replay.h>
 
 namespace lockstep {
 
@@ -15,7 +14,6 @@ Tensor update(const char* op, const Tensor& target, const Tensor& other, Kernel 
               Formula formula) {
   require_defined(op, target);
   require_defined(op, other);
-  if (Replay* replay = Replay::current()) replay->note_reads({other});
   if (!is_grad_enabled() || !is_floating(target.dtype()) ||
       !(write_needs_history(target) || other.requires_grad())) {
     kernel(array_of(target), array_of(other));

@@ -88,7 +88,9 @@ TEST(Checkpoint, ReachesCapturedTensorsOnceAndToAnyOrder) {
 
 TEST(Checkpoint, ASegmentMayTakeDerivativesItself) {
   const Tensor x = scalar(2);
-  const Code slope = [](const Tensors& in) { return grad({in[0].pow(4)}, in, {.create_graph = true}); };
+  const Code slope = [](const Tensors& in) {
+    return grad({in[0].pow(4)}, in, {.create_graph = true});
+  };
   checkpoint(slope, {x})[0].backward();
   EXPECT_EQ(x.grad().item<double>(), 48);
 }
@@ -112,6 +114,40 @@ TEST(Checkpoint, RefusesWhatItCannotRepeat) {
   const Tensor twice = checkpoint(segment, {x})[0];
   twice.backward();
   EXPECT_ERROR(twice.backward(), "retain_graph");
+}
+
+TEST(Checkpoint, NoticesAChangeToAnythingThatItRead) {
+  const Tensor factor = full({}, 2);
+  const Code by_item = [&](const Tensors& in) -> Tensors {
+    return {(in[0] * factor.item<double>()).pow(2)};
+  };
+  const Code by_inner = [&](const Tensors& in) -> Tensors {
+    return {sin(checkpoint(by_item, {in[0].detach()})[0] * in[0])};
+  };
+  for (const Code& segment : {by_item, by_inner}) {
+    const Tensor y = checkpoint(segment, {scalar(2)})[0];
+    factor.add_(5);
+    EXPECT_ERROR(y.backward(), "checkpoint", "changed in place");
+  }
+}
+
+TEST(Checkpoint, DoesNothingTwiceToTensorsFromOutside) {
+  const Tensor w = scalar(3);
+  const Tensor outside = w * 1;
+  const Code writes = [&](const Tensors& in) -> Tensors { return {outside.mul_(in[0])}; };
+  EXPECT_ERROR(checkpoint(writes, {scalar(2)}), "mul_", "from outside");
+  const Code accumulates = [&](const Tensors& in) {
+    (w * w).backward();
+    return in;
+  };
+  EXPECT_ERROR(checkpoint(accumulates, {}), "twice", "grad()");
+
+  const Code hooks = [&](const Tensors&) -> Tensors {
+    w.register_hook([](const Tensor& grad) { return grad * 2; });
+    return {w * w};
+  };
+  checkpoint(hooks, {})[0].backward();
+  EXPECT_EQ(w.grad().item<double>(), 12);
 }
 
 TEST(Checkpoint, AFailedSecondRunLeavesBuffersAsTheyWere) {

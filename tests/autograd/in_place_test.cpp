@@ -63,6 +63,19 @@ TEST(InPlace, APlainTensorGainsHistoryFromWhatIsCopiedIn) {
   EXPECT_EQ(values(x.grad()), (Values{3, 3}));
 }
 
+TEST(InPlace, AWrittenViewsGradientPassesThroughItsBase) {
+  const Tensor base = leaf({1, 2, 3}) * 1;
+  const Tensor view = base.slice(0, 0, 2).mul_(2);
+  EXPECT_EQ(values(grad({view.sum() + base.sum()}, {base})[0]), (Values{2, 2, 1}));
+}
+
+TEST(InPlace, AViewThatAMoveLeftBehindIsRefused) {
+  nn::Linear layer(2, 2);
+  const Tensor turned = layer.weight.transpose(0, 1);
+  layer.to(Dtype::float64);
+  EXPECT_ERROR(turned.sum(), "left behind", "[2, 2]");
+}
+
 TEST(InPlace, ARetainedGradientIsThatOfTheNewValues) {
   const Tensor y = leaf({1, 2}) * 1;
   y.retain_grad();

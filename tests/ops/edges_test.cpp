@@ -288,5 +288,11 @@ TEST(SpecialValues, ANumberIsNotRoundedToAHalfPrecisionScalarsDtype) {
   EXPECT_EQ(x.grad().item<double>(), 0x1p-17);
 }
 
+TEST(SpecialValues, ANumberIsAnythingThatConvertsToOne) {
+  enum Unscoped { two = 2 };
+  EXPECT_EQ((arange(2) * two).dtype(), Dtype::int64);
+  EXPECT_EQ((std::integral_constant<int, 3>() * ones({})).item<int>(), 3);
+}
+
 }  // namespace
 }  // namespace lockstep::test

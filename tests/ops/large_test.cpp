@@ -137,5 +137,18 @@ TEST_P(LargeOp, IgnoresTheNumberOfThreads) {
 INSTANTIATE_TEST_SUITE_P(Table, LargeOp, testing::Range<std::size_t>(0, large_cases().size()),
                          [](const auto& row) { return large_cases()[row.param].name; });
 
+TEST(LargeProducts, AreRightWhenTheirRowsLieAPowerOfTwoApart) {
+  const int threads = num_threads();
+  set_num_threads(1);
+  const Tensor b = randn({300, 1024}).slice(1, 3, 600);
+  const Tensor bias = randn({597});
+  for (const Tensor& a : {randn({20, 300}), randn({300, 20}).transpose(0, 1)}) {
+    const Tensor expected = matmul(a.to(Dtype::float64), b.to(Dtype::float64));
+    EXPECT_LT(abs(matmul(a, b) - expected).max().item<double>(), 1e-3);
+    EXPECT_LT(abs(linear(a, b.transpose(0, 1), bias) - bias - expected).max().item<double>(), 1e-3);
+  }
+  set_num_threads(threads);
+}
+
 }  // namespace
 }  // namespace lockstep::test

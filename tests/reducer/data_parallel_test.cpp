@@ -146,6 +146,37 @@ TEST_F(ReducerDataParallel, BucketsLeaveWhileEveryReplicaIsStillAtWork) {
   EXPECT_EQ(parallel.last_step().collectives, 3);
 }
 
+TEST_F(ReducerDataParallel, WorksInsideACheckpoint) {
+  const Tensor x = rows_of(0, 5);
+  const auto segment = [&](const Tensors& in) { return Tensors{loss_on(in[0])}; };
+  for (int step = 0; step < 3; ++step) {
+    module.zero_grad();
+    alone.zero_grad();
+    checkpoint(segment, {x})[0].backward();
+    loss_of(alone.forward(x, shift, 2)).backward();
+    EXPECT_TRUE(near(module.first.grad(), alone.first.grad())) << step;
+    EXPECT_TRUE(near(module.second.grad(), alone.second.grad())) << step;
+    for (TwoHeads* each : {&module, &alone}) optim::Sgd(each->parameters(), {.lr = 0.5}).step();
+  }
+}
+
+TEST_F(ReducerDataParallel, ReplicasAgreeOnTheirBuffersInEvaluation) {
+  std::vector<nn::BatchNorm1d*> norms;
+  const auto make_norm = [&] {
+    auto norm = std::make_unique<nn::BatchNorm1d>(1);
+    norms.push_back(norm.get());
+    return norm;
+  };
+  DataParallel<nn::BatchNorm1d> first(make_norm, {device(0), "cpu:2"});
+  DataParallel<nn::BatchNorm1d> moved = std::move(first);
+  moved.forward(tensor({1, 2, 4, 8}, {4, 1}));
+  moved.forward(tensor({1, 2}, {1, 1, 2}));  // Only the first replica counts this batch.
+  moved.module().eval();
+  const Tensor outputs = moved.forward(ones({2, 1}));
+  EXPECT_TRUE(near(outputs.select(0, 0), outputs.select(0, 1), 1e-6));
+  EXPECT_EQ(norms[1]->num_batches_tracked.item<int>(), 2);
+}
+
 TEST_F(ReducerDataParallel, ReplicasDrawTheirOwnDropoutMasks) {
   DataParallel<nn::Dropout> drop([] { return std::make_unique<nn::Dropout>(); },
                                  {device(0), "cpu:2"});
