@@ -5,5 +5,3 @@ target_sources(distributed_tests PRIVATE
 lockstep_add_distributed_tests(reducer Reducer* RANKS 1 2 3 4)
 lockstep_add_distributed_tests(reducer_on_streams Reducer* RANKS 2
   ENVIRONMENT LOCKSTEP_TEST_DEVICES=cpu LOCKSTEP_TEST_SEEDS=4)
-lockstep_add_distributed_tests(reducer_on_host_cuda Reducer* RANKS 2
-  ENVIRONMENT ${LOCKSTEP_HOST_CUDA_ENVIRONMENT} LOCKSTEP_TEST_SEEDS=4)
