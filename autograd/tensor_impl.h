@@ -22,7 +22,7 @@ struct Alias {
 };
 
 struct TensorImpl {
-  Array array;  ///< First, where scripts/lockstep_gdb.py looks for it.
+  Array array;   ///< First, where scripts/lockstep_gdb.py looks for it.
   Edge history;  ///< Null for a leaf. Read it through history_of().
   Alias alias;
   std::uint64_t recorded_writes = 0;

@@ -24,7 +24,9 @@ inline Values values(const Tensor& tensor) { return tensor.to_vector<double>(); 
 /// A Function from two lambdas.
 struct Custom : Function {
   Custom(Code forward_code, Code backward_code, std::string label = "Custom")
-      : compute(std::move(forward_code)), derive(std::move(backward_code)), text(std::move(label)) {}
+      : compute(std::move(forward_code)),
+        derive(std::move(backward_code)),
+        text(std::move(label)) {}
   std::string name() const override { return text; }
   Tensors forward(const Tensors& inputs) override { return compute(inputs); }
   Tensors backward(const Tensors& grads) override { return derive(grads); }
