@@ -10,3 +10,6 @@ function(lockstep_add_hosts_test name script)
 endfunction()
 
 lockstep_add_hosts_test(hosts.fixture test_fixture.py)
+if(LOCKSTEP_EXAMPLES)
+  lockstep_add_hosts_test(hosts.mpirun test_mpirun.py)
+endif()
