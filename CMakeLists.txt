@@ -20,6 +20,7 @@ endif()
 include(GNUInstallDirs)
 include(cmake/compiler.cmake)
 include(cmake/dependencies.cmake)
+include(cmake/grpc.cmake)
 include(cmake/cuda.cmake)
 include(cmake/unity.cmake)
 include(cmake/layers.cmake)
@@ -37,11 +38,11 @@ target_include_directories(lockstep INTERFACE $<BUILD_INTERFACE:${umbrella_inclu
 add_subdirectory(array)
 add_subdirectory(autograd)
 add_subdirectory(nn)
-
 add_subdirectory(comm)
 add_subdirectory(reducer)
-
 add_subdirectory(train)
+add_subdirectory(interop)
+add_subdirectory(launcher)
 
 include(cmake/install.cmake)
 

@@ -10,6 +10,7 @@
 #include <lockstep/array/memory.h>
 #include <lockstep/array/random.h>
 #include <lockstep/array/threads.h>
+#include <lockstep/array/version.h>
 #include <lockstep/autograd/autocast.h>
 #include <lockstep/autograd/checkpoint.h>
 #include <lockstep/autograd/factories.h>
@@ -22,6 +23,7 @@
 #include <lockstep/autograd/scatter_gather.h>
 #include <lockstep/autograd/tensor.h>
 #include <lockstep/comm/group.h>
+#include <lockstep/comm/section.h>
 #include <lockstep/nn/clip.h>
 #include <lockstep/nn/init.h>
 #include <lockstep/nn/layers.h>

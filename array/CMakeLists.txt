@@ -1,8 +1,8 @@
 lockstep_add_layer(array
-  HEADERS array.h device.h dtype.h error.h gpu.h memory.h random.h shape.h threads.h
+  HEADERS array.h device.h dtype.h error.h gpu.h memory.h random.h shape.h threads.h version.h
   SOURCES access.cpp allocator.cpp array.cpp backend.cpp compute.cpp device.cpp dtype.cpp
           event.cpp geometry.cpp journal.cpp plugin.cpp print.cpp process.cpp random.cpp shape.cpp
-          threads.cpp transfer.cpp views.cpp
+          threads.cpp timeline.cpp transfer.cpp version.cpp views.cpp
           cpu/backend.cpp cpu/convert.cpp cpu/gemm.cpp cpu/index.cpp cpu/map.cpp cpu/normalize.cpp
           cpu/optimizers.cpp cpu/parallel.cpp cpu/random.cpp cpu/reduce.cpp cpu/softmax.cpp
           cpu/windows.cpp cpu/worker.cpp
@@ -13,6 +13,9 @@ lockstep_add_layer(array
 # Integers wrap around, as in PyTorch.
 target_compile_options(lockstep_array PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math;-fwrapv>")
+
+set_source_files_properties(version.cpp PROPERTIES
+  COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")
 
 add_subdirectory(cuda)
 add_subdirectory(files)

@@ -2,6 +2,7 @@
 
 #include <lockstep/array/fail.h>
 #include <lockstep/array/geometry.h>
+#include <lockstep/array/timeline.h>
 #include <lockstep/autograd/anomaly.h>
 #include <lockstep/autograd/evaluate.h>
 #include <lockstep/autograd/grad_mode.h>
@@ -130,6 +131,7 @@ void run_tensor_hooks(const Function& function, Tensors& grad_outputs, bool reta
 }
 
 Tensors evaluate(Function& function, Tensors& grad_outputs, int depth) {
+  const Span span(SpanKind::backward, [&] { return function.name() + " backward"; });
   const Node& node = node_of(function);
   for (std::size_t output = 0; output < grad_outputs.size(); ++output) {
     if (grad_outputs[output].defined()) continue;

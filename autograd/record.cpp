@@ -4,6 +4,7 @@
 
 #include <lockstep/array/fail.h>
 #include <lockstep/array/scoped.h>
+#include <lockstep/array/timeline.h>
 #include <lockstep/autograd/anomaly.h>
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/node.h>
@@ -31,6 +32,7 @@ std::uint64_t sum_of_versions(const Node& node, const Tensors& inputs) {
 
 Tensors call_forward(Function& function, const Tensors& inputs, Requests& requests) {
   Node& node = node_of(function);
+  const Span span(SpanKind::forward, [&] { return function.name(); });
   const NoGrad unrecorded;
   const Scoped open(node.requests, &requests);
   const std::uint64_t versions = sum_of_versions(node, inputs);

@@ -1,7 +1,8 @@
 lockstep_add_layer(comm
   USES array
-  HEADERS group.h mpi.h work.h
-  SOURCES call.cpp combine.cpp courier.cpp failure.cpp formation.cpp group.cpp group_state.cpp
+  HEADERS group.h mpi.h section.h work.h
+  SOURCES activity.cpp
+          call.cpp combine.cpp courier.cpp failure.cpp formation.cpp group.cpp group_state.cpp
           handshake.cpp host_reduction.cpp job_queue.cpp link.cpp movement.cpp mpi_lifetime.cpp
           nccl_access.cpp nccl_clique.cpp nccl_reduction.cpp nccl_teams.cpp neighbourhood.cpp
           network.cpp plans.cpp reduction.cpp replica_sum.cpp segments.cpp shared_memory.cpp
@@ -12,3 +13,5 @@ lockstep_add_layer(comm
 set_source_files_properties(combine.cpp PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
 
 add_subdirectory(nccl)
+add_subdirectory(rpc)
+add_subdirectory(watchdog)

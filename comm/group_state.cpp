@@ -1,6 +1,7 @@
 #include <exception>
 
 #include <lockstep/array/fail.h>
+#include <lockstep/array/timeline.h>
 #include <lockstep/comm/group_state.h>
 
 namespace lockstep::detail {
@@ -21,6 +22,7 @@ GroupState::~GroupState() {
 }
 
 void GroupState::run(Card card, const std::function<void(const Agreement&)>& body) {
+  const Span span(SpanKind::collective, name_of(card.call.kind));
   queue->run_in_turn([&] {
     link.begin_collective(name_of(card.call.kind));
     card.call.sequence = link.sequence();

@@ -2,6 +2,7 @@
 
 #include <lockstep/array/fail.h>
 #include <lockstep/array/process.h>
+#include <lockstep/array/timeline.h>
 #include <lockstep/comm/group.h>
 #include <lockstep/comm/job_queue.h>
 
@@ -34,6 +35,8 @@ std::shared_ptr<Job> JobQueue::submit(std::function<void()> body) {
 }
 
 void JobQueue::wait_for(const Job& job) {
+  if (job.done) return;
+  const Span span(SpanKind::wait, "wait");
   Lock lock(mutex_);
   if (!job.done && runner_ == std::this_thread::get_id()) {
     fail("wait: a job cannot wait for later work of its own group; make the blocking call");

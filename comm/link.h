@@ -37,6 +37,7 @@ class Link {
   int size() const { return size_; }
   std::string name_of(int rank) const;
   const std::shared_ptr<Network>& network() const { return network_; }
+  const Channel& channel() const { return *channel_; }  ///< Only where there is a network.
 
   /// Throws if the group is broken. `op` starts the errors from here on.
   void begin_collective(const char* op);

@@ -4,3 +4,6 @@ foreach(example hello mlp cnn gpt pinn
   add_executable(${target} ${example}.cpp)
   target_link_libraries(${target} PRIVATE lockstep::lockstep)
 endforeach()
+
+add_subdirectory(gpt2)
+add_subdirectory(interop)

@@ -42,7 +42,7 @@ std::string sample(Gpt& model, int length, const train::Options& options) {
 
 void train_gpt(const train::Options& options) {
   DataParallel<Gpt> parallel([&] { return std::make_unique<Gpt>(options.dropout); },
-                             options.devices);
+                             options.devices, Group::world(), {.wire = options.wire});
   Gpt& model = parallel.module();
   const Tensors parameters = model.parameters();
   optim::AdamW optimizer(parameters, {.lr = options.lr, .weight_decay = 0.01});

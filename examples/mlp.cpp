@@ -22,7 +22,7 @@ struct Mlp : nn::Module {
 
 void train_mlp(const train::Options& options) {
   DataParallel<Mlp> parallel([&] { return std::make_unique<Mlp>(options.dropout); },
-                             options.devices);
+                             options.devices, Group::world(), {.wire = options.wire});
   optim::AdamW optimizer(parallel.module().parameters(), {.lr = options.lr, .weight_decay = 0.01});
 
   train::Run run(options, parallel, optimizer,

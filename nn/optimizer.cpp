@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include <lockstep/array/fail.h>
+#include <lockstep/array/timeline.h>
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/sink.h>
 #include <lockstep/autograd/tensor_impl.h>
@@ -45,6 +46,7 @@ void Optimizer::add_group(Tensors parameters, double lr) {
 }
 
 void Optimizer::step() {
+  const detail::Span span(detail::SpanKind::optimizer, "optimizer step");
   for (const Member& member : members_) {
     if (const auto sink = detail::impl_of(member.parameter).sink.lock()) sink->require_complete();
   }

@@ -12,6 +12,7 @@
 #include <lockstep/reducer/bucket_hook.h>
 #include <lockstep/reducer/shards.h>
 #include <lockstep/reducer/step_stats.h>
+#include <lockstep/reducer/wire.h>
 
 namespace lockstep {
 
@@ -27,6 +28,7 @@ struct DdpOptions {
   /// Every this many synchronisations, check that the replicas are identical. 0: never.
   std::int64_t checksum_interval = 50;
   BucketHook bucket_hook = {};
+  Wire wire = Wire::float32;
 };
 
 /// Keeps `module` the same on every rank. Call the module itself for the forward pass.

@@ -28,11 +28,18 @@ void store(const Array& sum, const Array& gradient, double scale, bool adds) {
   }
 }
 
+std::vector<std::string> names_of(const std::vector<NamedArray>& parameters) {
+  std::vector<std::string> names(parameters.size());
+  std::ranges::transform(parameters, names.begin(), &NamedArray::name);
+  return names;
+}
+
 }  // namespace
 
 Reducer::Reducer(std::vector<NamedArray> parameters, const std::vector<bool>& trainable,
                  const std::vector<Array>& buffers, const Group& group, ReducerOptions options)
     : parameters_(std::move(parameters)),
+      activity_(names_of(parameters_)),
       group_(group.duplicate()),
       options_(std::move(options)),
       buffers_(buffers),
@@ -60,8 +67,11 @@ void Reducer::begin(std::optional<double> count) {
   passes_.plain = passes_.plain || !count;
 
   pending_.assign(buckets_.size(), 0);
-  for (Entry& entry : entries_) {
+  activity_.begin_backward();
+  for (std::size_t index = 0; index < entries_.size(); ++index) {
+    Entry& entry = entries_[index];
     entry.nested_seen = 0;
+    activity_.expect(index, entry.nested_guess);
     if (entry.bucket != no_bucket) pending_[entry.bucket] += entry.nested_guess;
   }
   stats_ = {.buckets = buckets_.size()};
@@ -71,7 +81,9 @@ void Reducer::begin(std::optional<double> count) {
 void Reducer::announce(std::size_t parameter, bool nested) {
   Entry& entry = entries_[parameter];
   const bool was_guessed = nested && entry.nested_seen++ < entry.nested_guess;
-  if (entry.bucket != no_bucket && !was_guessed) ++pending_[entry.bucket];
+  if (was_guessed) return;
+  activity_.expect(parameter, 1);
+  if (entry.bucket != no_bucket) ++pending_[entry.bucket];
 }
 
 Array Reducer::destination(std::size_t parameter) const {
@@ -81,6 +93,7 @@ Array Reducer::destination(std::size_t parameter) const {
 
 void Reducer::receive(std::size_t parameter, const Array& gradient) {
   Entry& entry = entries_[parameter];
+  activity_.expect(parameter, -1);
   if (entry.bucket != no_bucket) --pending_[entry.bucket];
   if (!gradient.defined()) return;
 
@@ -107,6 +120,7 @@ Reducer::Sealed Reducer::seal_next_bucket() {
   }
   ++stats_.collectives;
   const GradientBucket& bucket = buckets_[sent_++];
+  activity_.count_sent(sent_);
   return {&bucket, backend_of(bucket.flat.device()).record()};
 }
 
@@ -179,7 +193,11 @@ void Reducer::close(const std::vector<bool>& trainable) {
 bool Reducer::is_done() const { return std::ranges::all_of(in_flight_, &Work::done); }
 
 std::vector<Array> Reducer::wait() {
-  const OnExit start_afresh([this] { forget_sums(); });
+  activity_.begin_waiting();
+  const OnExit start_afresh([this] {
+    forget_sums();
+    activity_.end_synchronisation();
+  });
   std::exception_ptr failure;
   for (const Work& work : std::exchange(in_flight_, {})) {
     try {

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include <lockstep/array/event.h>
+#include <lockstep/comm/activity.h>
 #include <lockstep/reducer/agreement.h>
 #include <lockstep/reducer/buffer_averager.h>
 #include <lockstep/reducer/layout.h>
@@ -59,6 +60,8 @@ class Reducer {
   Array local_sum(std::size_t parameter) const;
   void set_local_sum(std::size_t parameter, const Array&);
   void count_step(std::size_t parameter);
+  /// The pass is over, and keeps its gradients local.
+  void leave_local() { activity_.end_local_backward(); }
 
   std::map<std::string, Array> history() const;
   void restore_history(const std::map<std::string, Array>&);  ///< A collective.
@@ -123,6 +126,7 @@ class Reducer {
   void adopt(Layout);
 
   std::vector<NamedArray> parameters_;
+  ReducerActivity activity_;
   Group group_;
   ReducerOptions options_;
   BufferAverager buffers_;

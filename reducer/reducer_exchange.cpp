@@ -4,6 +4,8 @@
 #include <numeric>
 
 #include <lockstep/array/compute.h>
+#include <lockstep/array/fail.h>
+#include <lockstep/array/timeline.h>
 #include <lockstep/reducer/reducer.h>
 
 namespace lockstep::detail {
@@ -20,6 +22,11 @@ void append(std::vector<Segment>& segments, const std::vector<Segment>& more) {
 /// Takes the mean of the bucket, if there is one, and reduces `riders` in the same exchange.
 void Reducer::exchange(const Sealed& sealed, std::vector<Segment> riders) {
   const GradientBucket* bucket = sealed.bucket;
+  const Span span(SpanKind::bucket, [&] {
+    return bucket != nullptr
+               ? fmt::format("bucket {} ({} bytes)", bucket->index, bucket->flat.nbytes())
+               : "ledger";
+  });
   const bool hooked = bucket != nullptr && options_.hook;
   if (bucket != nullptr && !hooked)
     riders.push_back({.array = bucket->flat, .weighted = true, .ready = sealed.ready});
@@ -118,6 +125,7 @@ void Reducer::adopt(Layout layout) {
   buckets_.clear();
   buckets_ = allocate_buckets(parameters_, layout, group_);
   layout_ = std::move(layout);
+  activity_.set_layout(layout_);
   for (const GradientBucket& bucket : buckets_) {
     for (std::size_t place = 0; place < bucket.slots.size(); ++place) {
       Entry& entry = entries_[layout_[bucket.index][place]];

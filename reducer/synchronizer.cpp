@@ -99,6 +99,7 @@ void Synchronizer::wait() {
   const OnExit leave([this] { pass_ = nullptr; });
   if (!synchronises_) {
     for (ParameterSink& sink : sinks_) sink.show_local_sum();
+    reducer_.leave_local();
     return;
   }
   if (failure_ && pass_.load()->collectives_ahead > 0) release_blocked_ranks();

@@ -40,19 +40,20 @@ add_subdirectory(cuda)
 add_subdirectory(cuda/nccl)
 
 add_subdirectory(array)
+add_subdirectory(files)
+add_subdirectory(autograd)
 add_subdirectory(ops)
 add_subdirectory(nn)
-
-add_subdirectory(files)
-
-add_subdirectory(autograd)
-
 add_subdirectory(devices)
-add_subdirectory(train)
-
 add_subdirectory(comm)
 add_subdirectory(reducer)
+add_subdirectory(train)
+add_subdirectory(interop)
 
 if(LOCKSTEP_EXAMPLES)
   add_subdirectory(examples)
+  add_subdirectory(gpt2)
+  add_subdirectory(watchdog)
+  add_subdirectory(launcher)
+  add_subdirectory(hosts)
 endif()

@@ -1,12 +1,14 @@
 // The only file that includes CLI11, which is slow to compile.
 #include <CLI/CLI.hpp>
 
+#include <array>
 #include <charconv>
 #include <cmath>
 #include <limits>
 
 #include <lockstep/array/array.h>
 #include <lockstep/array/fail.h>
+#include <lockstep/array/version.h>
 #include <lockstep/train/flags.h>
 
 namespace lockstep::detail {
@@ -45,6 +47,14 @@ double to_probability(const std::string& text) {
 ScheduleKind to_schedule(const std::string& text) {
   if (text != "cosine" && text != "constant") fail("'{}' is neither cosine nor constant", text);
   return text == "cosine" ? ScheduleKind::cosine : ScheduleKind::constant;
+}
+
+constexpr std::array<std::string_view, 4> wire_names{"float32", "bfloat16", "float16", "powersgd"};
+
+Wire to_wire(const std::string& text) {
+  const auto* name = std::ranges::find(wire_names, text);
+  if (name == wire_names.end()) fail("'{}' is not float32, bfloat16, float16 or powersgd", text);
+  return static_cast<Wire>(name - wire_names.begin());
 }
 
 std::filesystem::path to_path(const std::string& text) {
@@ -122,6 +132,11 @@ void add_flags(CLI::App& app, Options& options) {
   add(app, "--shards", "K", options.shards, whole_number(1, 1 << 16),
       "Get the same bits on any number of ranks up to K")
       ->default_str(text_if(options.shards));
+  add(app, "--wire", "NAME", options.wire, to_wire,
+      "Between machines: float32, bfloat16, float16 or powersgd")
+      ->default_str(std::string(wire_names.at(static_cast<std::size_t>(options.wire))));
+  add(app, "--trace", "FILE", options.trace, to_path, "Write a timeline of all ranks (Perfetto)");
+  app.set_version_flag("--version", fmt::format("lockstep {}\n", version()));
 }
 
 }  // namespace
@@ -135,6 +150,8 @@ std::variant<Options, Help> parse_flags(int argc, const char* const* argv,
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {
     return Help{app.help()};
+  } catch (const CLI::CallForVersion& call) {
+    return Help{call.what()};
   } catch (const CLI::ParseError& error) {
     fail("{} (--help lists the flags)", error.what());
   }
@@ -146,6 +163,9 @@ std::variant<Options, Help> parse_flags(int argc, const char* const* argv,
   }
   if (options.shards && options.devices.size() > 1) {
     fail("--shards: each rank must have one device, but --device lists {}", options.devices.size());
+  }
+  if (options.shards && options.wire != Wire::float32) {
+    fail("--shards: the same bits need --wire float32");
   }
 
   // A length that the user gave is not cut short by a default of the other kind.

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <lockstep/array/device.h>
+#include <lockstep/reducer/wire.h>
 
 namespace lockstep::train {
 
@@ -34,6 +35,8 @@ struct Options {
   std::optional<std::int64_t> checkpoint_every;  ///< In steps. By default, each epoch.
   int checkpoint_keep = 3;
   std::optional<int> shards;  ///< Gives the same bits on any number of ranks up to this.
+  Wire wire = Wire::float32;  ///< For DdpOptions.
+  std::filesystem::path trace;
 };
 
 }  // namespace lockstep::train

@@ -4,6 +4,7 @@
 
 #include <lockstep/array/files/atomic_file.h>
 #include <lockstep/array/files/safetensors.h>
+#include <lockstep/comm/activity.h>
 #include <lockstep/nn/schedule.h>
 #include <lockstep/train/process_status.h>
 #include <lockstep/train/rank_zero.h>
@@ -107,6 +108,7 @@ class Run::State {
 
   bool next_step() {
     log().end_step(optimizer_.lr());
+    detail::publish_step(step());
     if (step() == plan_.steps) return false;
     if (saved_.should_stop()) stop();
     if (has_just_ended(options_.checkpoint_every.value_or(plan_.steps_per_epoch))) save_state();

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <string>
+
+namespace lockstep {
+
+/// While one lives, this rank is known to be at long work of its own, such as evaluation. The
+/// others wait for it past LOCKSTEP_TIMEOUT, for as long as it shows signs of life.
+class Section {
+ public:
+  [[nodiscard]] explicit Section(std::string name);
+  Section(const Section&) = delete;
+  Section& operator=(const Section&) = delete;
+  ~Section();
+};
+
+}  // namespace lockstep

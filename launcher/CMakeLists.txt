@@ -1,0 +1,19 @@
+lockstep_expose(launcher launcher_include)
+
+add_executable(lockstep_command main.cpp)
+lockstep_compile_by_folder(lockstep_command)
+file(RELATIVE_PATH libraries_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+set_target_properties(lockstep_command PROPERTIES
+  OUTPUT_NAME lockstep
+  RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin
+  INSTALL_RPATH "$ORIGIN/${libraries_from_bin}"
+  INSTALL_RPATH_USE_LINK_PATH ON)
+target_include_directories(lockstep_command PRIVATE ${launcher_include})
+# It spends its time waiting, so optimising it further would only slow the build.
+target_compile_options(lockstep_command PRIVATE -O1)
+target_link_libraries(lockstep_command PRIVATE
+  lockstep lockstep_grpc CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+install(TARGETS lockstep_command)
+
+add_subdirectory(run)
+add_subdirectory(status)
