@@ -5,9 +5,4 @@ target_link_libraries(gpt_bench PRIVATE lockstep::lockstep)
 add_executable(count_gpus gpu/count_gpus.cpp)
 target_link_libraries(count_gpus PRIVATE lockstep::lockstep)
 
-if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/allreduce.cpp)
-  add_executable(allreduce allreduce.cpp)
-  target_link_libraries(allreduce PRIVATE lockstep::lockstep MPI::MPI_CXX fmt::fmt)
-endif()
-
 add_subdirectory(libtorch)
