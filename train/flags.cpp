@@ -40,6 +40,11 @@ double to_rate(const std::string& text) {
                            "a finite number of at least 0");
 }
 
+double to_finite(const std::string& text) {
+  constexpr double largest = std::numeric_limits<double>::max();
+  return to_number(text, -largest, largest, "a finite number");
+}
+
 double to_probability(const std::string& text) {
   return to_number(text, 0.0, std::nextafter(1.0, 0.0), "a number of at least 0 and below 1");
 }
@@ -139,13 +144,41 @@ void add_flags(CLI::App& app, Options& options) {
   app.set_version_flag("--version", fmt::format("lockstep {}\n", version()));
 }
 
+void add_own_flag(CLI::App& app, const train::Flag& flag) {
+  if (!flag.name.starts_with("--")) fail("Flag: the name '{}' does not start with --", flag.name);
+  // So a new standard flag breaks no program.
+  if (CLI::Option* standard = app.get_option_no_throw(flag.name)) app.remove_option(standard);
+
+  const auto add_to = [&]<class T>(T* variable) {
+    if (variable == nullptr) fail("Flag: {} has no variable", flag.name);
+    const auto with = [&](const char* value_name, auto convert, const auto& shown) {
+      add(app, flag.name, value_name, *variable, convert, flag.help)
+          ->default_str(fmt::format("{}", shown));
+    };
+    if constexpr (std::is_same_v<T, bool>) {
+      app.add_flag_callback(flag.name, [variable] { *variable = true; }, flag.help);
+    } else if constexpr (std::is_same_v<T, std::int64_t>) {
+      with("N", whole_number(std::numeric_limits<T>::min()), *variable);
+    } else if constexpr (std::is_same_v<T, double>) {
+      with("X", to_finite, *variable);
+    } else if constexpr (std::is_same_v<T, std::string>) {
+      with("TEXT", std::identity(), *variable);
+    } else {
+      with("PATH", to_path, variable->string());
+    }
+  };
+  std::visit(add_to, flag.variable);
+}
+
 }  // namespace
 
 std::variant<Options, Help> parse_flags(int argc, const char* const* argv,
-                                        const std::string& description, const Options& defaults) {
+                                        const std::string& description, const Options& defaults,
+                                        const std::vector<train::Flag>& own) {
   Options options = defaults;
   CLI::App app(description, std::filesystem::path(argv[0]).filename());
   add_flags(app, options);
+  for (const train::Flag& flag : own) add_own_flag(app, flag);
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {

@@ -14,7 +14,8 @@ namespace lockstep::train {
 int run_program(int argc, const char* const* argv, const Program& program) {
   int code_on_failure = 2;
   try {
-    const auto parsed = detail::parse_flags(argc, argv, program.description, program.defaults);
+    const auto parsed =
+        detail::parse_flags(argc, argv, program.description, program.defaults, program.flags);
     if (const auto* help = std::get_if<detail::Help>(&parsed)) {
       if (detail::launcher_rank().value_or(0) == 0) std::cout << help->text;
       return 0;

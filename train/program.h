@@ -1,16 +1,29 @@
 #pragma once
 
+#include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <string>
+#include <variant>
+#include <vector>
 
 #include <lockstep/train/options.h>
 
 namespace lockstep::train {
 
+/// A flag of the program's own. It takes the place of a standard flag of the same name.
+struct Flag {
+  std::string name;  ///< As in "--layers".
+  /// Holds the default, and gets the value. A bool takes no value: the flag makes it true.
+  std::variant<bool*, std::int64_t*, double*, std::string*, std::filesystem::path*> variable;
+  std::string help;
+};
+
 struct Program {
   std::string description;  ///< The first line of --help.
   Options defaults;
   std::function<void(const Options&)> body;
+  std::vector<Flag> flags = {};
 };
 
 /// All that main() has to do: reads the flags, applies the seed and the number of threads, and

@@ -7,9 +7,11 @@
 namespace lockstep::train {
 namespace {
 
-auto parse_words(std::vector<const char*> words, const Options& defaults) {
+auto parse_words(std::vector<const char*> words, const Options& defaults,
+                 const std::vector<Flag>& own = {}) {
   words.insert(words.begin(), "bin/program");
-  return detail::parse_flags(static_cast<int>(words.size()), words.data(), "Trains.", defaults);
+  return detail::parse_flags(static_cast<int>(words.size()), words.data(), "Trains.", defaults,
+                             own);
 }
 
 Options parse(const std::vector<const char*>& words, const Options& defaults = {}) {
@@ -62,6 +64,34 @@ TEST(Flags, RefuseBadValuesByName) {
   EXPECT_ERROR(parse({"--epoch", "1"}), "--epoch", "--help");
   EXPECT_ERROR(parse({"--lr"}), "--lr");
   EXPECT_ERROR(parse({"stray"}), "stray");
+}
+
+TEST(Flags, OfTheProgramSetItsVariables) {
+  bool tied = false;
+  std::int64_t layers = 4321;
+  double decay = 0.5;
+  std::string name = "none";
+  std::filesystem::path model;
+  const std::vector<Flag> own{{"--tied", &tied, ""},
+                              {"--layers", &layers, "How deep"},
+                              {"--decay", &decay, ""},
+                              {"--seed", &name, ""},
+                              {"--model", &model, ""}};
+  const std::string help = std::get<detail::Help>(parse_words({"-h"}, {}, own)).text;
+  for (const char* text : {"--layers N", "4321", "How deep"}) {
+    EXPECT_NE(help.find(text), std::string::npos) << help;
+  }
+
+  const auto parsed = parse_words(
+      {"--tied", "--layers=-010", "--decay=1e-2", "--seed=[a,b]", "--model=a b", "--lr=2"}, {},
+      own);
+  EXPECT_EQ(std::tie(tied, layers, decay, name, model),
+            std::tuple(true, -10, 0.01, "[a,b]", "a b"));
+  EXPECT_EQ(std::get<Options>(parsed).lr, 2);
+
+  EXPECT_ERROR(parse_words({"--layers=1.5"}, {}, own), "--layers", "1.5");
+  EXPECT_ERROR(parse_words({"--decay=nan"}, {}, own), "--decay", "nan");
+  EXPECT_ERROR(parse_words({}, {}, {{"layers", &layers, ""}}), "'layers' does not start");
 }
 
 TEST(Flags, HelpShowsTheProgramsOwnDefaults) {
