@@ -5,5 +5,5 @@ foreach(example hello mlp cnn gpt pinn
   target_link_libraries(${target} PRIVATE lockstep::lockstep)
 endforeach()
 
-add_subdirectory(gpt2)
+add_subdirectory(gpt2 gpt2_build)  # The program has the folder's name.
 add_subdirectory(interop)
