@@ -33,6 +33,7 @@
 #include <lockstep/reducer/collectives.h>
 #include <lockstep/reducer/data_parallel.h>
 #include <lockstep/reducer/ddp.h>
+#include <lockstep/reducer/sharded_optimizer.h>
 #include <lockstep/reducer/sync_batch_norm.h>
 #include <lockstep/train/arrays.h>
 #include <lockstep/train/metrics.h>
@@ -41,3 +42,4 @@
 #include <lockstep/train/run.h>
 #include <lockstep/train/state/saved_state.h>
 #include <lockstep/train/text.h>
+#include <lockstep/train/trace.h>

@@ -1,7 +1,7 @@
 lockstep_add_layer(comm
   USES array
   HEADERS group.h mpi.h section.h work.h
-  SOURCES activity.cpp
+  SOURCES activity.cpp gather_in_place.cpp machines.cpp
           call.cpp combine.cpp courier.cpp failure.cpp formation.cpp group.cpp group_state.cpp
           handshake.cpp host_reduction.cpp job_queue.cpp link.cpp movement.cpp mpi_lifetime.cpp
           nccl_access.cpp nccl_clique.cpp nccl_reduction.cpp nccl_teams.cpp neighbourhood.cpp

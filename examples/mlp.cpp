@@ -23,7 +23,8 @@ struct Mlp : nn::Module {
 void train_mlp(const train::Options& options) {
   DataParallel<Mlp> parallel([&] { return std::make_unique<Mlp>(options.dropout); },
                              options.devices, Group::world(), {.wire = options.wire});
-  optim::AdamW optimizer(parallel.module().parameters(), {.lr = options.lr, .weight_decay = 0.01});
+  optim::Sharded<optim::AdamW> optimizer(parallel.wrapper(), parallel.module().parameters(),
+                                         {.lr = options.lr, .weight_decay = 0.01});
 
   train::Run run(options, parallel, optimizer,
                  train::load_mnist(options.data, train::Split::train));

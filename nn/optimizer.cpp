@@ -58,6 +58,7 @@ void Optimizer::step() {
     update({member.parameter, grad, member.group, rates_[member.group].lr, ++member.steps,
             member.state});
   }
+  finish_step();
 }
 
 void Optimizer::zero_grad() {

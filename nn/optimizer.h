@@ -50,6 +50,7 @@ class Optimizer {
 
   void add_group(Tensors parameters, double lr);
   virtual void update(const Update&) = 0;  ///< Runs with recording off.
+  virtual void finish_step() {}            ///< After the last update() of a step.
   /// Goes into state_dict(), so that an optimizer of another kind refuses it.
   virtual std::string kind() const { return "custom"; }
 
@@ -80,6 +81,9 @@ struct SgdOptions {
 
 class Sgd : public Optimizer {
  public:
+  using Options = SgdOptions;
+  static constexpr bool is_element_wise = true;  ///< So it can be Sharded.
+
   Sgd(Tensors parameters, SgdOptions = {});
   void add_group(Tensors parameters, SgdOptions);
 
@@ -101,6 +105,9 @@ struct AdamOptions {
 
 class Adam : public Optimizer {
  public:
+  using Options = AdamOptions;
+  static constexpr bool is_element_wise = true;
+
   Adam(Tensors parameters, AdamOptions = {});
   void add_group(Tensors parameters, AdamOptions);
 
@@ -122,6 +129,9 @@ struct AdamWOptions {
 
 class AdamW : public Optimizer {
  public:
+  using Options = AdamWOptions;
+  static constexpr bool is_element_wise = true;
+
   AdamW(Tensors parameters, AdamWOptions = {});
   void add_group(Tensors parameters, AdamWOptions);
 

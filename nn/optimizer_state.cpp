@@ -1,7 +1,6 @@
-// An optimizer as arrays: "kind", "steps" with a count for each parameter, and for parameter N
-// "N.shape" and "N.state.NAME".
 #include <lockstep/array/fail.h>
 #include <lockstep/nn/optimizer.h>
+#include <lockstep/nn/optimizer_state.h>
 
 namespace lockstep::optim {
 namespace {
@@ -29,7 +28,7 @@ std::map<std::string, Array> Optimizer::state_dict() const {
     steps.push_back(member.steps);
     arrays[fmt::format("{}.shape", index)] = list_of<std::int64_t>(member.parameter.shape());
     for (const auto& [name, tensor] : member.state) {
-      if (tensor.defined()) arrays.emplace(fmt::format("{}.state.{}", index, name), tensor);
+      if (tensor.defined()) arrays.emplace(detail::state_prefix(index) + name, tensor);
     }
   }
   arrays["steps"] = list_of<std::int64_t>(steps);
@@ -57,11 +56,9 @@ void Optimizer::load_state_dict(const std::map<std::string, Array>& arrays) {
       detail::fail("load_state_dict: parameter {} has shape {}, but the optimizer's has {}", index,
                    shape, own);
     }
-    const std::string prefix = fmt::format("{}.state.", index);
-    for (auto entry = arrays.lower_bound(prefix);
-         entry != arrays.end() && entry->first.starts_with(prefix); ++entry) {
-      member.state[entry->first.substr(prefix.size())] =
-          Tensor(entry->second.to(member.parameter.device()).clone());
+    for (const auto& [name, array] : detail::state_of_parameter(arrays, index)) {
+      member.state[name.substr(detail::state_prefix(index).size())] =
+          Tensor(array.to(member.parameter.device()).clone());
     }
     loaded.push_back(std::move(member));
   }

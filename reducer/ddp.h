@@ -17,6 +17,7 @@
 namespace lockstep {
 
 namespace detail {
+class OptimizerSlices;
 class Replicas;
 class Synchronizer;
 }  // namespace detail
@@ -84,6 +85,7 @@ class DistributedDataParallel {
   void load_state_dict(const std::map<std::string, Array>&);
 
  private:
+  friend detail::OptimizerSlices;
   friend detail::Replicas;
 
   Tensors parameters_;

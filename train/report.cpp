@@ -9,10 +9,9 @@
 namespace lockstep::detail {
 namespace {
 
-/// Leaves out the first fifth, in which caches and the allocator warm up.
-double steady_median(std::vector<double> seconds) {
-  if (seconds.empty()) return NAN;
-  seconds.erase(seconds.begin(), seconds.begin() + std::ssize(seconds) / 5);
+double median(std::span<const double> unsorted) {
+  if (unsorted.empty()) return NAN;
+  std::vector<double> seconds(unsorted.begin(), unsorted.end());
   std::ranges::sort(seconds);
   return (seconds[(seconds.size() - 1) / 2] + seconds[seconds.size() / 2]) / 2;
 }
@@ -20,9 +19,13 @@ double steady_median(std::vector<double> seconds) {
 }  // namespace
 
 std::string to_json(const Report& report) {
+  const TimeSplit time = report.time.value_or(TimeSplit{NAN, NAN, NAN});
   const nlohmann::ordered_json json{
       {"ranks", report.peak_rss_kib.size()},
-      {"step_ms", 1000 * steady_median(report.step_seconds)},
+      {"step_ms", 1000 * median(steady(report.step_seconds))},
+      {"compute_ms", 1000 * time.compute},
+      {"communication_ms", 1000 * time.communication},
+      {"waiting_ms", 1000 * time.waiting},
       {"peak_rss_mb", static_cast<double>(std::ranges::max(report.peak_rss_kib)) / 1024},
       {"test_loss", report.test ? report.test->loss() : NAN},
       {"test_accuracy", report.test ? report.test->accuracy() : NAN},

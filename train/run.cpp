@@ -11,6 +11,7 @@
 #include <lockstep/train/report.h>
 #include <lockstep/train/run.h>
 #include <lockstep/train/run_log.h>
+#include <lockstep/train/trace.h>
 
 namespace lockstep::train {
 namespace {
@@ -46,19 +47,22 @@ optim::Schedule schedule_for(const Options& options, std::int64_t steps) {
 }
 
 void require_writable_outputs(const Options& options) {
-  for (const fs::path& path : {options.save, options.report}) {
+  for (const fs::path& path : {options.save, options.report, options.trace}) {
     if (!path.empty()) detail::require_writable(path);
   }
-  if (options.report.empty()) return;
   const auto resolved = [](const fs::path& path) {
     std::error_code ignored;
     return fs::weakly_canonical(fs::absolute(path), ignored);
   };
+  const auto keep_apart = [&](const fs::path& one, const fs::path& other, const char* harm) {
+    if (one.empty() || other.empty() || resolved(one) != resolved(other)) return;
+    detail::fail("{}: {}", one.string(), harm);
+  };
   for (const fs::path& weights : {options.init, options.save}) {
-    if (!weights.empty() && resolved(weights) == resolved(options.report)) {
-      detail::fail("{}: the report would overwrite the weights", options.report.string());
-    }
+    keep_apart(options.report, weights, "the report would overwrite the weights");
+    keep_apart(options.trace, weights, "the trace would overwrite the weights");
   }
+  keep_apart(options.trace, options.report, "the trace would overwrite the report");
 }
 
 void load_weights(nn::Module& model, const fs::path& path) {
@@ -149,8 +153,11 @@ class Run::State {
       throw;
     }
     save_weights();
+    save_trace();
+    // A device with a stream would count its own work as a wait.
+    const auto time = options_.devices[0] == Device() ? log().sum_up_time() : std::nullopt;
     const std::optional<Evaluation> result = test();
-    if (!options_.report.empty()) write_report(losses, result);
+    if (!options_.report.empty()) write_report(losses, time, result);
   }
 
  private:
@@ -163,6 +170,7 @@ class Run::State {
       detail::fail("{}: the state is of step {}, but this run is to end after step {}",
                    options_.checkpoint_dir.string(), plan_.first_step, plan_.steps);
     }
+    if (!options_.trace.empty()) trace_.emplace(group_);
     return log_.emplace(group_, plan_, saved_losses_, options_.metrics);
   }
 
@@ -195,6 +203,7 @@ class Run::State {
   [[noreturn]] void stop() {
     save_state();
     saved_.wait();
+    save_trace();
     throw Stopped(fmt::format("stopped on request after step {}, which is saved in {}", step(),
                               options_.checkpoint_dir.string()));
   }
@@ -204,6 +213,12 @@ class Run::State {
     detail::on_rank_zero(group_, [&] { save_safetensors(options_.save, model_.state_dict()); });
   }
 
+  void save_trace() {
+    if (!trace_) return;
+    trace_->save(options_.trace);
+    trace_.reset();
+  }
+
   std::optional<Evaluation> test() {
     if (!test_loader_) return std::nullopt;
     const Evaluation result = evaluate(model_, classifier_, *test_loader_);
@@ -211,13 +226,15 @@ class Run::State {
     return result;
   }
 
-  void write_report(const std::vector<double>& losses, const std::optional<Evaluation>& result) {
+  void write_report(const std::vector<double>& losses, const std::optional<detail::TimeSplit>& time,
+                    const std::optional<Evaluation>& result) {
     const auto of_each_rank = [&](std::int64_t own) {
       return group_.all_gather(Array::wrap(&own, {1}, Dtype::int64)).to_vector<std::int64_t>();
     };
     const detail::Report report{
         .losses = losses,
         .step_seconds = log().step_seconds(),
+        .time = time,
         .test = result,
         .peak_rss_kib = of_each_rank(detail::peak_rss_kib()),
         .parameter_checksums = of_each_rank(detail::checksum(model_.parameters()))};
@@ -239,6 +256,7 @@ class Run::State {
   SavedState saved_;
   std::optional<std::int64_t> saved_step_;
   std::vector<double> saved_losses_;
+  std::optional<Trace> trace_;
   std::optional<detail::RunLog> log_;
 };
 

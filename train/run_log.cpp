@@ -11,7 +11,7 @@ namespace lockstep::detail {
 
 RunLog::RunLog(const Group& group, Progress::Plan plan, std::vector<double> earlier_losses,
                const std::filesystem::path& metrics_folder)
-    : plan_(plan), losses_(group, std::move(earlier_losses)) {
+    : group_(group), plan_(plan), losses_(group, std::move(earlier_losses)) {
   on_rank_zero(group, [&] {
     if (!metrics_folder.empty()) metrics_.emplace(metrics_folder, plan.first_step, group);
     progress_.emplace(std::cout, output_reaches_terminal(), plan);
@@ -19,7 +19,11 @@ RunLog::RunLog(const Group& group, Progress::Plan plan, std::vector<double> earl
   });
 }
 
-void RunLog::begin_step() { step_began_ = Clock::now(); }
+void RunLog::begin_step() {
+  step_span_.emplace(SpanKind::step, [&] { return fmt::format("step {}", step()); });
+  step_began_ = Clock::now();
+  held_up_before_step_ = time_held_up();
+}
 
 void RunLog::end_step(double lr) {
   if (!step_began_) return;
@@ -28,7 +32,10 @@ void RunLog::end_step(double lr) {
   };
   losses_.end_step();
   step_seconds_.push_back(seconds_since(*step_began_));
+  held_up_seconds_.push_back(
+      std::chrono::duration<double>(time_held_up() - held_up_before_step_).count());
   step_began_.reset();
+  step_span_.reset();
   unwritten_rates_.push_back(lr);
   if (step() == plan_.steps) losses_.reduce();
   write_metrics();
@@ -52,6 +59,13 @@ const std::vector<double>& RunLog::all_losses() {
   losses_.reduce();
   write_metrics();
   return losses_.losses();
+}
+
+std::optional<TimeSplit> RunLog::sum_up_time() {
+  if (step_seconds_.empty()) return std::nullopt;
+  const TimeSplit split = split_time(group_, steady(step_seconds_), steady(held_up_seconds_));
+  if (progress_ && group_.size() > 1) progress_->say(to_string(split));
+  return split;
 }
 
 void RunLog::write_metrics() {

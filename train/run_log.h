@@ -6,10 +6,12 @@
 #include <optional>
 #include <vector>
 
+#include <lockstep/array/timeline.h>
 #include <lockstep/train/loss_log.h>
 #include <lockstep/train/metrics.h>
 #include <lockstep/train/progress.h>
 #include <lockstep/train/report.h>
+#include <lockstep/train/time_split.h>
 
 namespace lockstep::detail {
 
@@ -35,17 +37,23 @@ class RunLog {
   const std::vector<double>& all_losses();
   /// Of the steps since the plan's first.
   const std::vector<double>& step_seconds() const { return step_seconds_; }
+  /// A collective: says where the time of the steady steps went, if there were any.
+  std::optional<TimeSplit> sum_up_time();
 
  private:
-  using Clock = std::chrono::steady_clock;
+  using Clock = TimelineClock;
 
   void write_metrics();
 
+  Group group_;
   Progress::Plan plan_;
   LossLog losses_;
   std::vector<double> step_seconds_;
+  std::vector<double> held_up_seconds_;
   Clock::time_point run_began_ = Clock::now();
   std::optional<Clock::time_point> step_began_;
+  Clock::duration held_up_before_step_{};
+  std::optional<Span> step_span_;
   std::vector<double> unwritten_rates_;  ///< Of the latest steps, whose losses are not yet known.
 
   // On rank 0.

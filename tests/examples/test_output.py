@@ -1,8 +1,10 @@
 """What the examples print, and what their report holds."""
 
 import contextlib
+import json
 import os
 import pty
+import re
 import subprocess
 import unittest
 
@@ -41,6 +43,34 @@ class Output(JobTest):
                 self.assertNotIn(ERASE_LINE, plain)
                 for line in ["epoch 2/2  step 4/4", "after epoch 1 ", "after epoch 2 "]:
                     self.assertEqual(plain.count(line), 1, plain)
+
+    def test_the_trace_shows_every_ranks_ops_buckets_and_waits(self):
+        path = self.scratch / "trace.json"
+        self.train("mlp", 2, "--data", self.small_mnist(), "--steps", 3, "--trace", path)
+        events = json.loads(path.read_text())["traceEvents"]
+        ranks = {e["args"]["name"]: e["pid"] for e in events if e["name"] == "process_name"}
+        self.assertEqual(sorted(ranks), ["rank 0", "rank 1"])
+        last_buckets = []
+        for process in ranks.values():
+            spans = [e for e in events if e["ph"] == "X" and e["pid"] == process]
+            kinds = {"step", "forward", "backward", "optimizer", "bucket", "collective", "wait"}
+            self.assertEqual({span["cat"] for span in spans}, kinds)
+            steps = [span for span in spans if span["cat"] == "step"]
+            self.assertEqual([step["name"] for step in steps], ["step 0", "step 1", "step 2"])
+            last_buckets.append([span for span in spans if span["cat"] == "bucket"][-1])
+            self.assertGreater(last_buckets[-1]["ts"], steps[-1]["ts"])
+            self.assertLess(last_buckets[-1]["ts"], steps[-1]["ts"] + steps[-1]["dur"])
+        # No rank can end an exchange before the other has begun it, so the clocks agree.
+        self.assertLess(
+            max(span["ts"] for span in last_buckets),
+            min(span["ts"] + span["dur"] for span in last_buckets),
+        )
+
+    def test_a_run_ends_by_saying_where_the_time_went(self):
+        command = [*launcher(2), example("mlp"), "--data", self.small_mnist(), "--steps", 3]
+        line = r"(\d+)% compute, (\d+)% exposed communication, (\d+)% waiting for the slowest"
+        [shares] = re.findall(line, self.succeed(*command).stdout)
+        self.assertAlmostEqual(sum(map(int, shares)), 100, delta=2)
 
     def test_a_run_that_diverges_still_reports_valid_json(self):
         report = self.train("mlp", 2, "--data", self.small_mnist(), "--steps", 4, "--lr", 1e30)

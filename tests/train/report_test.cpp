@@ -10,17 +10,20 @@ namespace {
 TEST(Report, HasTheSteadyMedianAndTheLargestPeak) {
   EXPECT_EQ(to_json({.losses = {2.5, 0.5},
                      .step_seconds = {9, 4, 1, 2, 3},
+                     .time = TimeSplit{2, 0.25, 0.125},
                      .test = train::Evaluation{.loss_sum = 6, .correct = 1, .count = 4},
                      .peak_rss_kib = {1024, 2560},
                      .parameter_checksums = {7, 7}}),
-            R"({"ranks":2,"step_ms":2500.0,"peak_rss_mb":2.5,"test_loss":1.5,"test_accuracy":0.25,)"
+            R"({"ranks":2,"step_ms":2500.0,"compute_ms":2000.0,"communication_ms":250.0,)"
+            R"("waiting_ms":125.0,"peak_rss_mb":2.5,"test_loss":1.5,"test_accuracy":0.25,)"
             R"("parameter_checksums":[7,7],"losses":[2.5,0.5]})"
             "\n");
 }
 
 TEST(Report, WhatIsUnknownOrNotFiniteIsNull) {
   EXPECT_EQ(to_json({.losses = {NAN, INFINITY}, .peak_rss_kib = {0}}),
-            R"({"ranks":1,"step_ms":null,"peak_rss_mb":0.0,"test_loss":null,"test_accuracy":null,)"
+            R"({"ranks":1,"step_ms":null,"compute_ms":null,"communication_ms":null,)"
+            R"("waiting_ms":null,"peak_rss_mb":0.0,"test_loss":null,"test_accuracy":null,)"
             R"("parameter_checksums":[],"losses":[null,null]})"
             "\n");
 }

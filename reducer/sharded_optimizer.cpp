@@ -1,0 +1,80 @@
+#include <lockstep/array/fail.h>
+#include <lockstep/autograd/tensor_impl.h>
+#include <lockstep/comm/gather_in_place.h>
+#include <lockstep/comm/machines.h>
+#include <lockstep/nn/optimizer_state.h>
+#include <lockstep/reducer/sharded_optimizer.h>
+#include <lockstep/reducer/synchronizer.h>
+
+namespace lockstep::detail {
+namespace {
+
+/// Below this, updating a slice twice costs less than passing it on.
+constexpr std::int64_t shortest_slice = 1024;
+
+Group dividing_ranks(const Group& group, optim::ShardOver ranks) {
+  return group.split(ranks == optim::ShardOver::machine ? first_rank_on_machine(group) : 0);
+}
+
+Array flattened(const Array& array) { return array.reshape({array.numel()}); }
+
+}  // namespace
+
+OptimizerSlices::OptimizerSlices(const DistributedDataParallel& wrapper, optim::ShardOver ranks)
+    : group_(dividing_ranks(wrapper.synchronizer_->group(), ranks)) {
+  for (const ParameterSink& sink : wrapper.synchronizer_->sinks()) {
+    const Tensor& parameter = sink.parameter();
+    const bool is_worth_it =
+        group_.size() > 1 && parameter.numel() >= shortest_slice * group_.size();
+    if (!is_worth_it || !array_of(parameter).is_contiguous()) continue;
+    replicated_.push_back(parameter);
+    divided_.insert(&impl_of(parameter));
+  }
+}
+
+bool OptimizerSlices::divides(const Tensor& parameter) const {
+  return divided_.contains(&impl_of(parameter));
+}
+
+Array OptimizerSlices::own_slice(const Array& array) const {
+  return slice_of_rank(flattened(array), group_.size(), group_.rank());
+}
+
+std::pair<Tensor, Tensor> OptimizerSlices::take(const Tensor& parameter, const Tensor& grad) {
+  if (!divides(parameter)) return {parameter, grad};
+  if (impl_of(parameter).sink.expired()) {
+    fail("Sharded: its DistributedDataParallel is gone, so the ranks' gradients may differ");
+  }
+  updated_.push_back(flattened(array_of(parameter)));
+  return {Tensor(own_slice(array_of(parameter))), Tensor(own_slice(array_of(grad)))};
+}
+
+void OptimizerSlices::share() { gather_in_place(group_, std::exchange(updated_, {})); }
+
+OptimizerSlices::Arrays OptimizerSlices::join(Arrays state, const Tensors& parameters) const {
+  std::vector<Array> wholes;
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    if (!divides(parameters[index])) continue;
+    const Shape slice_shape = own_slice(array_of(parameters[index])).shape();
+    for (auto& [name, array] : state_of_parameter(state, index)) {
+      if (array.shape() != slice_shape) continue;
+      const Array whole = Array::empty(parameters[index].shape(), array.dtype(), array.device());
+      own_slice(whole).copy_(std::exchange(array, whole));
+      wholes.push_back(flattened(whole));
+    }
+  }
+  gather_in_place(group_, wholes);
+  return state;
+}
+
+OptimizerSlices::Arrays OptimizerSlices::cut(Arrays state, const Tensors& parameters) const {
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    if (!divides(parameters[index])) continue;
+    for (auto& [name, array] : state_of_parameter(state, index)) {
+      if (array.defined() && array.shape() == parameters[index].shape()) array = own_slice(array);
+    }
+  }
+  return state;
+}
+
+}  // namespace lockstep::detail

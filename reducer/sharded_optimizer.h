@@ -1,0 +1,82 @@
+#pragma once
+
+#include <map>
+#include <string>
+#include <unordered_set>
+#include <utility>
+#include <vector>
+
+#include <lockstep/nn/optimizer.h>
+#include <lockstep/reducer/ddp.h>
+
+namespace lockstep {
+
+namespace optim {
+/// Which ranks divide the work. Those of a machine add no traffic to the network.
+enum class ShardOver { machine, all_ranks };
+}  // namespace optim
+
+namespace detail {
+
+/// This rank's slice of each parameter that is worth dividing.
+class OptimizerSlices {
+ public:
+  using Arrays = std::map<std::string, Array>;
+
+  OptimizerSlices(const DistributedDataParallel&, optim::ShardOver);
+
+  /// What to update here of a parameter and its gradient. The others get it from share().
+  std::pair<Tensor, Tensor> take(const Tensor& parameter, const Tensor& grad);
+  void share();
+
+  /// Between an optimizer's state for the slices, and that for the whole parameters.
+  Arrays join(Arrays state, const Tensors& parameters) const;
+  Arrays cut(Arrays state, const Tensors& parameters) const;
+
+ private:
+  bool divides(const Tensor& parameter) const;
+  Array own_slice(const Array&) const;
+
+  Group group_;
+  Tensors replicated_;
+  std::unordered_set<const void*> divided_;
+  std::vector<Array> updated_;
+};
+
+}  // namespace detail
+
+namespace optim {
+
+/// `Base`, with the same results and the same state_dict(), but each rank updates only its slice of
+/// a parameter and remembers only that slice's state. What `wrapper` does not keep the same on all
+/// ranks is left whole. Construction, step() and state_dict() are collectives.
+template <class Base>
+  requires(Base::is_element_wise)
+class Sharded final : public Base {
+ public:
+  Sharded(const DistributedDataParallel& wrapper, Tensors parameters,
+          typename Base::Options options = {}, ShardOver ranks = ShardOver::machine)
+      : Base(std::move(parameters), options), slices_(wrapper, ranks) {}
+
+  std::map<std::string, Array> state_dict() const override {
+    return slices_.join(Base::state_dict(), this->parameters());
+  }
+  void load_state_dict(const std::map<std::string, Array>& state) override {
+    Base::load_state_dict(slices_.cut(state, this->parameters()));
+  }
+
+ private:
+  void update(const typename Base::Update& whole) override {
+    const auto [parameter, grad] = slices_.take(whole.parameter, whole.grad);
+    Base::update({parameter, grad, whole.group, whole.lr, whole.step, whole.state});
+  }
+  void finish_step() override {
+    slices_.share();
+    Base::finish_step();
+  }
+
+  detail::OptimizerSlices slices_;
+};
+
+}  // namespace optim
+}  // namespace lockstep
