@@ -1,8 +1,8 @@
-add_executable(gpt_bench gpt_bench.cpp)
+foreach(source engine_bench gpt_bench model_bench gpu/count_gpus)
+  get_filename_component(target ${source} NAME)
+  add_executable(${target} ${source}.cpp)
+  target_link_libraries(${target} PRIVATE lockstep::lockstep)
+endforeach()
 target_include_directories(gpt_bench PRIVATE ${PROJECT_SOURCE_DIR}/examples)
-target_link_libraries(gpt_bench PRIVATE lockstep::lockstep)
-
-add_executable(count_gpus gpu/count_gpus.cpp)
-target_link_libraries(count_gpus PRIVATE lockstep::lockstep)
 
 add_subdirectory(libtorch)
