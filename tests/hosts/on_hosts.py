@@ -7,8 +7,8 @@ import time
 import unittest
 from pathlib import Path
 
-from hosts import Network, obstacle
 from jobs import BUILD, JobTest
+from network import Network, obstacle
 
 SKIPPED = 77
 PATIENCE = 90
