@@ -8,7 +8,9 @@ endif()
 project(lockstep VERSION 0.1.0 LANGUAGES CXX
         DESCRIPTION "A runtime for distributed data-parallel training")
 
-option(BUILD_TESTING "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+if(PROJECT_IS_TOP_LEVEL)  # Otherwise the name is the parent's.
+  option(BUILD_TESTING "Build the tests" ON)
+endif()
 option(LOCKSTEP_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(LOCKSTEP_WERROR "Treat warnings as errors" ${PROJECT_IS_TOP_LEVEL})
 set(LOCKSTEP_SANITIZE "" CACHE STRING "What to pass to -fsanitize=, such as address,undefined")
@@ -27,11 +29,6 @@ include(cmake/layers.cmake)
 
 add_library(lockstep SHARED)
 add_library(lockstep::lockstep ALIAS lockstep)
-target_compile_features(lockstep PUBLIC cxx_std_20)
-set_target_properties(lockstep PROPERTIES
-  VERSION ${PROJECT_VERSION}
-  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
-  INSTALL_RPATH_USE_LINK_PATH ON)
 lockstep_expose(lockstep.h umbrella_include)
 target_include_directories(lockstep INTERFACE $<BUILD_INTERFACE:${umbrella_include}>)
 
@@ -51,7 +48,7 @@ if(LOCKSTEP_EXAMPLES)
   add_subdirectory(bench)
 endif()
 
-if(BUILD_TESTING)
+if(PROJECT_IS_TOP_LEVEL AND BUILD_TESTING)
   enable_testing()
   add_subdirectory(tests)
 endif()

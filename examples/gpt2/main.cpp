@@ -62,6 +62,7 @@ void fine_tune(const Choices& choices, train::Options options) {
   // Run would insist on the model's own names.
   const fs::path init = std::exchange(options.init, {});
   load_weights(parallel.module(), init.empty() ? choices.model / weights_name : init);
+  empty_cache();  // It holds the file's copy of the weights.
 
   const fs::path folder = options.save.extension() == ".safetensors" ? fs::path() : options.save;
   if (!folder.empty()) options.save = folder / weights_name;

@@ -2,6 +2,13 @@
 cmake_minimum_required(VERSION 3.22)
 project(hello CXX)
 
-find_package(lockstep CONFIG REQUIRED)
+if(LOCKSTEP_URL)
+  include(FetchContent)
+  FetchContent_Declare(lockstep GIT_REPOSITORY ${LOCKSTEP_URL} GIT_TAG main)
+  FetchContent_MakeAvailable(lockstep)
+else()
+  find_package(lockstep 0.1 CONFIG REQUIRED)
+endif()
+
 add_executable(hello hello.cpp)
 target_link_libraries(hello PRIVATE lockstep::lockstep)
