@@ -35,7 +35,8 @@ void train_model(DataParallel<Model>& parallel, const train::Options& options, s
     return train::load_tokens(options.data, split, context, {.vocabulary = vocabulary});
   };
   const Tensors parameters = parallel.module().parameters();
-  optim::AdamW optimizer(parameters, {.lr = options.lr, .weight_decay = 0.01});
+  optim::Sharded<optim::AdamW> optimizer(parallel.wrapper(), parameters,
+                                         {.lr = options.lr, .weight_decay = 0.01});
 
   train::Run run(options, parallel, optimizer, windows(train::Split::train));
   run.saved_state().require_same("context", std::to_string(context));
