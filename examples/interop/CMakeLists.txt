@@ -1,0 +1,28 @@
+add_executable(heat ../heat.cpp)
+target_link_libraries(heat PRIVATE lockstep::lockstep MPI::MPI_CXX)
+set_target_properties(heat PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/examples)
+
+enable_language(C)
+add_executable(fit_c fit.c)
+target_link_libraries(fit_c PRIVATE lockstep::lockstep MPI::MPI_CXX m)
+set_target_properties(fit_c PROPERTIES C_STANDARD 99 C_EXTENSIONS OFF)
+target_compile_options(fit_c PRIVATE -Wall -Wextra -Wpedantic $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
+
+include(CheckLanguage)
+check_language(Fortran)
+if(CMAKE_Fortran_COMPILER)
+  enable_language(Fortran)
+  find_package(MPI COMPONENTS Fortran)
+endif()
+if(MPI_Fortran_HAVE_F90_MODULE)
+  add_library(lockstep_fortran STATIC ${PROJECT_SOURCE_DIR}/interop/lockstep.f90)
+  target_include_directories(lockstep_fortran PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+  target_link_libraries(lockstep_fortran PUBLIC lockstep::lockstep MPI::MPI_Fortran)
+  if(CMAKE_Fortran_COMPILER_ID STREQUAL GNU)
+    target_compile_options(lockstep_fortran PUBLIC -std=f2018 -Wall
+                           $<$<BOOL:${LOCKSTEP_WERROR}>:-Werror>)
+  endif()
+
+  add_executable(fit_fortran fit.f90)
+  target_link_libraries(fit_fortran PRIVATE lockstep_fortran)
+endif()

@@ -1,0 +1,238 @@
+#include <cmath>
+#include <utility>
+
+#include <lockstep/array/access.h>
+#include <lockstep/array/fail.h>
+#include <lockstep/interop/gradient_reducer.h>
+#include <lockstep/reducer/reducer.h>
+
+namespace lockstep {
+namespace {
+
+using detail::NamedArray;
+using Named = GradientReducer::Named;
+
+constexpr std::size_t default_bucket_bytes = std::size_t{1} << 20;
+/// Nobody says which parameters are frozen. One that has had no gradient for this many steps is
+/// taken to be, and so leaves its bucket.
+constexpr int steps_until_frozen = 32;
+
+/// A collective: unless it throws on every rank, all now hold the values of rank 0.
+void replicate(const std::vector<Named>& parameters, const std::vector<Named>& buffers,
+               const Group& group, const GradientReducerOptions& options) {
+  std::vector<std::string> lines;
+  std::string problem;
+  std::vector<Array> arrays;
+  for (const auto& [kind, list] : {std::pair{"parameter", &parameters}, {"buffer", &buffers}}) {
+    for (const auto& [name, values] : *list) {
+      try {
+        const std::string label = fmt::format("{} '{}'", kind, name);
+        detail::require_writable(label, values);
+        if (!arrays.empty() && values.device() != arrays[0].device()) {
+          detail::fail("{} is on {}, but the first is on {}", label, values.device(),
+                       arrays[0].device());
+        }
+        lines.push_back(fmt::format("{} ({} {})", label, values.dtype(), values.shape()));
+        arrays.push_back(values);
+      } catch (const Error& error) {
+        problem = error.what();
+      }
+    }
+  }
+  lines.push_back(fmt::format("bucket_bytes {} and checksum_interval {}", options.bucket_bytes,
+                              options.checksum_interval));
+  detail::require_same_model(group, lines, problem);
+  for (const Array& array : arrays) group.broadcast(array, 0);
+}
+
+/// The caller's writes are not counted in a version, so a change shows only in the bits.
+class WatchedBuffer {
+ public:
+  explicit WatchedBuffer(Array values) : named_{"", std::move(values)} { remember(); }
+
+  void mark_if_changed() const {
+    if (detail::checksum({&named_, 1}) != checksum_) named_.values.mark_changed();
+  }
+  void remember_if_marked() {
+    if (named_.values.version() != version_) remember();
+  }
+
+ private:
+  void remember() {
+    checksum_ = detail::checksum({&named_, 1});
+    version_ = named_.values.version();
+  }
+
+  NamedArray named_;
+  std::int64_t checksum_ = 0;
+  std::uint64_t version_ = 0;
+};
+
+}  // namespace
+
+struct GradientReducer::State {
+  struct Entry {
+    int expected = 0;
+    int steps_unused = steps_until_frozen;
+  };
+
+  State(std::vector<NamedArray> named, const std::vector<Array>& buffer_arrays, const Group& group,
+        detail::ReducerOptions options)
+      : parameters(std::move(named)),
+        entries(parameters.size()),
+        reducer(parameters, std::vector<bool>(parameters.size()), buffer_arrays, group,
+                std::move(options)) {
+    for (const Array& buffer : buffer_arrays) {
+      if (is_floating(buffer.dtype())) buffers.emplace_back(buffer);
+    }
+  }
+
+  void require_step(std::string_view op) const {
+    if (!in_step) detail::fail("GradientReducer::{}: no step has begun", op);
+  }
+
+  void spoil(const std::string& reason) {
+    if (!std::exchange(spoiled, true)) reducer.spoil(reason);
+  }
+
+  /// A caller that goes on after an error must not get a mean with something missing.
+  template <class Action>
+  void within_step(std::string_view op, const Action& action) {
+    require_step(op);
+    try {
+      action();
+    } catch (const std::exception& error) {
+      spoil(error.what());
+      throw;
+    }
+  }
+
+  Entry& entry(std::string_view op, std::size_t parameter) {
+    if (parameter >= entries.size()) {
+      detail::fail("GradientReducer::{}: there is no parameter {} among {}", op, parameter,
+                   entries.size());
+    }
+    return entries[parameter];
+  }
+
+  void require_fit(std::size_t parameter, const Array& gradient) const {
+    const auto& [name, values] = parameters[parameter];
+    const auto describe = [](const Array& array) -> std::string {
+      if (!array.defined()) return "undefined";
+      return fmt::format("{} {} on {}", array.dtype(), array.shape(), array.device());
+    };
+    if (!gradient.defined() || gradient.dtype() != values.dtype() ||
+        gradient.shape() != values.shape() || gradient.device() != values.device()) {
+      detail::fail("GradientReducer::add: '{}' is {}, but its gradient is {}", name,
+                   describe(values), describe(gradient));
+    }
+    if (!is_floating(values.dtype())) {
+      detail::fail("GradientReducer::add: '{}' is {}, which has no mean", name, values.dtype());
+    }
+  }
+
+  std::vector<NamedArray> parameters;
+  std::vector<Entry> entries;
+  std::vector<WatchedBuffer> buffers;
+  detail::Reducer reducer;
+  bool in_step = false;
+  bool has_samples = false;
+  bool spoiled = false;
+};
+
+GradientReducer::GradientReducer(std::vector<Named> parameters, const Group& group,
+                                 const GradientReducerOptions& options,
+                                 std::vector<Named> buffers) {
+  replicate(parameters, buffers, group, options);
+  std::vector<NamedArray> named;
+  named.reserve(parameters.size());
+  for (auto& [name, values] : parameters) named.push_back({std::move(name), std::move(values)});
+  std::vector<Array> buffer_arrays;
+  buffer_arrays.reserve(buffers.size());
+  for (Named& buffer : buffers) buffer_arrays.push_back(std::move(buffer.values));
+  state_ = std::make_unique<State>(
+      std::move(named), buffer_arrays, group,
+      detail::ReducerOptions{
+          .bucket_bytes = options.bucket_bytes > 0 ? options.bucket_bytes : default_bucket_bytes,
+          .checksum_interval = options.checksum_interval});
+}
+
+GradientReducer::~GradientReducer() {
+  if (!state_->in_step) return;
+  // Buckets may be on their way, and the group's thread must let go of them before they are freed.
+  state_->reducer.group().abort("its GradientReducer was destroyed in the middle of a step");
+  try {
+    state_->reducer.wait();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): it is that very abort.
+  }
+}
+
+void GradientReducer::begin(std::optional<double> count) {
+  State& state = *state_;
+  const bool is_valid = !count || (std::isfinite(*count) && *count >= 0);
+  const bool was_in_step = std::exchange(state.in_step, true);
+  if (!was_in_step) {
+    state.spoiled = false;
+    state.has_samples = count != 0;
+    state.reducer.begin(is_valid ? count : 0);
+  }
+  state.within_step("begin", [&] {
+    if (was_in_step) detail::fail("GradientReducer::begin: the last step has not been finished");
+    if (!is_valid) {
+      detail::fail("GradientReducer::begin: the count must be at least 0, not {}", *count);
+    }
+  });
+}
+
+void GradientReducer::expect(std::size_t parameter) {
+  state_->within_step("expect", [&] {
+    ++state_->entry("expect", parameter).expected;
+    state_->reducer.announce(parameter, false);
+  });
+}
+
+void GradientReducer::add(std::size_t parameter, const Array& gradient) {
+  State& state = *state_;
+  state.within_step("add", [&] {
+    State::Entry& entry = state.entry("add", parameter);
+    state.require_fit(parameter, gradient);
+    if (!state.has_samples) return;
+    entry.steps_unused = 0;
+    if (entry.expected > 0) {
+      --entry.expected;
+    } else {
+      state.reducer.announce(parameter, true);  // It learns to wait for these, as for nested ones.
+    }
+    state.reducer.receive(parameter, gradient);
+    state.reducer.send_ready_buckets();
+  });
+}
+
+void GradientReducer::fail(const std::string& reason) {
+  state_->require_step("fail");
+  state_->spoil(reason);
+}
+
+std::vector<Array> GradientReducer::finish() {
+  State& state = *state_;
+  state.require_step("finish");
+  std::vector<bool> trainable;
+  for (State::Entry& entry : state.entries) {
+    trainable.push_back(entry.steps_unused < steps_until_frozen);
+    entry = {.steps_unused = std::min(entry.steps_unused + 1, steps_until_frozen)};
+  }
+  for (const WatchedBuffer& buffer : state.buffers) buffer.mark_if_changed();
+  state.reducer.close(trainable);
+  state.in_step = false;
+  std::vector<Array> means = state.reducer.wait();
+  for (WatchedBuffer& buffer : state.buffers) buffer.remember_if_marked();
+  return means;
+}
+
+StepStats GradientReducer::last_step() const {
+  // During a step the group's thread writes them.
+  if (state_->in_step) detail::fail("GradientReducer::last_step: a step has not been finished");
+  return state_->reducer.last_step();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <lockstep/array/array.h>
+#include <lockstep/comm/group.h>
+#include <lockstep/reducer/step_stats.h>
+
+namespace lockstep {
+
+struct GradientReducerOptions {
+  /// A bucket is full once it holds this much, so no parameter is split. 0: chosen by the library.
+  std::size_t bucket_bytes = 0;
+  /// Every this many steps, check that the ranks' parameters are identical. 0: never.
+  std::int64_t checksum_interval = 50;
+};
+
+/// Averages over ranks the gradients that a program computes by itself, while it computes the rest.
+///
+/// A step is begin(), any number of add(), and finish(). Which parameters get a gradient, how often
+/// and in what order may differ by rank and by step. A call that throws in the middle of a step
+/// spoils it, as fail() does. One thread at a time may use it.
+class GradientReducer {
+ public:
+  struct Named {
+    std::string name;
+    Array values;
+  };
+
+  /// A collective. Gives every rank the parameters and buffers of rank 0, and keeps these arrays.
+  /// If they differ in name, order, shape or dtype, it throws a plain Error on every rank.
+  explicit GradientReducer(std::vector<Named> parameters, const Group& = Group::world(),
+                           const GradientReducerOptions& = {}, std::vector<Named> buffers = {});
+  GradientReducer(const GradientReducer&) = delete;
+  GradientReducer& operator=(const GradientReducer&) = delete;
+  ~GradientReducer();
+
+  /// This rank's gradients will be those of a mean over `count` samples, and are ignored if that is
+  /// 0. With no count, all ranks weigh the same.
+  void begin(std::optional<double> count = std::nullopt);
+  /// A hint, before the step's first add(): one more gradient will come for this parameter. As many
+  /// more are waited for as came unexpected in recent steps. Only overlap depends on it.
+  void expect(std::size_t parameter);
+  /// Copies the gradient, or adds it to an earlier one of the step. It never waits for other ranks.
+  void add(std::size_t parameter, const Array& gradient);
+  /// This rank cannot complete the step. Call finish() next, to tell the others.
+  void fail(const std::string& reason);
+  /// A collective: the mean for each parameter, undefined where no rank had a gradient, and valid
+  /// until the next begin(). It also averages the floating-point buffers that changed on any rank.
+  /// If the step was spoiled anywhere it throws a GroupError on every rank, and the next may begin.
+  std::vector<Array> finish();
+
+  StepStats last_step() const;
+
+ private:
+  struct State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace lockstep
