@@ -1,0 +1,124 @@
+#include <lockstep/launcher/run/job/agent.h>
+#include <lockstep/launcher/run/system/addresses.h>
+
+namespace lockstep::launcher {
+
+void Agent::attend(Line<launch::Report> line, std::string coordinator_address, launch::Join join) {
+  line_ = std::move(line);
+  coordinator_address_ = std::move(coordinator_address);
+  pulse_ = Pulse(site_.settings.heartbeat_timeout, site_.loop.now());
+  launch::Report report;
+  *report.mutable_join() = std::move(join);
+  report.mutable_join()->set_address(source_towards(coordinator_address_));
+  line_->send(report);
+}
+
+void Agent::receive(const launch::Order& order) {
+  if (!line_) return;
+  pulse_.heard(site_.loop.now());
+  switch (order.kind_case()) {
+    case launch::Order::kWelcome: {
+      pulse_ = Pulse(Seconds(order.welcome().heartbeat_timeout()), site_.loop.now());
+      Environment offered;
+      for (const std::string& variable : order.welcome().variables()) assign(offered, variable);
+      environment_.merge(offered);
+      break;
+    }
+    case launch::Order::kNotice:
+      site_.console.say(order.notice());
+      break;
+    case launch::Order::kOpen:
+      open(order.open());
+      break;
+    case launch::Order::kDaemon:
+      if (ranks_) ranks_->start_daemon(order.daemon().command());
+      break;
+    case launch::Order::kStop:
+      if (ranks_) ranks_->stop(order.stop());
+      break;
+    case launch::Order::kClose:
+      close();
+      break;
+    case launch::Order::kFinish:
+      if (!order.finish().text().empty()) site_.console.say(order.finish().text());
+      exit_code_ = order.finish().code();
+      std::exchange(line_, std::nullopt)->hang_up();
+      break;
+    default:
+      break;
+  }
+}
+
+void Agent::open(const launch::World& world) {
+  Environment environment = environment_;
+  environment["LOCKSTEP_INTERFACE"] = choose_interface(world);
+  if (site_.settings.endpoint) {
+    site_.console.say(fmt::format("this is machine {}, on the interface {}", world.machine(),
+                                  environment["LOCKSTEP_INTERFACE"]));
+  }
+  ranks_.emplace(site_, world, environment, line_->send);
+}
+
+void Agent::close() {
+  if (ranks_) ranks_->report_verdict();
+  ranks_.reset();
+  launch::Report report;
+  report.mutable_closed();
+  line_->send(report);
+}
+
+std::string Agent::choose_interface(const launch::World& world) const {
+  if (!site_.settings.interface.empty()) return site_.settings.interface;
+  const std::string& peer =
+      is_loopback(coordinator_address_) ? world.peer_address() : coordinator_address_;
+  std::string interface = interface_towards(peer);
+  if (interface.empty()) {
+    detail::fail("run: no interface that is up leads to {}; name one with --interface", peer);
+  }
+  return interface;
+}
+
+void Agent::lose_coordinator(const std::string& how) {
+  if (!line_) return;
+  std::exchange(line_, std::nullopt)->hang_up();
+  const bool had_ranks = ranks_.has_value();
+  ranks_.reset();
+  site_.console.say(fmt::format("lost the coordinator at {}: {}{}", coordinator_address_, how,
+                                had_ranks ? ". This machine's ranks have been ended" : ""));
+  if (leave_signal_ != 0) exit_code_ = exit_code::after_signal(leave_signal_);
+}
+
+void Agent::leave(int signal) {
+  if (leave_signal_ != 0 || exit_code_) return;
+  leave_signal_ = signal;
+  if (!line_) {
+    exit_code_ = exit_code::after_signal(signal);
+    return;
+  }
+  if (ranks_) {
+    site_.console.say(fmt::format("stopping on {}; Ctrl-C now kills the ranks without saving",
+                                  signal_name(signal)));
+  }
+  launch::Report report;
+  report.set_leave(signal);
+  line_->send(report);
+}
+
+std::vector<int> Agent::descriptors() const {
+  return ranks_ ? ranks_->descriptors() : std::vector<int>();
+}
+
+void Agent::tick() {
+  if (!line_) return;
+  if (ranks_) ranks_->tick();
+  if (pulse_.beat(site_.loop.now())) {
+    launch::Report report;
+    report.mutable_heartbeat();
+    line_->send(report);
+  }
+  if (pulse_.has_stopped(site_.loop.now())) {
+    lose_coordinator(fmt::format("it has been silent for {} s", pulse_.timeout().count()));
+  }
+}
+
+}  // namespace lockstep::launcher

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+
+#include <lockstep/launcher/run/job/local_ranks.h>
+#include <lockstep/launcher/run/job/site.h>
+
+namespace lockstep::launcher {
+
+/// Does on this machine what the coordinator orders, and reports what happens.
+class Agent {
+ public:
+  explicit Agent(Site site) : site_(site), environment_(current_environment()) {}
+
+  void attend(Line<launch::Report>, std::string coordinator_address, launch::Join);
+  void receive(const launch::Order&);
+  /// Ends the ranks, since without the coordinator they may be a world that has been replaced.
+  void lose_coordinator(const std::string& how);
+  /// The launcher has been asked to stop.
+  void leave(int signal);
+
+  std::vector<int> descriptors() const;
+  void tick();
+
+  bool is_attending() const { return line_.has_value(); }
+  /// Set when this machine's part in the job is over.
+  std::optional<int> exit_code() const { return exit_code_; }
+
+ private:
+  void open(const launch::World&);
+  void close();
+  std::string choose_interface(const launch::World&) const;
+
+  Site site_;
+  Environment environment_;
+  std::optional<Line<launch::Report>> line_;
+  std::string coordinator_address_;
+  Pulse pulse_{{}, {}};
+  std::optional<LocalRanks> ranks_;
+  int leave_signal_ = 0;
+  std::optional<int> exit_code_;
+};
+
+}  // namespace lockstep::launcher

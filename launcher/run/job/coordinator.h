@@ -1,0 +1,58 @@
+#pragma once
+
+#include <optional>
+#include <set>
+
+#include <lockstep/launcher/run/job/inquest.h>
+#include <lockstep/launcher/run/job/roster.h>
+
+namespace lockstep::launcher {
+
+/// Gathers machines, opens a world on them, closes it, and decides whether there is another.
+///
+/// A world is judged only when each of its machines has confirmed that it is closed, or is lost.
+/// So ranks that fail because a machine has gone are never taken for a failure of the program.
+class Coordinator {
+ public:
+  explicit Coordinator(Site site) : site_(site), roster_(site) {}
+
+  void join(MemberId, Line<launch::Order>, const launch::Join&);
+  void receive(MemberId, const launch::Report&);
+  void lose(MemberId, const std::string& how);
+  void tick();
+
+ private:
+  struct World {
+    std::vector<MemberId> machines;
+    Inquest inquest;
+    std::optional<Seconds> stop_deadline;   ///< Set once the ranks are asked to stop.
+    std::optional<Seconds> close_deadline;  ///< Set once the agents are told to close it.
+    std::set<MemberId> unclosed;
+    bool lost_a_machine = false;
+  };
+
+  void gather();
+  void open();
+  void supervise();
+  void leave(MemberId, int signal);
+  void stop(int signal);
+  void close();
+  void await_closing();
+  void judge(const World&);
+  void finish(int code, const std::string& text);
+  void send_to_world(const launch::Order&);
+  bool is_in_world(MemberId) const;
+  Seconds now() const { return site_.loop.now(); }
+
+  Site site_;
+  Roster roster_;
+  std::optional<World> world_;
+  int worlds_ = 0;
+  int failures_ = 0;
+  int stop_signal_ = 0;
+  Seconds latest_arrival_{0};
+  std::optional<Seconds> waiting_since_;
+  int announced_size_ = 0;
+};
+
+}  // namespace lockstep::launcher

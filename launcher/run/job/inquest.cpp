@@ -1,0 +1,104 @@
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <charconv>
+#include <csignal>
+
+#include <lockstep/launcher/run/job/inquest.h>
+#include <lockstep/launcher/run/system/processes.h>
+
+namespace lockstep::launcher {
+namespace {
+
+/// How long the other ranks get, after one has failed, to say what they saw.
+constexpr Seconds time_for_last_words{1.5};
+/// And after one has stopped on request, to do the same.
+constexpr Seconds time_to_follow{10};
+
+bool is_failure(const launch::RankEnded& ending) {
+  return ending.request() != launch::RankEnded::TO_END && ending.code() != 0 &&
+         ending.code() != exit_code::saved;
+}
+
+/// A verdict names the rank at fault before any other.
+std::optional<int> first_rank_named(std::string_view text) {
+  constexpr std::string_view word = "rank ";
+  for (std::size_t at = text.find(word); at != text.npos; at = text.find(word, at + 1)) {
+    int rank = 0;
+    const char* digits = text.data() + at + word.size();
+    if (std::from_chars(digits, text.data() + text.size(), rank).ptr != digits) return rank;
+  }
+  return std::nullopt;
+}
+
+}  // namespace
+
+void Inquest::add(const launch::RankEnded& report, const std::string& machine, Seconds now) {
+  endings_.push_back({report, machine});
+  if (is_failure(report)) {
+    if (!first_blow_) first_blow_ = failure_of(endings_.back());
+    wait_at_most(time_for_last_words, now);
+  } else if (report.code() == exit_code::saved) {
+    wait_at_most(time_to_follow, now);
+  } else if (report.request() == launch::RankEnded::TO_END) {
+    if (!first_blow_) first_blow_ = {Outcome::Kind::interrupted};
+    wait_at_most(2 * time_for_last_words, now);
+  }
+}
+
+void Inquest::add_trouble(int code, const std::string& text, Seconds now) {
+  if (!first_blow_) first_blow_ = {Outcome::Kind::failed, code, text};
+  wait_at_most(time_for_last_words / 3, now);
+}
+
+void Inquest::add_verdict(const std::string& text) {
+  if (verdict_.empty()) verdict_ = text;
+}
+
+void Inquest::wait_at_most(Seconds more, Seconds now) {
+  deadline_ = std::min(deadline_, now + more);
+}
+
+bool Inquest::is_complete(Seconds now) const { return has_heard_all() || now > deadline_; }
+
+Outcome Inquest::conclude() const {
+  const auto any = [&](const auto& holds) {
+    return std::ranges::any_of(endings_, holds, &Ending::report);
+  };
+  if (!first_blow_) {
+    if (any([](const auto& report) { return report.code() == exit_code::saved; })) {
+      return {Outcome::Kind::saved, exit_code::saved};
+    }
+    const bool was_asked = any([](const auto& report) { return report.request() != 0; });
+    return {was_asked ? Outcome::Kind::saved : Outcome::Kind::finished};
+  }
+  if (first_blow_->kind == Outcome::Kind::interrupted) return *first_blow_;
+
+  const Ending* named = culprit();
+  Outcome outcome = named != nullptr ? failure_of(*named) : *first_blow_;
+  // Where the rank at fault has not failed by itself, whichever one has is only an echo.
+  if (!verdict_.empty()) {
+    outcome.cause = named != nullptr ? fmt::format("{}\n{}", verdict_, outcome.cause) : verdict_;
+  }
+  return outcome;
+}
+
+const Inquest::Ending* Inquest::culprit() const {
+  const auto found = std::ranges::find_if(endings_, [&](const Ending& ending) {
+    return ending.report.rank() == first_rank_named(verdict_) && is_failure(ending.report);
+  });
+  return found != endings_.end() ? &*found : nullptr;
+}
+
+Outcome Inquest::failure_of(const Ending& ending) {
+  const launch::RankEnded& report = ending.report;
+  std::string cause =
+      fmt::format("rank {} (process {} on {}) {}", report.rank(), report.process(), ending.machine,
+                  report.signal() != 0 ? "was killed by " + signal_name(report.signal())
+                                       : fmt::format("exited with code {}", report.code()));
+  if (report.signal() == SIGKILL) cause += ", perhaps for lack of memory";
+  if (report.signal() == 0 && !report.last_error().empty()) cause += ": " + report.last_error();
+  return {Outcome::Kind::failed, report.code(), cause};
+}
+
+}  // namespace lockstep::launcher

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <launch.pb.h>
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <lockstep/launcher/run/settings.h>
+
+namespace lockstep::launcher {
+
+struct Outcome {
+  enum class Kind {
+    finished,
+    saved,        ///< It stopped on request, in good order.
+    interrupted,  ///< It was asked to stop, and had no way to save.
+    failed,
+  };
+  Kind kind;
+  int code = 0;
+  std::string cause;  ///< Of a failure.
+};
+
+/// Hears how the ranks of one world end, and tells the first cause of a failure from its echoes.
+class Inquest {
+ public:
+  explicit Inquest(int ranks) : ranks_(ranks) {}
+
+  void add(const launch::RankEnded&, const std::string& machine, Seconds now);
+  void add_trouble(int code, const std::string& text, Seconds now);
+  void add_verdict(const std::string& text);
+
+  /// Whether anything has ended yet.
+  bool has_begun() const { return !endings_.empty() || first_blow_; }
+  bool has_heard_all() const { return std::ssize(endings_) == ranks_; }
+  /// Whether there is nothing more to wait for.
+  bool is_complete(Seconds now) const;
+  Outcome conclude() const;
+
+ private:
+  struct Ending {
+    launch::RankEnded report;
+    std::string machine;
+  };
+
+  void wait_at_most(Seconds more, Seconds now);
+  static Outcome failure_of(const Ending&);
+  const Ending* culprit() const;
+
+  int ranks_;
+  std::vector<Ending> endings_;
+  std::optional<Outcome> first_blow_;
+  std::string verdict_;
+  Seconds deadline_ = Seconds::max();
+};
+
+}  // namespace lockstep::launcher

@@ -1,0 +1,197 @@
+#include <sys/wait.h>
+
+#include <algorithm>
+#include <csignal>
+#include <ranges>
+
+#include <lockstep/launcher/run/job/local_ranks.h>
+#include <lockstep/launcher/run/job/plan.h>
+#include <lockstep/launcher/run/job/stopping.h>
+#include <lockstep/launcher/run/system/text_files.h>
+
+namespace lockstep::launcher {
+namespace {
+
+constexpr Seconds time_to_start{60};
+constexpr Seconds time_to_end{2};
+
+WorldFiles fresh_files(const Scratch& scratch) {
+  scratch.renew_world();
+  const WorldFiles files{scratch.world_folder()};
+  std::filesystem::create_symlink(own_program(), files.launcher());
+  return files;
+}
+
+}  // namespace
+
+LocalRanks::LocalRanks(Site site, const launch::World& world, const Environment& of_user,
+                       Reporter report)
+    : site_(site),
+      report_(std::move(report)),
+      files_(fresh_files(site.scratch)),
+      mpi_(world, site.scratch, of_user.at("LOCKSTEP_INTERFACE"), of_user),
+      runs_mpirun_(world.machine() == 0),
+      mailbox_(files_.open_mailbox()),
+      mpi_errors_(files_.mpi_errors(), site.console, {STDERR_FILENO, "[mpirun] "}),
+      start_deadline_(site.loop.now() + time_to_start) {
+  const launch::Plan plan = plan_ranks(site.settings, world, site.scratch, mpi_, of_user);
+  detail::write_all(open_file(files_.plan(), O_WRONLY | O_CREAT), plan.SerializeAsString());
+  for (const auto& entry : plan.ranks()) add_rank(entry.first);
+  // Rank 0 gets the launcher's input, but must not take a terminal from the shell.
+  if (runs_mpirun_) start(mpi_.mpirun(), /*with_input=*/isatty(STDIN_FILENO) == 0);
+}
+
+LocalRanks::~LocalRanks() {
+  kill_descendants();
+  for (auto& [number, rank] : ranks_) {
+    rank.output.drain();
+    rank.errors.drain();
+  }
+  mpi_errors_.drain();
+}
+
+void LocalRanks::add_rank(int number) {
+  const Settings& settings = site_.settings;
+  const auto outlet = [&](int stream) {
+    Outlet::Options options{.stream = stream, .as_terminal = stream == STDOUT_FILENO};
+    if (settings.labels) options.label = fmt::format("[rank {}] ", number);
+    if (settings.log_folder)
+      options.log = *settings.log_folder / fmt::format("rank-{}.log", number);
+    return Outlet(files_.output(number, stream), site_.console, options);
+  };
+  ranks_.emplace(number, Rank{outlet(STDOUT_FILENO), outlet(STDERR_FILENO)});
+}
+
+void LocalRanks::start_daemon(const std::string& command) {
+  start(mpi_.daemon(command), /*with_input=*/false);
+}
+
+void LocalRanks::start(Command command, bool with_input) {
+  const detail::Descriptor nothing = open_file("/dev/null", O_RDONLY);
+  const detail::Descriptor errors = open_file(files_.mpi_errors(), O_WRONLY);
+  // It keeps our standard output, by which a rank tells whether it may draw a progress bar.
+  std::map<int, int> descriptors{{STDERR_FILENO, errors.number()}};
+  if (!with_input) descriptors[STDIN_FILENO] = nothing.number();
+  mpi_process_ = spawn(std::move(command), descriptors);
+}
+
+void LocalRanks::stop(int signal) {
+  if (std::exchange(stop_signal_, signal) != 0) return;
+  read_notes();
+  kill_deadline_ = site_.loop.now() + time_to_end;
+  // All are looked at first, since one that has been asked may soon be gone with all the others.
+  std::map<int, std::vector<pid_t>> savers;
+  for (const auto& [number, rank] : ranks_) {
+    if (rank.is_running()) savers[number] = savers_of(rank.process);
+  }
+  for (auto& [number, rank] : ranks_) {
+    rank.request = savers[number].empty() ? launch::RankEnded::TO_END : launch::RankEnded::TO_SAVE;
+    for (const pid_t process : savers[number]) kill(process, SIGUSR1);
+    if (rank.is_running() && savers[number].empty()) signal_rank(rank.process, signal);
+    if (rank.process == 0) give_up_on(number);
+  }
+}
+
+std::vector<int> LocalRanks::descriptors() const {
+  std::vector<int> descriptors{mailbox_.number()};
+  if (site_.console.is_behind()) return descriptors;
+  descriptors.push_back(mpi_errors_.descriptor());
+  for (const auto& [number, rank] : ranks_) {
+    descriptors.insert(descriptors.end(), {rank.output.descriptor(), rank.errors.descriptor()});
+  }
+  return descriptors;
+}
+
+void LocalRanks::tick() {
+  if (!site_.console.is_behind()) {
+    for (auto& [number, rank] : ranks_) {
+      rank.output.forward();
+      rank.errors.forward();
+    }
+    mpi_errors_.forward();
+  }
+  read_notes();
+  reap();
+  enforce_deadlines();
+}
+
+void LocalRanks::read_notes() {
+  while (const auto note = take_note(mailbox_)) {
+    if (note->has_started()) ranks_.at(note->started().rank()).process = note->started().process();
+    if (note->has_ended()) end(note->ended());
+    if (note->has_daemon()) {
+      launch::Report report;
+      *report.mutable_daemon() = note->daemon();
+      report_(report);
+    }
+  }
+}
+
+void LocalRanks::end(launch::RankEnded ending) {
+  Rank& rank = ranks_.at(ending.rank());
+  if (std::exchange(rank.has_ended, true)) return;
+  rank.output.drain();
+  rank.errors.drain();
+  report_verdict();
+  ending.set_request(rank.request);
+  ending.set_last_error(rank.errors.last_line());
+  launch::Report report;
+  *report.mutable_rank_ended() = std::move(ending);
+  report_(report);
+}
+
+void LocalRanks::give_up_on(int rank) {
+  launch::RankEnded ending;
+  ending.set_rank(rank);
+  ending.set_code(exit_code::after_signal(stop_signal_));
+  end(ending);
+}
+
+void LocalRanks::reap() {
+  int status = 0;
+  for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG)) > 0;) {
+    // A daemon may move to the background, and its first process then ends with 0.
+    if (child != mpi_process_ || (!runs_mpirun_ && status == 0)) continue;
+    read_notes();
+    mpi_errors_.drain();
+    const int code = exit_code_of(status);
+    if (code == 0 && std::ranges::all_of(ranks_ | std::views::values, &Rank::has_ended)) continue;
+    report_trouble(std::max(code, exit_code::failure),
+                   fmt::format("{} ended with code {}; the lines marked [mpirun] may say why",
+                               runs_mpirun_ ? "mpirun" : "Open MPI's daemon", code));
+  }
+}
+
+void LocalRanks::enforce_deadlines() {
+  const auto has_passed = [&](std::optional<Seconds>& deadline) {
+    return deadline && site_.loop.now() > *deadline && std::exchange(deadline, std::nullopt);
+  };
+  if (has_passed(kill_deadline_)) {
+    for (const auto& [number, rank] : ranks_) {
+      if (rank.request == launch::RankEnded::TO_END) give_up_on(number);
+    }
+  }
+  const auto is_unborn = [](const auto& entry) { return entry.second.process == 0; };
+  if (has_passed(start_deadline_) && std::ranges::any_of(ranks_, is_unborn)) {
+    report_trouble(
+        exit_code::failure,
+        fmt::format("Open MPI has not started the ranks in {} s. The machines must reach "
+                    "each other on all TCP ports; try another --interface",
+                    time_to_start.count()));
+  }
+}
+
+void LocalRanks::report_verdict() {
+  launch::Report report;
+  report.set_verdict(trimmed(read_text(files_.verdict()).substr(0, 1 << 13)));
+  if (!report.verdict().empty() && !std::exchange(has_verdict_, true)) report_(report);
+}
+
+void LocalRanks::report_trouble(int code, const std::string& text) {
+  launch::Report report;
+  report.mutable_trouble()->set_code(code);
+  report.mutable_trouble()->set_text(text);
+  report_(report);
+}
+
+}  // namespace lockstep::launcher

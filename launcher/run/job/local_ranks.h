@@ -1,0 +1,68 @@
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include <lockstep/launcher/run/job/open_mpi.h>
+#include <lockstep/launcher/run/job/site.h>
+#include <lockstep/launcher/run/job/world_files.h>
+#include <lockstep/launcher/run/system/outlet.h>
+
+namespace lockstep::launcher {
+
+/// This machine's part of one world: mpirun or its daemon, and the ranks below that.
+class LocalRanks {
+ public:
+  using Reporter = std::function<void(const launch::Report&)>;
+
+  /// On machine 0 this starts mpirun. The others wait to be given their daemon.
+  LocalRanks(Site, const launch::World&, const Environment& of_user, Reporter);
+  LocalRanks(const LocalRanks&) = delete;
+  /// Kills whatever still runs, and passes on the last of its output.
+  ~LocalRanks();
+
+  void start_daemon(const std::string& command);
+  /// Asks ranks that can to save and stop. The others get `signal`, and a moment to end.
+  void stop(int signal);
+  void report_verdict();
+
+  std::vector<int> descriptors() const;
+  void tick();
+
+ private:
+  struct Rank {
+    bool is_running() const { return process != 0 && !has_ended; }
+
+    Outlet output;
+    Outlet errors;
+    pid_t process = 0;
+    bool has_ended = false;
+    launch::RankEnded::Request request = launch::RankEnded::NONE;
+  };
+
+  void add_rank(int number);
+  void start(Command, bool with_input);
+  void read_notes();
+  void end(launch::RankEnded);
+  /// Counts it as ended. It is killed with the rest, when the world closes.
+  void give_up_on(int rank);
+  void reap();
+  void enforce_deadlines();
+  void report_trouble(int code, const std::string& text);
+
+  Site site_;
+  Reporter report_;
+  WorldFiles files_;
+  OpenMpi mpi_;
+  bool runs_mpirun_;
+  detail::Descriptor mailbox_;
+  Outlet mpi_errors_;
+  std::map<int, Rank> ranks_;
+  pid_t mpi_process_ = 0;
+  std::optional<Seconds> start_deadline_;
+  std::optional<Seconds> kill_deadline_;
+  int stop_signal_ = 0;
+  bool has_verdict_ = false;
+};
+
+}  // namespace lockstep::launcher

@@ -1,0 +1,120 @@
+#include <algorithm>
+
+#include <lockstep/launcher/run/job/roster.h>
+#include <lockstep/launcher/run/system/processes.h>
+
+namespace lockstep::launcher {
+namespace {
+
+using Facts = google::protobuf::Map<std::string, std::string>;
+
+/// Empty if they agree on all that both state.
+std::string differences(const Facts& theirs, const Facts& ours) {
+  std::string text;
+  for (const auto& [name, value] : std::map<std::string, std::string>(ours.begin(), ours.end())) {
+    const auto found = theirs.find(name);
+    if (found == theirs.end() || found->second == value) continue;
+    text += fmt::format("{}{} is '{}', and the coordinator's is '{}'", text.empty() ? "" : "; ",
+                        name, found->second, value);
+  }
+  return text;
+}
+
+launch::Order welcome(Seconds heartbeat_timeout) {
+  Environment shared = current_environment();
+  std::erase_if(shared, [](const auto& variable) {
+    const std::string& name = variable.first;
+    return !name.starts_with("LOCKSTEP_") || name == "LOCKSTEP_INTERFACE" ||
+           name == "LOCKSTEP_PLUGIN_PATH";
+  });
+  launch::Order order;
+  launch::Welcome& message = *order.mutable_welcome();
+  message.set_heartbeat_timeout(heartbeat_timeout.count());
+  for (const std::string& variable : to_assignments(shared)) message.add_variables(variable);
+  return order;
+}
+
+launch::Order finish_with(int code, const std::string& text) {
+  launch::Order order;
+  order.mutable_finish()->set_code(code);
+  order.mutable_finish()->set_text(text);
+  return order;
+}
+
+}  // namespace
+
+bool Roster::admit(MemberId id, Line<launch::Order> line, const launch::Join& join) {
+  const std::string name =
+      id == own_agent ? join.host() : fmt::format("{} at {}", join.host(), join.address());
+  if (const auto objection = id == own_agent ? std::nullopt : objection_to(join)) {
+    site_.console.say(fmt::format("refused {}: {}", name, *objection));
+    line.send(
+        finish_with(exit_code::failure, "the coordinator refused this machine: " + *objection));
+    return false;
+  }
+  const Seconds timeout = id == own_agent ? Seconds(0) : site_.settings.heartbeat_timeout;
+  line.send(welcome(timeout));
+  members_.emplace(id, Member{std::move(line), join, Pulse(timeout, site_.loop.now()), name});
+  return true;
+}
+
+std::optional<std::string> Roster::objection_to(const launch::Join& join) const {
+  if (join.protocol() != launch::VERSION) {
+    return fmt::format(
+        "its launcher speaks protocol {}, and the coordinator's {}; install the same "
+        "version of Lockstep on all machines",
+        join.protocol(), static_cast<int>(launch::VERSION));
+  }
+  if (join.ranks() < 1) return "it offers no ranks";
+  const auto own = members_.find(own_agent);
+  if (own == members_.end()) return "the job has ended";
+  if (const auto text = differences(join.terms(), own->second.join.terms()); !text.empty()) {
+    return "its " + text;
+  }
+  const std::string text = differences(join.builds(), own->second.join.builds());
+  if (text.empty() || site_.settings.builds_may_differ) return std::nullopt;
+  return fmt::format(
+      "it has a different build: its {}. Copy one build to all machines, or give the "
+      "coordinator --allow-different-builds",
+      text);
+}
+
+Member* Roster::find(MemberId id) {
+  const auto found = members_.find(id);
+  return found != members_.end() ? &found->second : nullptr;
+}
+
+void Roster::drop(MemberId id) { members_.extract(id).mapped().line.hang_up(); }
+
+void Roster::dismiss(MemberId id, int code, const std::string& text) {
+  members_.extract(id).mapped().line.send(finish_with(code, text));
+}
+
+std::vector<MemberId> Roster::in_order() const {
+  std::vector<MemberId> ids;
+  ids.reserve(members_.size());
+  for (const auto& [id, member] : members_) ids.push_back(id);
+  std::ranges::sort(ids, {}, [&](MemberId id) {
+    return std::tuple(id != own_agent, members_.at(id).join.node_rank(), id);
+  });
+  return ids;
+}
+
+void Roster::announce(const std::string& text) {
+  launch::Order order;
+  order.set_notice(text);
+  for (const auto& [id, member] : members_) member.line.send(order);
+}
+
+std::vector<MemberId> Roster::beat() {
+  launch::Order order;
+  order.mutable_heartbeat();
+  std::vector<MemberId> silent;
+  for (auto& [id, member] : members_) {
+    if (member.pulse.has_stopped(site_.loop.now())) silent.push_back(id);
+    if (member.pulse.beat(site_.loop.now())) member.line.send(order);
+  }
+  return silent;
+}
+
+}  // namespace lockstep::launcher

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <lockstep/launcher/run/job/site.h>
+
+namespace lockstep::launcher {
+
+/// Numbers the connections of agents, in order of arrival.
+using MemberId = int;
+inline constexpr MemberId own_agent = 0;
+
+struct Member {
+  Line<launch::Order> line;
+  launch::Join join;
+  Pulse pulse;
+  std::string name;      ///< For messages.
+  int leave_signal = 0;  ///< If it has asked to leave.
+};
+
+/// The machines that have joined the job, whether or not they are in its present world.
+class Roster {
+ public:
+  explicit Roster(Site site) : site_(site) {}
+
+  /// Welcomes it, or tells it why it does not fit and returns false.
+  bool admit(MemberId, Line<launch::Order>, const launch::Join&);
+  /// Null if it is not, or no longer, a member.
+  Member* find(MemberId);
+  void drop(MemberId);
+  /// Gives it its exit code and its last message.
+  void dismiss(MemberId, int code, const std::string& text);
+
+  int size() const { return static_cast<int>(members_.size()); }
+  /// The coordinator's machine first, then by --node-rank and by arrival.
+  std::vector<MemberId> in_order() const;
+  void announce(const std::string& text);
+  /// Sends the heartbeats that are due, and returns the members whose own have stopped.
+  std::vector<MemberId> beat();
+
+ private:
+  std::optional<std::string> objection_to(const launch::Join&) const;
+
+  Site site_;
+  std::map<MemberId, Member> members_;
+};
+
+}  // namespace lockstep::launcher

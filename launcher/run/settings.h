@@ -1,0 +1,56 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <lockstep/comm/polling.h>
+
+namespace lockstep::launcher {
+
+using detail::Seconds;
+
+/// The launcher's own exit codes. Any other is the program's.
+namespace exit_code {
+inline constexpr int failure = 1;
+inline constexpr int bad_usage = 2;
+inline constexpr int saved = 75;  ///< As train::Stopped has it.
+inline constexpr int not_runnable = 126;
+inline constexpr int not_found = 127;
+constexpr int after_signal(int number) { return 128 + number; }
+}  // namespace exit_code
+
+struct Endpoint {
+  std::string host;
+  int port = 29400;
+};
+
+inline constexpr Seconds default_heartbeat_timeout{20};
+
+/// What `lockstep run` was asked to do.
+struct Settings {
+  std::vector<std::string> program;  ///< Its path, and then its arguments.
+  int ranks = 1;                     ///< On this machine.
+  int max_restarts = 0;
+  bool bind = true;
+  bool labels = true;
+  std::optional<std::filesystem::path> log_folder;
+  std::string interface;  ///< Empty to pick one.
+  Seconds stop_timeout{300};
+  Seconds heartbeat_timeout = default_heartbeat_timeout;  ///< 0 is never.
+
+  /// Without one, the job has this machine alone and the launcher listens nowhere.
+  std::optional<Endpoint> endpoint;
+  int min_machines = 1;
+  int max_machines = 1;
+  std::string job_name;
+  int node_rank = 0;
+  std::optional<bool> coordinates;  ///< By default, if the endpoint is this machine's and is free.
+  bool builds_may_differ = false;
+  Seconds join_timeout{600};
+  Seconds last_call_timeout{3};
+  Seconds rejoin_timeout = default_heartbeat_timeout;
+};
+
+}  // namespace lockstep::launcher

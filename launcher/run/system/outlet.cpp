@@ -1,0 +1,87 @@
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <termios.h>
+
+#include <cstdlib>
+
+#include <lockstep/launcher/run/system/outlet.h>
+#include <lockstep/launcher/run/system/text_files.h>
+
+namespace lockstep::launcher {
+
+Outlet::Outlet(const std::filesystem::path& path, Console& console, Options options)
+    : console_(console), options_(std::move(options)) {
+  if (!options_.as_terminal || !make_terminal(path)) make_pipe(path);
+  if (options_.log) log_ = open_file(*options_.log, O_WRONLY | O_CREAT | O_APPEND);
+}
+
+bool Outlet::make_terminal(const std::filesystem::path& path) {
+  source_ = detail::Descriptor(posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC | O_NONBLOCK));
+  std::array<char, 64> name{};
+  if (!source_.is_open() || grantpt(descriptor()) != 0 || unlockpt(descriptor()) != 0 ||
+      ptsname_r(descriptor(), name.data(), name.size()) != 0) {
+    return false;
+  }
+  writing_end_ = detail::Descriptor(open(name.data(), O_WRONLY | O_NOCTTY | O_CLOEXEC));
+  termios modes{};
+  if (tcgetattr(writing_end_.number(), &modes) != 0) return false;
+  cfmakeraw(&modes);  // Or each "\n" would become "\r\n".
+  tcsetattr(writing_end_.number(), TCSANOW, &modes);
+  if (winsize size{}; ioctl(options_.stream, TIOCGWINSZ, &size) == 0) {
+    ioctl(descriptor(), TIOCSWINSZ, &size);
+  }
+  std::filesystem::create_symlink(name.data(), path);
+  return true;
+}
+
+void Outlet::make_pipe(const std::filesystem::path& path) {
+  if (mkfifo(path.c_str(), 0600) != 0) {
+    detail::naming_file(path, [] { detail::fail_with_errno("make a pipe"); });
+  }
+  source_ = open_file(path, O_RDONLY | O_NONBLOCK);
+  writing_end_ = open_file(path, O_WRONLY);
+}
+
+bool Outlet::forward() {
+  constexpr std::size_t longest_line = 1 << 20;
+  const std::string text = read_some(source_);
+  if (text.empty()) return false;
+  write_log(text);
+  held_ += text;
+  if (const std::size_t end = text.rfind('\n'); end != std::string::npos) {
+    release(held_.size() - text.size() + end + 1);
+  }
+  // A progress bar never ends its line. A last "\r" may be half of "\r\n".
+  const bool is_redrawn = held_.find('\r') < held_.size() - 1;
+  if (is_redrawn || held_.size() > longest_line) release(held_.size());
+  return true;
+}
+
+void Outlet::drain() {
+  // More than a pipe holds. A child that the process has left behind may never stop writing.
+  constexpr int most_reads = 64;
+  for (int reads = 0; reads < most_reads && forward();) ++reads;
+  if (!held_.empty()) held_ += '\n';
+  release(held_.size());
+}
+
+void Outlet::write_log(std::string_view text) {
+  try {
+    if (log_.is_open()) detail::write_all(log_, text);
+  } catch (const Error& error) {
+    console_.say(fmt::format("warning: {}: {}", options_.log->string(), error.what()));
+    log_ = detail::Descriptor();
+  }
+}
+
+void Outlet::release(std::size_t count) {
+  constexpr std::size_t longest_quote = 500;
+  const std::string_view text(held_.data(), count);
+  console_.write(options_.stream, options_.label, text);
+  if (const std::string words = trimmed(text); !words.empty()) {
+    last_line_ = words.substr(words.find_last_of("\r\n") + 1, longest_quote);
+  }
+  held_.erase(0, count);
+}
+
+}  // namespace lockstep::launcher
