@@ -12,6 +12,8 @@
 #include <lockstep/comm/failure.h>
 #include <lockstep/comm/mpi_lifetime.h>
 #include <lockstep/comm/polling.h>
+#include <lockstep/comm/watchdog/verdict.h>
+#include <lockstep/comm/watchdog/vitals.h>
 
 namespace lockstep::detail {
 namespace {
@@ -19,7 +21,15 @@ namespace {
 constexpr Seconds time_to_join{2};
 constexpr Seconds time_to_start_mpi{4};
 
-void print(std::string_view line) { std::fputs(fmt::format("{}\n", line).c_str(), stderr); }
+void print(std::string_view lines) {
+  watchdog::record_first_cause(lines);
+  std::fputs(fmt::format("{}\n", lines).c_str(), stderr);
+}
+
+Notice notice_of(const std::string& message) {
+  return {watchdog::tells_of_missed_peer(message) ? Notice::Kind::echo : Notice::Kind::failure,
+          message};
+}
 
 /// Null if there is none to be had in time.
 std::shared_ptr<Network> reach_other_ranks() {
@@ -33,28 +43,37 @@ std::shared_ptr<Network> reach_other_ranks() {
   return started.wait_for(time_to_start_mpi) == std::future_status::ready ? started.get() : nullptr;
 }
 
-void print_each_once(const std::map<int, std::string>& messages) {
+/// Echoes are left out, unless there is nothing else.
+void print_each_once(const std::map<int, Notice>& failures) {
+  const auto is_echo = [](const auto& entry) { return entry.second.kind == Notice::Kind::echo; };
+  const bool only_echoes = std::ranges::all_of(failures, is_echo);
   std::map<std::string, std::vector<int>> ranks_by_message;
-  for (const auto& [rank, message] : messages) ranks_by_message[message].push_back(rank);
-  for (const auto& [rank, message] : messages) {
+  for (const auto& [rank, failure] : failures) ranks_by_message[failure.text].push_back(rank);
+  std::vector<std::string> lines;
+  for (const auto& entry : failures) {
+    const std::string& message = entry.second.text;
     const std::vector<int>& ranks = ranks_by_message[message];
-    if (rank != ranks.front()) continue;
-    print(ranks.size() == messages.size()
-              ? message
-              : fmt::format("rank {}: {}", fmt::join(ranks, ", rank "), message));
+    if (entry.first != ranks.front() || (is_echo(entry) && !only_echoes)) continue;
+    lines.push_back(ranks.size() == failures.size()
+                        ? message
+                        : fmt::format("rank {}: {}", fmt::join(ranks, ", rank "), message));
   }
+  print(fmt::format("{}", fmt::join(lines, "\n")));
 }
 
 /// On rank 0. Whether it has printed every rank's message.
 bool print_for_all(Network& network, const std::string& own) {
-  std::map<int, std::string> messages{{0, own}};
+  std::map<int, Notice> messages{{0, notice_of(own)}};
   const auto complete = [&] { return std::ssize(messages) == network.size(); };
   poll_for(time_to_join, [&] {
     for (const Notice& notice : network.collect(network.process_channel())) {
-      if (notice.kind == Notice::Kind::failure) messages[notice.sender] = notice.text;
-      if (notice.kind == Notice::Kind::printed) messages.erase(notice.sender);
+      if (notice.kind == Notice::Kind::printed) {
+        messages.erase(notice.sender);
+      } else if (notice.kind != Notice::Kind::departure) {
+        messages.insert_or_assign(notice.sender, notice);
+      }
     }
-    return complete() || network.peers_exited() > 0;
+    return complete() || network.peers_exited() > 0 || watchdog::standing_verdict();
   });
   if (!complete()) return false;
   print_each_once(messages);
@@ -68,7 +87,7 @@ bool print_for_all(Network& network, const std::string& own) {
 /// On the other ranks. Whether rank 0 has printed this one's message.
 bool have_printed(Network& network, const std::string& own) {
   const Address printer = network.process_channel().members.front();
-  network.post(printer, {Notice::Kind::failure, own});
+  network.post(printer, notice_of(own));
   bool printed = false;
   bool hopeless = network.peers_exited() > 0;
   poll_for(time_to_join, [&] {
@@ -77,18 +96,27 @@ bool have_printed(Network& network, const std::string& own) {
       // Other ranks may exit on rank 0's word before that word gets here.
       hopeless = hopeless || (notice.kind == Notice::Kind::departure && notice.sender == 0);
     }
-    return printed || hopeless;
+    return printed || hopeless || watchdog::standing_verdict();
   });
   if (!printed) network.post(printer, {Notice::Kind::printed});
   return printed;
 }
 
+/// Whether the watchdog has said it already, once for all ranks.
+bool echoes_verdict(const std::string& message) {
+  const bool misses_peer = watchdog::tells_of_missed_peer(message);
+  if (misses_peer) watchdog::report_now();
+  const std::optional<std::string> verdict = watchdog::standing_verdict();
+  return verdict && (misses_peer || message.find(*verdict) != std::string::npos);
+}
+
 void report(const std::string& message) {
   const std::shared_ptr<Network> network = reach_other_ranks();
-  if (network && !network->exiting() &&
+  if (network && !network->exiting() && !watchdog::standing_verdict() &&
       (network->rank() == 0 ? print_for_all(*network, message) : have_printed(*network, message))) {
     return;
   }
+  if (echoes_verdict(message)) return;
   const std::optional<int> rank = network ? network->rank() : launcher_rank();
   print(rank ? fmt::format("rank {}: {}", *rank, message) : message);
 }

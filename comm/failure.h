@@ -8,7 +8,8 @@ namespace lockstep::detail {
 ///
 /// If all ranks call it within about two seconds, each distinct message is printed once on standard
 /// error before any rank returns, with the ranks named unless all agree. Otherwise the caller
-/// prints its own, after "rank N: ". It works before MPI has started, and with no launcher.
+/// prints its own, after "rank N: ". It works before MPI has started, and with no launcher. A
+/// message that only repeats the watchdog's verdict, or follows from a printed one, is left out.
 void report_failure(std::string_view message) noexcept;
 
 }  // namespace lockstep::detail

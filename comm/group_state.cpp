@@ -17,19 +17,19 @@ GroupState::GroupState(const Charter& charter)
 
 GroupState::~GroupState() {
   // This ends a collective in flight here, and any in which a peer waits for this rank in vain.
-  link.break_group(fmt::format("{} has left the group", link.name_of(link.rank())));
+  link.withdraw("has left the group", watchdog::this_moment());
   queue->close();
 }
 
 void GroupState::run(Card card, const std::function<void(const Agreement&)>& body) {
   const Span span(SpanKind::collective, name_of(card.call.kind));
+  const watchdog::Occupied waiting(watchdog::Occupied::By::wait_for_a_group);
   queue->run_in_turn([&] {
-    link.begin_collective(name_of(card.call.kind));
-    card.call.sequence = link.sequence();
+    link.begin_collective(card.call);
     try {
       body(shake_hands(link, node, card));
     } catch (const std::exception& failure) {
-      link.break_group(fmt::format("{} failed: {}", link.name_of(link.rank()), failure.what()));
+      link.withdraw(fmt::format("failed: {}", failure.what()));
       teams.disband();
       throw;
     }
@@ -42,7 +42,7 @@ void GroupState::run(const Call& call, const std::function<void()>& body) {
 }
 
 void GroupState::abort(const std::string& reason) {
-  link.break_group(fmt::format("{} aborted: {}", link.name_of(link.rank()), reason));
+  link.withdraw("aborted: " + reason);
   // This rank may not call MPI again for a long time, and a notice moves only while it does.
   if (const auto& network = link.network()) {
     poll_for(Seconds(0.1), [&] { return network->notices_are_sent(); });

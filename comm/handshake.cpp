@@ -92,6 +92,7 @@ Tally tally_cards(std::span<const Card> cards) {
 
 Agreement shake_hands(Link& link, Neighbourhood& node, const Card& card) {
   const std::span<const Card> neighbours = node.show_cards(card);
+  if (card.settled_count && node.node_count() > 1) return {neighbours, *card.settled_count};
   const Tally tally = node.node_count() == 1
                           ? tally_cards(neighbours)
                           : tally_over_network(link, tally_of(link.rank(), card));

@@ -5,6 +5,7 @@
 #include <lockstep/array/timeline.h>
 #include <lockstep/comm/group.h>
 #include <lockstep/comm/job_queue.h>
+#include <lockstep/comm/watchdog/vitals.h>
 
 namespace lockstep {
 namespace detail {
@@ -37,6 +38,7 @@ std::shared_ptr<Job> JobQueue::submit(std::function<void()> body) {
 void JobQueue::wait_for(const Job& job) {
   if (job.done) return;
   const Span span(SpanKind::wait, "wait");
+  const watchdog::Occupied waiting(watchdog::Occupied::By::wait_for_a_group);
   Lock lock(mutex_);
   if (!job.done && runner_ == std::this_thread::get_id()) {
     fail("wait: a job cannot wait for later work of its own group; make the blocking call");
@@ -88,6 +90,7 @@ void JobQueue::block_until(Lock& lock, const std::function<bool()>& ready) {
 }
 
 std::exception_ptr JobQueue::run_as_runner(Lock& lock, const std::function<void()>& body) {
+  const watchdog::Occupied turn(watchdog::Occupied::By::turn_in_a_group);
   std::exception_ptr failure;
   runner_ = std::this_thread::get_id();
   lock.unlock();
@@ -126,7 +129,12 @@ void JobQueue::serve() {
 void Work::wait() const {
   if (!job_) return;
   if (const auto queue = job_->queue.lock()) queue->wait_for(*job_);
-  if (job_->failure) std::rethrow_exception(job_->failure);
+  try {
+    if (job_->failure) std::rethrow_exception(job_->failure);
+  } catch (const detail::watchdog::PeerGone& gone) {
+    detail::watchdog::note_missed(gone);
+    throw;
+  }
 }
 
 bool Work::done() const { return !job_ || job_->done; }

@@ -7,12 +7,18 @@
 #include <lockstep/comm/job_queue.h>
 #include <lockstep/comm/link.h>
 #include <lockstep/comm/transfers.h>
+#include <lockstep/comm/watchdog/verdict.h>
 
 namespace lockstep::detail {
 namespace {
 
 constexpr Seconds between_looks_at_notices{0.001};
-constexpr Seconds time_to_answer_roll_call{0.5};
+
+/// The same on all members, since the first one's tag is that of no other group.
+std::uint64_t id_of(const Network& network, const Channel& channel) {
+  const Address first = channel.members.front();
+  return digest_with(digest_with(network.watch().network, first.rank), first.tag);
+}
 
 }  // namespace
 
@@ -21,7 +27,8 @@ Link::Link(std::shared_ptr<Network> network, std::shared_ptr<Channel> channel,
     : network_(std::move(network)),
       channel_(std::move(channel)),
       chunk_bytes_(options.chunk_bytes),
-      timeout_(options.timeout > 0 ? Seconds(options.timeout) : Seconds::max()) {
+      timeout_(options.timeout > 0 ? Seconds(options.timeout) : Seconds::max()),
+      vitals_(network_ ? id_of(*network_, *channel_) : 0, network_ ? network_->watch().job : 0) {
   if (!network_) return;
   const std::vector<Address>& members = channel_->members;
   const auto own = std::ranges::find(members, network_->rank(), &Address::rank);
@@ -33,9 +40,10 @@ std::string Link::name_of(int rank) const {
   return network_ ? name_member(channel_->members, channel_->members[rank].rank) : "rank 0";
 }
 
-void Link::begin_collective(const char* op) {
-  op_ = op;
-  ++sequence_;
+void Link::begin_collective(Call& call) {
+  op_ = detail::name_of(call.kind);
+  call.sequence = ++sequence_;
+  vitals_.enter(call);
   // Peers that have given up leave their side of the handshake behind, and it would pass.
   if (size_ > 1) read_notices();
   throw_if_broken();
@@ -43,12 +51,13 @@ void Link::begin_collective(const char* op) {
 
 void Link::finish_collective() {
   if (channel_) channel_->finished = sequence_.load();
+  vitals_.finish();
 }
 
 void Link::wait_until(const std::function<bool()>& ready) {
+  watchdog::GroupVitals::Wait wait(vitals_);
   const Stopwatch stopwatch;
   Seconds next_look = between_looks_at_notices;
-  std::optional<Seconds> roll_call_ends;
   while (!ready()) {
     const Seconds waited = stopwatch.elapsed();
     if (waited >= next_look) {
@@ -56,12 +65,15 @@ void Link::wait_until(const std::function<bool()>& ready) {
       read_notices();
       throw_if_broken();
     }
-    if (roll_call_ends && waited > *roll_call_ends) break_and_throw(describe_timeout());
-    if (!roll_call_ends && waited > timeout_) {
-      call_roll();
-      roll_call_ends = waited + time_to_answer_roll_call;
+    if (waited > timeout_) {
+      break_and_throw(fmt::format(
+          "waited {} s in collective {}, with no watchdog to say for whom (LOCKSTEP_TIMEOUT sets "
+          "the limit)",
+          timeout_.count(), sequence_.load()));
     }
-    pause_between_polls(waited, this_thread_is_awaited());
+    const bool is_awaited = this_thread_is_awaited();
+    wait.goes_on(waited, is_awaited);
+    pause_between_polls(waited, is_awaited);
   }
 }
 
@@ -88,12 +100,18 @@ void Link::exchange(std::span<const Message> sends, std::span<const Message> rec
   }
 }
 
-void Link::break_group(const std::string& reason) {
+void Link::break_group(const std::string& reason, watchdog::Moment left) {
   const std::scoped_lock lock(reason_mutex_);
   if (reason_) return;
   reason_ = reason;
+  left_ = left;
   // Even a rank that only heard the reason passes it on, so no peer hears of its echo instead.
-  if (network_) network_->depart(*channel_, reason);
+  // A verdict reaches them by itself.
+  if (network_ && !watchdog::standing_verdict()) network_->depart(*channel_, reason, left);
+}
+
+void Link::withdraw(const std::string& deed, watchdog::Moment left) {
+  break_group(fmt::format("{} {} ({})", name_of(rank_), deed, watchdog::whereabouts()), left);
 }
 
 void Link::break_and_throw(const std::string& reason) {
@@ -107,7 +125,14 @@ bool Link::broken() const {
 }
 
 void Link::throw_if_broken() const {
+  if (const auto verdict = watchdog::standing_verdict()) fail<GroupError>("{}: {}", op_, *verdict);
   const std::scoped_lock lock(reason_mutex_);
+  if (left_.process != 0 && left_.process != watchdog::this_moment().process) {
+    const watchdog::PeerGone gone(fmt::format("{}: {}", op_, *reason_), left_);
+    // Work that nobody ever waits for misses nobody.
+    if (this_thread_is_awaited()) watchdog::note_missed(gone);
+    throw watchdog::PeerGone(gone);
+  }
   if (reason_) fail<GroupError>("{}: {}", op_, *reason_);
   if (network_ && network_->exiting()) {
     fail<GroupError>("{}: MPI has ended on {}", op_, name_of(rank_));
@@ -116,34 +141,11 @@ void Link::throw_if_broken() const {
 
 void Link::read_notices() {
   for (Notice& notice : network_->collect(*channel_)) {
-    if (notice.kind == Notice::Kind::roll_call) {
-      const auto caller = std::ranges::find(channel_->members, notice.sender, &Address::rank);
-      network_->post(*caller, {Notice::Kind::present});
-    } else if (notice.kind == Notice::Kind::present) {
-      present_.insert(notice.sender);
-    } else if (!departure_ || notice.finished < departure_->finished) {
-      departure_ = std::move(notice);
-    }
+    if (!departure_ || notice.finished < departure_->finished) departure_ = std::move(notice);
   }
   // A peer that saw this collective through has done its part, whatever it did next.
-  if (departure_ && departure_->finished < sequence_) break_group(departure_->text);
-}
-
-void Link::call_roll() {
-  present_ = {network_->rank()};
-  for (const Address member : channel_->members) {
-    if (member.rank != network_->rank()) network_->post(member, {Notice::Kind::roll_call});
-  }
-}
-
-std::string Link::describe_timeout() const {
-  std::vector<std::string> missing;
-  for (int peer = 0; peer < size_; ++peer) {
-    if (!present_.contains(channel_->members[peer].rank)) missing.push_back(name_of(peer));
-  }
-  if (missing.empty()) missing.push_back(fmt::format("data to reach {}", name_of(rank_)));
-  return fmt::format("waited {} s for {} in collective {} (LOCKSTEP_TIMEOUT sets the limit)",
-                     timeout_.count(), fmt::join(missing, ", "), sequence_.load());
+  if (departure_ && departure_->finished < sequence_)
+    break_group(departure_->text, departure_->left);
 }
 
 }  // namespace lockstep::detail

@@ -7,7 +7,6 @@
 #include <memory>
 #include <mutex>
 #include <optional>
-#include <set>
 #include <span>
 #include <string>
 #include <type_traits>
@@ -17,6 +16,7 @@
 #include <lockstep/comm/network.h>
 #include <lockstep/comm/options.h>
 #include <lockstep/comm/polling.h>
+#include <lockstep/comm/watchdog/vitals.h>
 
 namespace lockstep::detail {
 
@@ -39,27 +39,27 @@ class Link {
   const std::shared_ptr<Network>& network() const { return network_; }
   const Channel& channel() const { return *channel_; }  ///< Only where there is a network.
 
-  /// Throws if the group is broken. `op` starts the errors from here on.
-  void begin_collective(const char* op);
+  /// Numbers the call, whose name starts the errors from here on. Throws if the group is broken.
+  void begin_collective(Call&);
   void finish_collective();
   std::uint64_t sequence() const { return sequence_; }  ///< Of the latest collective, from 1.
 
-  /// Polls until `ready()`. Throws when the group breaks or the time is up.
+  /// Polls until `ready()`. Throws when the group breaks, or the watchdog gives a verdict.
   void wait_until(const std::function<bool()>& ready);
   /// At most one message goes each way between two ranks. Empty ones are left out.
   void exchange(std::span<const Message> sends, std::span<const Message> receives);
 
   /// Makes this rank's waits throw, and those of others that it has not seen through. The first
   /// reason stands.
-  void break_group(const std::string& reason);
+  void break_group(const std::string& reason, watchdog::Moment left = {});
+  /// The same, for a reason such as "has left the group" that is this rank's own doing.
+  void withdraw(const std::string& deed, watchdog::Moment left = {});
   [[noreturn]] void break_and_throw(const std::string& reason);
   bool broken() const;
 
  private:
   void throw_if_broken() const;
   void read_notices();
-  void call_roll();
-  std::string describe_timeout() const;
 
   std::shared_ptr<Network> network_;
   std::shared_ptr<Channel> channel_;
@@ -67,14 +67,15 @@ class Link {
   int size_ = 1;
   std::size_t chunk_bytes_;
   Seconds timeout_;
+  watchdog::GroupVitals vitals_;
 
   const char* op_ = "";
   std::atomic<std::uint64_t> sequence_ = 0;
   std::optional<Notice> departure_;  ///< Of the peer that saw the fewest collectives through.
-  std::set<int> present_;            ///< Who has answered the latest roll call.
 
   mutable std::mutex reason_mutex_;
   std::optional<std::string> reason_;
+  watchdog::Moment left_;  ///< Of the rank whose mere going is the reason, if any.
 };
 
 /// A copy of the bytes of `value`, which a transfer that is given up can keep.

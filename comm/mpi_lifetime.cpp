@@ -12,6 +12,7 @@
 #include <lockstep/comm/group_state.h>
 #include <lockstep/comm/mpi_calls.h>
 #include <lockstep/comm/mpi_lifetime.h>
+#include <lockstep/comm/watchdog/verdict.h>
 
 namespace lockstep::detail {
 namespace {
@@ -34,25 +35,24 @@ MpiLifetime& lifetime() {
   return instance.value;
 }
 
-bool mpi_has_ended() {
-  int ended = 0;
-  MPI_Finalized(&ended);
-  return ended != 0;
-}
-
 /// Tells all peers that this rank has gone, and keeps MPI moving until they have all said the
-/// same. A peer that waits for this rank throws; one that computes alone is left to finish.
+/// same. A peer that waits for this rank throws; one that computes alone is left to finish. After
+/// a verdict there is nothing to tell, and nobody to wait for.
 void leave_networks(const std::string& how, Seconds patience) {
   std::unique_lock lock(lifetime().mutex);
   std::vector<std::shared_ptr<Network>> networks = lifetime().networks;
   lock.unlock();
   std::erase_if(networks, [](const auto& network) { return network->exiting(); });
 
-  for (const auto& network : networks) network->announce_exit(how);
+  // First, so that the coordinators know it before any peer can act on it.
+  watchdog::report_stage(watchdog::Stage::ended, how);
+  if (!watchdog::standing_verdict()) {
+    for (const auto& network : networks) network->announce_exit(how);
+  }
   poll_for(patience, [&] {
-    return std::ranges::all_of(networks, [](const auto& network) {
-      return network->peers_exited() == network->size() - 1 && network->notices_are_sent();
-    });
+    return watchdog::standing_verdict() || std::ranges::all_of(networks, [](const auto& network) {
+             return network->peers_exited() == network->size() - 1 && network->notices_are_sent();
+           });
   });
   for (const auto& network : networks) network->close();
 }
@@ -68,11 +68,13 @@ void at_process_exit(int status, void* /*unused*/) {
 
   leave_networks(fmt::format("has exited with status {}", status),
                  finalize ? Seconds::max() : grace_after_failure);
-  if (finalize) MPI_Finalize();
+  watchdog::report_stage(finalize ? watchdog::Stage::finalizing : watchdog::Stage::parted);
+  if (finalize && !watchdog::standing_verdict()) MPI_Finalize();
 }
 
 int at_mpi_finalize(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) {
   leave_networks("has called MPI_Finalize", Seconds::max());
+  watchdog::report_stage(watchdog::Stage::parted);
   return MPI_SUCCESS;
 }
 
@@ -103,6 +105,12 @@ bool mpi_has_started() {
   int started = 0;
   MPI_Initialized(&started);
   return started != 0;
+}
+
+bool mpi_has_ended() {
+  int ended = 0;
+  MPI_Finalized(&ended);
+  return ended != 0;
 }
 
 std::shared_ptr<Network> world_network() {

@@ -12,6 +12,7 @@ namespace lockstep::detail {
 
 /// Whether MPI has been started, by the program or the library. It may have ended since.
 bool mpi_has_started();
+bool mpi_has_ended();
 
 /// The network of all ranks. The first call is a blocking collective, and starts MPI if need be.
 std::shared_ptr<Network> world_network();

@@ -21,6 +21,8 @@ struct Card {
   std::uint64_t placement = 0;  ///< A digest of where its arrays lie in shared memory.
   std::optional<int> gpu;       ///< Where its arrays for NCCL are, if it has any.
   std::uint64_t on_gpu = 0;     ///< A digest of which arrays those are.
+  /// The total count, if an earlier handshake has settled it and that all ranks make this call.
+  std::optional<double> settled_count;
 };
 
 /// For a call on one array, which may be undefined.

@@ -5,6 +5,7 @@
 
 #include <lockstep/comm/mpi_calls.h>
 #include <lockstep/comm/network.h>
+#include <lockstep/comm/watchdog/vitals.h>
 
 namespace lockstep::detail {
 namespace {
@@ -17,6 +18,7 @@ constexpr std::size_t longest_text = 3500;
 
 struct Envelope {
   std::uint64_t finished;
+  watchdog::Moment left;
   Notice::Kind kind;
   int tag;
 };
@@ -24,9 +26,11 @@ struct Envelope {
 }  // namespace
 
 Network::Network(MPI_Comm communicator) {
-  check_mpi("MPI_Comm_dup", MPI_Comm_dup(communicator, &communicator_));
+  // MPI_Comm_dup would also copy what other libraries have attached to the communicator.
+  check_mpi("MPI_Comm_split", MPI_Comm_split(communicator, 0, 0, &communicator_));
   MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
   topology_ = survey(communicator_);
+  watch_ = watchdog::watch_over(communicator_);
   int thread_level = MPI_THREAD_SINGLE;
   MPI_Query_thread(&thread_level);
   allows_threads_ = thread_level == MPI_THREAD_MULTIPLE;
@@ -65,9 +69,9 @@ std::vector<Notice> Network::collect(Channel& channel) {
   return std::exchange(channel.inbox, {});
 }
 
-void Network::depart(Channel& channel, const std::string& reason) {
+void Network::depart(Channel& channel, const std::string& reason, watchdog::Moment left) {
   const auto lock = lock_mpi();
-  send_departure(channel, reason);
+  send_departure(channel, reason, left);
   deliver_notices();
 }
 
@@ -78,11 +82,14 @@ bool Network::notices_are_sent() {
 }
 
 void Network::announce_exit(const std::string& how) {
+  const std::string whereabouts = watchdog::whereabouts();
+  const watchdog::Moment now = watchdog::this_moment();
   const auto lock = lock_mpi();
   // The process channel goes last, so a peer that has its notice has all the others too.
   for (const auto& [tag, entry] : std::views::reverse(channels_)) {
     if (const auto channel = entry.lock()) {
-      send_departure(*channel, fmt::format("{} {}", name_member(channel->members, rank()), how));
+      const std::string name = name_member(channel->members, rank());
+      send_departure(*channel, fmt::format("{} {} ({})", name, how, whereabouts), now);
     }
   }
   exiting_ = true;
@@ -102,7 +109,7 @@ void Network::close() {
 // Notices are for when things go wrong, so an error in sending one has nowhere to go.
 void Network::send(Address address, const Notice& notice) {
   if (closed_) return;
-  const Envelope envelope{notice.finished, notice.kind, address.tag};
+  const Envelope envelope{notice.finished, notice.left, notice.kind, address.tag};
   Outgoing& outgoing = outgoing_.emplace_back();
   outgoing.bytes = std::string(sizeof envelope, '\0') + notice.text.substr(0, longest_text);
   std::memcpy(outgoing.bytes.data(), &envelope, sizeof envelope);
@@ -110,9 +117,9 @@ void Network::send(Address address, const Notice& notice) {
             notice_tag, communicator_, &outgoing.request);
 }
 
-void Network::send_departure(Channel& channel, const std::string& reason) {
+void Network::send_departure(Channel& channel, const std::string& reason, watchdog::Moment left) {
   if (std::exchange(channel.departed, true)) return;
-  const Notice notice{Notice::Kind::departure, reason, channel.finished};
+  const Notice notice{Notice::Kind::departure, reason, channel.finished, left};
   for (const Address member : channel.members) {
     if (member.rank != rank()) send(member, notice);
   }
@@ -143,8 +150,8 @@ void Network::deliver_notices() {
     std::memcpy(&envelope, bytes.data(), sizeof envelope);
     if (envelope.tag == notice_tag && envelope.kind == Notice::Kind::departure) ++peers_exited_;
     if (const auto channel = channels_[envelope.tag].lock()) {
-      channel->inbox.push_back(
-          {envelope.kind, bytes.substr(sizeof envelope), envelope.finished, status.MPI_SOURCE});
+      channel->inbox.push_back({envelope.kind, bytes.substr(sizeof envelope), envelope.finished,
+                                envelope.left, status.MPI_SOURCE});
     }
   }
 }

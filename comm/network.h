@@ -12,6 +12,7 @@
 
 #include <lockstep/array/array.h>
 #include <lockstep/comm/topology.h>
+#include <lockstep/comm/watchdog/watch.h>
 
 namespace lockstep::detail {
 
@@ -19,14 +20,14 @@ namespace lockstep::detail {
 struct Notice {
   enum class Kind {
     departure,  ///< The sender takes no further part, for the reason in `text`.
-    roll_call,  ///< The sender has waited too long, and asks who else is waiting.
-    present,    ///< The answer to a roll call.
     failure,    ///< The sender would like `text` printed.
+    echo,       ///< The same, for a failure that only follows from another rank's.
     printed,    ///< The sender's failure is printed; from rank 0, that of every rank.
   };
   Kind kind;
   std::string text;
   std::uint64_t finished = 0;  ///< How many of the group's collectives the sender has seen through.
+  watchdog::Moment left;       ///< Of a rank whose mere going has broken the group, if any.
   int sender = 0;              ///< A rank of the network.
 };
 
@@ -60,6 +61,7 @@ class Network {
   int size() const { return static_cast<int>(topology_.machines.size()); }
   const Topology& topology() const { return topology_; }
   bool allows_threads() const { return allows_threads_; }
+  const watchdog::Watch& watch() const { return watch_; }
 
   /// Two channels of all ranks exist from the start: for the processes, and for their first group.
   Channel& process_channel() { return *process_channel_; }
@@ -71,7 +73,7 @@ class Network {
   void post(Address, const Notice&);
   std::vector<Notice> collect(Channel&);
   /// Tells the other members, the first time that it is called.
-  void depart(Channel&, const std::string& reason);
+  void depart(Channel&, const std::string& reason, watchdog::Moment left);
   bool notices_are_sent();
 
   /// Departs from every channel.
@@ -90,11 +92,12 @@ class Network {
 
   // These need the lock.
   void send(Address, const Notice&);
-  void send_departure(Channel&, const std::string& reason);
+  void send_departure(Channel&, const std::string& reason, watchdog::Moment left);
   void deliver_notices();
 
   MPI_Comm communicator_ = MPI_COMM_NULL;
   Topology topology_;
+  watchdog::Watch watch_;
   bool allows_threads_ = false;
   std::atomic<bool> exiting_ = false;
   bool closed_ = false;

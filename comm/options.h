@@ -20,7 +20,7 @@ struct GroupOptions {
   std::size_t chunk_bytes = std::size_t{1} << 20;
   /// One piece of shared memory above this size is refused, as if there were no room.
   std::size_t shared_bytes_limit = std::numeric_limits<std::size_t>::max();
-  /// Seconds to wait for another rank, or 0 for ever.
+  /// Seconds after which a wait breaks the group, or 0 for never. A watchdog makes it needless.
   double timeout = 600;
   /// Without a thread, jobs run when someone waits for them.
   bool use_thread = true;

@@ -1,7 +1,9 @@
 // Where a program gets its first group.
 
 #include <mutex>
+#include <numeric>
 #include <optional>
+#include <vector>
 
 #include <lockstep/array/fail.h>
 #include <lockstep/array/process.h>
@@ -9,12 +11,14 @@
 #include <lockstep/comm/group_state.h>
 #include <lockstep/comm/mpi.h>
 #include <lockstep/comm/mpi_lifetime.h>
+#include <lockstep/comm/watchdog/start_guard.h>
 
 namespace lockstep {
 namespace detail {
 namespace {
 
 GroupOptions options_from_environment() {
+  watchdog::Limits::from_environment();  // A bad value is refused with any number of ranks.
   GroupOptions options;
   options.timeout = environment_number("LOCKSTEP_TIMEOUT").value_or(options.timeout);
   options.share_memory = environment_number("LOCKSTEP_SHARED_MEMORY") != 0;
@@ -39,15 +43,41 @@ void refuse_ranks_without_mpi() {
   refuse_above(0, "SLURM_PROCID");
 }
 
+std::vector<int> ranks_in_world(MPI_Comm communicator) {
+  int size = 0;
+  MPI_Comm_size(communicator, &size);
+  std::vector<int> own(size);
+  std::iota(own.begin(), own.end(), 0);
+  std::vector<int> in_world(size);
+  MPI_Group members = MPI_GROUP_NULL;
+  MPI_Group world = MPI_GROUP_NULL;
+  MPI_Comm_group(communicator, &members);
+  MPI_Comm_group(MPI_COMM_WORLD, &world);
+  MPI_Group_translate_ranks(members, size, own.data(), world, in_world.data());
+  MPI_Group_free(&members);
+  MPI_Group_free(&world);
+  return in_world;
+}
+
+/// `open` blocks until all `members` have called it.
+Group start_group(std::vector<int> members, const std::function<std::shared_ptr<Network>()>& open) {
+  GroupOptions options = options_from_environment();
+  std::optional<watchdog::StartGuard> guard(std::in_place, std::move(members));
+  const std::shared_ptr<Network> network = open();
+  guard.reset();
+  if (network->watch().job != 0) options.timeout = 0;
+  return found_group(network, options);
+}
+
 Group make_world() {
-  const GroupOptions options = options_from_environment();
   if (!launcher_rank() && !mpi_has_started()) {
     refuse_ranks_without_mpi();
+    const GroupOptions options = options_from_environment();
+    watchdog::watch_alone();
     return GroupAccess::make({.options = options});
   }
-  const std::shared_ptr<Network> network = world_network();
-  if (network->size() == 1) refuse_ranks_without_mpi();
-  Group world = found_group(network, options);
+  Group world = start_group({}, world_network);
+  if (world.size() == 1) refuse_ranks_without_mpi();
   finalize_only_if_unbroken(world);
   return world;
 }
@@ -66,8 +96,12 @@ Group Group::world() {
 Group from_mpi(MPI_Comm communicator) {
   if (!detail::mpi_has_started()) detail::fail("from_mpi: call MPI_Init first");
   if (communicator == MPI_COMM_NULL) detail::fail("from_mpi: the communicator is MPI_COMM_NULL");
-  const detail::GroupOptions options = detail::options_from_environment();
-  return detail::found_group(detail::open_network(communicator), options);
+  if (detail::mpi_has_ended()) detail::fail("from_mpi: MPI_Finalize has been called");
+  int is_inter = 0;
+  MPI_Comm_test_inter(communicator, &is_inter);
+  if (is_inter != 0) detail::fail("from_mpi: the communicator is an intercommunicator");
+  return detail::start_group(detail::ranks_in_world(communicator),
+                             [&] { return detail::open_network(communicator); });
 }
 
 }  // namespace lockstep

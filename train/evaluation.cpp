@@ -1,5 +1,6 @@
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/ops.h>
+#include <lockstep/comm/section.h>
 #include <lockstep/train/evaluation.h>
 
 namespace lockstep::train {
@@ -29,6 +30,7 @@ Evaluation sum_over_ranks(const Evaluation& own, const Group& group) {
 }  // namespace
 
 Evaluation evaluate(nn::Module& model, const Classifier& classify, Loader& loader) {
+  const Section section("evaluation");
   const EvaluationMode mode(model);
   const NoGrad no_grad;
   Evaluation own;

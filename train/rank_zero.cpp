@@ -1,6 +1,7 @@
 #include <exception>
 #include <string>
 
+#include <lockstep/comm/section.h>
 #include <lockstep/train/rank_zero.h>
 
 namespace lockstep::detail {
@@ -9,7 +10,10 @@ void on_rank_zero(const Group& group, const std::function<void()>& action) {
   std::string message;
   std::int64_t length = -1;  // No failure.
   try {
-    if (group.rank() == 0) action();
+    if (group.rank() == 0) {
+      const Section section("reading or writing files");
+      action();
+    }
   } catch (const std::exception& error) {
     message = error.what();
     length = std::ssize(message);

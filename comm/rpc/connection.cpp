@@ -18,6 +18,12 @@ void quieten_grpc() {
 }  // namespace
 
 RpcServer serve_rpc(const std::string& address, const Secret& secret, grpc::Service& service) {
+  return serve_rpc(address, secret,
+                   [&](grpc::ServerBuilder& builder) { builder.RegisterService(&service); });
+}
+
+RpcServer serve_rpc(const std::string& address, const Secret& secret,
+                    const std::function<void(grpc::ServerBuilder&)>& add_services) {
   quieten_grpc();
   const TlsIdentity identity(secret);
   grpc::SslServerCredentialsOptions tls(GRPC_SSL_REQUEST_AND_REQUIRE_CLIENT_CERTIFICATE_AND_VERIFY);
@@ -30,7 +36,7 @@ RpcServer serve_rpc(const std::string& address, const Secret& secret, grpc::Serv
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
   builder.AddChannelArgument(GRPC_ARG_SERVER_HANDSHAKE_TIMEOUT_MS, 10'000);
   builder.AddListeningPort(address, grpc::SslServerCredentials(tls), &result.port);
-  builder.RegisterService(&service);
+  add_services(builder);
   result.server = builder.BuildAndStart();
   return result;
 }

@@ -5,6 +5,7 @@
 #include <grpcpp/channel.h>
 #include <grpcpp/server.h>
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -19,6 +20,8 @@ struct RpcServer {
 
 /// Serves at "HOST:PORT", where port 0 is any free one. The service must outlive the server.
 RpcServer serve_rpc(const std::string& address, const Secret&, grpc::Service&);
+RpcServer serve_rpc(const std::string& address, const Secret&,
+                    const std::function<void(grpc::ServerBuilder&)>& add_services);
 
 /// It connects on the first call, never through a proxy, and tries again at least every second.
 std::shared_ptr<grpc::Channel> connect_rpc(const std::string& address, const Secret&);

@@ -1,1 +1,1 @@
-target_sources(lockstep_command PRIVATE command.cpp)
+target_sources(lockstep_command PRIVATE command.cpp views.cpp)

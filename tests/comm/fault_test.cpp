@@ -67,15 +67,16 @@ TEST_P(Faults, AMismatchInALaterSegmentIsFound) {
   expect_mismatch(with_second(3), text, with_second(4), text);
 }
 
-TEST_P(Faults, ATimeoutNamesTheRankThatIsMissing) {
+// The watchdog, which names the rank that is missing, has tests of its own.
+TEST_P(Faults, ALimitOfItsOwnBreaksAGroupOnEveryRank) {
   auto impatient = options();
   impatient.timeout = 0.1;
   const Group doomed = make_group(impatient);
   if (rank != last) {
-    EXPECT_GROUP_ERROR(doomed.barrier(), "waited 0.1 s for " + last_name + " in");
+    EXPECT_GROUP_ERROR(doomed.barrier(), "waited 0.1 s in collective 1");
   }
   group.barrier();
-  EXPECT_GROUP_ERROR(doomed.barrier(), last_name, "LOCKSTEP_TIMEOUT");
+  EXPECT_GROUP_ERROR(doomed.barrier(), "waited 0.1 s", "LOCKSTEP_TIMEOUT");
 }
 
 TEST_P(Faults, AbortReachesThoseWhoWait) {

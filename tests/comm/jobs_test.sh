@@ -47,6 +47,8 @@ case_no_launcher() {
   expect 1 'WORLD_SIZE=2 .* mpirun'
   LOCKSTEP_TIMEOUT=soon run fails "$scenarios" sum
   expect 1 "LOCKSTEP_TIMEOUT: 'soon'"
+  LOCKSTEP_HEARTBEAT_TIMEOUT=-1 run fails "$scenarios" sum
+  expect 1 "LOCKSTEP_HEARTBEAT_TIMEOUT: '-1'"
 }
 
 case_cores_are_shared() {
@@ -64,22 +66,24 @@ case_guest() {
     expect 1 '^sum 1 of 1 ranks$'
     expect 3 '^mail 42$'
   done
-  job succeeds 2 finalize_early
-  expect 1 '^barrier: rank 1 has called MPI_Finalize$'
+  job fails 2 finalize_early
+  expect 1 '^barrier: rank 1 has called MPI_Finalize.* \(host '
+  expect 1 '^lockstep: rank 1 has called MPI_Finalize, but is still needed in barrier '
 }
 
 case_early_exit() {
   job fails 3 return_early
-  expect 2 '^rank [02]: barrier: rank 1 has exited with status 0$'
+  expect 1 'has exited'
+  expect 1 '^lockstep: rank 1 has exited with status 0, but is still needed in barrier '
   job fails 2 exit_early
-  expect 1 '^rank 0: barrier: rank 1 has exited with status 3$'
+  expect 1 '^lockstep: rank 1 has exited with status 3, '
   job succeeds 2 finish_alone
   expect 1 '^finished alone$'
 }
 
 case_timeout() {
   LOCKSTEP_TIMEOUT=0.5 job fails 2 stall
-  expect 1 '^rank 0: barrier: waited 0.5 s for rank 1 '
+  expect 1 '^lockstep: waited 0.5 s: rank 1 is alive but has not joined barrier'
 }
 
 case_one_message() {

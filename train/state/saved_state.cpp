@@ -4,6 +4,7 @@
 #include <utility>
 
 #include <lockstep/array/process.h>
+#include <lockstep/comm/section.h>
 #include <lockstep/reducer/ddp.h>
 #include <lockstep/train/rank_zero.h>
 #include <lockstep/train/state/exchange.h>
@@ -146,6 +147,7 @@ bool SavedState::has_state() const { return impl_->had_state; }
 std::optional<std::int64_t> SavedState::resume() {
   if (std::exchange(impl_->has_resumed, true)) fail("SavedState: resume() was called twice");
   if (!impl_->had_state) return std::nullopt;
+  const Section section("resuming");
   const Group& group = impl_->group;
 
   detail::StateFolder::Found found;
@@ -169,6 +171,7 @@ void SavedState::save(std::int64_t step) {
   }
   impl_->latest_step = step;
   if (!impl_->is_active()) return;
+  const Section section("saving");
   wait();
 
   detail::Snapshot snapshot = impl_->parts.describe();

@@ -1,0 +1,116 @@
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <optional>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include <lockstep/comm/watchdog/census.h>
+
+namespace lockstep::detail::watchdog {
+namespace {
+
+const char* name_of(Mark mark) {
+  return mark == Mark::starting ? "lockstep-starting" : "lockstep-section";
+}
+
+std::filesystem::path proc_of(int pid) { return fmt::format("/proc/{}", pid); }
+
+/// Calls `visit` with each entry that there is. A process may end at any time.
+template <class Visit>
+void for_each_in(const std::filesystem::path& folder, const Visit& visit) {
+  std::error_code problem;
+  for (std::filesystem::directory_iterator entry(folder, problem), end; !problem && entry != end;
+       entry.increment(problem)) {
+    visit(entry->path());
+  }
+}
+
+struct Lineage {
+  char state = 0;
+  int parent = 0;
+  double cpu_seconds = 0;
+};
+
+Lineage lineage_of(int pid) {
+  std::string line;
+  std::getline(std::ifstream(proc_of(pid) / "stat"), line);
+  Lineage lineage;
+  std::istringstream fields(line.substr(line.rfind(')') + 1));
+  fields >> lineage.state >> lineage.parent;
+  std::array<double, 11> numbers{};  // The last two are its ticks in user and kernel mode.
+  for (double& number : numbers) fields >> number;
+  lineage.cpu_seconds = (numbers[9] + numbers[10]) / sysconf(_SC_CLK_TCK);
+  return lineage;
+}
+
+std::optional<int> rank_of(int pid) {
+  std::ifstream variables(proc_of(pid) / "environ");
+  for (std::string variable; std::getline(variables, variable, '\0');) {
+    for (const std::string_view name : {"OMPI_COMM_WORLD_RANK=", "PMIX_RANK=", "PMI_RANK="}) {
+      if (variable.starts_with(name)) return std::atoi(&variable[name.size()]);
+    }
+  }
+  return std::nullopt;
+}
+
+bool shows(int pid, Mark mark) {
+  const std::string wanted = fmt::format("/memfd:{}", name_of(mark));
+  bool found = false;
+  for_each_in(proc_of(pid) / "fd", [&](const std::filesystem::path& descriptor) {
+    std::error_code ignored;
+    found =
+        found || std::filesystem::read_symlink(descriptor, ignored).string().starts_with(wanted);
+  });
+  return found;
+}
+
+Sighting look_at(int pid) {
+  const auto [state, parent, cpu_seconds] = lineage_of(pid);
+  return {.pid = pid,
+          .is_stopped = state == 'T' || state == 't',
+          .is_loading = (state == 'R' || state == 'D') && cpu_seconds < 0.5,
+          .is_starting = shows(pid, Mark::starting),
+          .is_in_section = shows(pid, Mark::section)};
+}
+
+}  // namespace
+
+Descriptor put_up(Mark mark) { return Descriptor(memfd_create(name_of(mark), MFD_CLOEXEC)); }
+
+std::map<int, Sighting> take_census() {
+  // A rank may be a script that starts the program, so the launcher is the first above with no
+  // rank.
+  int launcher = getpid();
+  while (launcher > 1 && rank_of(launcher)) launcher = lineage_of(launcher).parent;
+
+  std::multimap<int, int> children;
+  for_each_in("/proc", [&](const std::filesystem::path& path) {
+    const int pid = std::atoi(path.filename().c_str());
+    if (pid > 0) children.emplace(lineage_of(pid).parent, pid);
+  });
+
+  std::map<int, Sighting> census;
+  std::vector<int> family{launcher};
+  for (std::size_t next = 0; next < family.size(); ++next) {
+    const auto [first, last] = children.equal_range(family[next]);
+    for (auto child = first; child != last; ++child) {
+      const int pid = child->second;
+      const std::optional<int> rank = rank_of(pid);
+      if (!rank) continue;
+      family.push_back(pid);
+      // Of the processes of one rank, the first that shows anything counts, or else the last.
+      Sighting& sighting = census[*rank];
+      if (!sighting.is_starting && !sighting.is_in_section && !sighting.is_stopped)
+        sighting = look_at(pid);
+    }
+  }
+  return census;
+}
+
+}  // namespace lockstep::detail::watchdog

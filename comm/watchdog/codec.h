@@ -1,0 +1,18 @@
+// Messages travel as JSON. Protobuf would clash with the copy that LibTorch brings into a process.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include <lockstep/comm/watchdog/report.h>
+
+namespace lockstep::detail::watchdog {
+
+// For Report, Orders and JobStatus.
+template <class Message>
+std::string encode(const Message&);
+/// Nothing if the text is malformed.
+template <class Message>
+std::optional<Message> decode(const std::string& text);
+
+}  // namespace lockstep::detail::watchdog

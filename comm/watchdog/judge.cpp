@@ -1,0 +1,186 @@
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include <lockstep/comm/watchdog/judge.h>
+#include <lockstep/comm/watchdog/wording.h>
+
+namespace lockstep::detail::watchdog {
+namespace {
+
+constexpr double time_to_confirm_deadlock = 10;
+/// The watchdog of that other job knows more, and so speaks first.
+constexpr double time_for_another_job = 2;
+constexpr double long_ending = 60;
+
+/// Whether it is time for another warning. They come ever more rarely.
+bool is_due(double seconds, double first, double& warned_at) {
+  if (seconds < std::max(first, 2 * warned_at)) return false;
+  warned_at = seconds;
+  return true;
+}
+
+bool is_circle(const Chain& chain) {
+  return chain.roots.empty() && std::ranges::none_of(chain.links, [](const Standstill* link) {
+           return link->missing.empty();
+         });
+}
+
+}  // namespace
+
+Finding Judge::examine(double now) {
+  Finding finding{find_dead(now)};
+  if (!finding.verdict) finding.verdict = find_deserter();
+  if (!finding.verdict) finding.verdict = find_frozen(now);
+  if (!finding.verdict) examine_waits(now, finding);
+  if (!finding.verdict) examine_ending(now, finding);
+  return finding;
+}
+
+std::string Judge::say_of(int rank, const std::string& what) const {
+  return fmt::format("rank {} {} ({})", rank, what, whereabouts_of(roster_.report_of(rank)));
+}
+
+std::string Judge::say_of_silent(int rank, const std::string& what) const {
+  const Report& own = roster_.report_of(rank);
+  const Report& latest =
+      std::ranges::max_element(roster_.entries(), {}, &Roster::Entry::heard)->report;
+  if (latest.last_collective == own.last_collective) return say_of(rank, what);
+  return fmt::format("rank {} {} ({}, as last reported; the job has since reached step {} and {})",
+                     rank, what, whereabouts_of(own), latest.step, latest.last_collective);
+}
+
+// Only the first is named, since others may have died of its death.
+std::optional<std::string> Judge::find_dead(double now) const {
+  const Roster::Entry* first = nullptr;
+  for (const Roster::Entry& entry : roster_.entries()) {
+    if (!entry.hung_up || entry.report.stage >= Stage::parted) continue;
+    if (first == nullptr || entry.hung_up < first->hung_up) first = &entry;
+  }
+  if (first == nullptr || now - *first->hung_up < time_to_confirm_death) return std::nullopt;
+  return say_of_silent(first->report.rank, "has died");
+}
+
+std::optional<std::string> Judge::find_deserter() const {
+  std::optional<std::string> verdict;
+  for (const Roster::Entry& victim : roster_.entries()) {
+    if (victim.report.missed.process == 0) continue;
+    for (const Roster::Entry& entry : roster_.entries()) {
+      const Report& peer = entry.report;
+      // One that made more collectives after it left that group did so on purpose.
+      if (peer.stage == Stage::running || peer.now != victim.report.missed) continue;
+      verdict = say_of(peer.rank, fmt::format("{}, but is still needed in {}", peer.ending,
+                                              victim.report.missed_in));
+      if (peer.missed.process == 0) return verdict;  // Otherwise it may only have followed.
+    }
+  }
+  return verdict;
+}
+
+std::optional<std::string> Judge::find_frozen(double now) const {
+  std::vector<std::string> sentences;
+  for (const Roster::Entry& entry : roster_.entries()) {
+    // It may have run for up to a beat after its last report.
+    if (entry.hung_up || now - entry.heard < limits_.silence + limits_.beat()) continue;
+    sentences.push_back(say_of_silent(
+        entry.report.rank,
+        fmt::format("is frozen or cut off, with no sign of life for {} s", limits_.silence)));
+  }
+  if (sentences.empty()) return std::nullopt;
+  return join_sentences(sentences) + ". LOCKSTEP_HEARTBEAT_TIMEOUT sets the limit";
+}
+
+void Judge::examine_waits(double now, Finding& finding) {
+  const std::vector<Standstill> all = roster_.standstills(now);
+  auto earlier = std::exchange(cases_, {});
+  for (const Standstill& standstill : all) {
+    Case& record = cases_[standstill.key] = earlier[standstill.key];
+    const Chain chain = follow(standstill, all);
+    const bool is_excused =
+        !chain.roots.empty() && std::ranges::all_of(chain.roots, [&](const auto& root) {
+          return !roster_.report_of(root.first).section.empty();
+        });
+    if (is_excused) record.excused = now;
+
+    const double limit = limit_for(chain);
+    if (std::min(standstill.seconds, now - record.excused) >= limit) {
+      finding.verdict = fmt::format("waited {} s: {}", limit, describe(chain, now));
+      if (limit >= limits_.wait) *finding.verdict += ". LOCKSTEP_TIMEOUT sets the limit";
+      return;
+    }
+    if (is_due(standstill.seconds, limits_.long_wait(), record.warned_at)) {
+      finding.warnings.push_back(fmt::format("still waiting after {:.0f} s: {}", standstill.seconds,
+                                             describe(chain, now)));
+    }
+  }
+}
+
+double Judge::limit_for(const Chain& chain) const {
+  const auto is_stuck = [&](int rank) { return roster_.report_of(rank).is_stuck; };
+  const bool is_deadlock =
+      is_circle(chain) && std::ranges::all_of(chain.links, [&](const Standstill* link) {
+        return std::ranges::all_of(link->missing, is_stuck);
+      });
+  if (is_deadlock && limits_.wait != never) return std::min(limits_.wait, time_to_confirm_deadlock);
+  const bool leads_elsewhere = std::ranges::any_of(chain.roots, [&](const auto& root) {
+    return roster_.report_of(root.first).waits_in_another_job;
+  });
+  return limits_.wait + (leads_elsewhere ? time_for_another_job : 0);
+}
+
+std::string Judge::describe(const Chain& chain, double now) const {
+  std::vector<std::string> sentences;
+  // A rank in a section is named only if there is no other.
+  for (const bool in_section : {false, true}) {
+    for (const auto& [rank, link] : chain.roots) {
+      if (roster_.report_of(rank).section.empty() == in_section) continue;
+      const char* state = roster_.is_silent(rank, now) ? "is silent and" : "is alive but";
+      sentences.push_back(say_of(rank, fmt::format("{} has not joined {}", state, link->call)));
+    }
+    if (!sentences.empty()) return join_sentences(sentences);
+  }
+  // The side with the fewest ranks is the likeliest to be wrong, so it comes first.
+  std::vector<const Standstill*> sides = chain.links;
+  std::ranges::sort(sides, {}, [](const Standstill* side) { return side->waiting.size(); });
+  for (const Standstill* link : sides) {
+    if (link->missing.empty()) {
+      return fmt::format("all ranks have joined {}, but its data does not reach {}", link->call,
+                         name_ranks(link->waiting));
+    }
+    sentences.push_back(
+        say_of(link->waiting.front(),
+               fmt::format("waits for {} in {}", name_ranks(link->missing), link->call)));
+  }
+  return "the ranks disagree on the order of collectives in different groups: " +
+         join_sentences(sentences);
+}
+
+void Judge::examine_ending(double now, Finding& finding) {
+  std::vector<int> running;
+  std::vector<int> finalizing;
+  double first_ended = now;
+  double last_ended = 0;
+  for (const Roster::Entry& entry : roster_.entries()) {
+    if (entry.report.stage == Stage::running) {
+      running.push_back(entry.report.rank);
+    } else if (!entry.hung_up) {
+      if (entry.report.stage == Stage::finalizing) finalizing.push_back(entry.report.rank);
+      first_ended = std::min(first_ended, entry.stage_began);
+      last_ended = std::max(last_ended, entry.stage_began);
+    }
+  }
+  if (!running.empty() && is_due(now - first_ended, long_ending, warned_of_ending_at_)) {
+    finding.warnings.push_back(fmt::format("other ranks ended {:.0f} s ago, and {}",
+                                           now - first_ended,
+                                           say_of(running.front(), "is still running")));
+  }
+  if (running.empty() && !finalizing.empty() && now - last_ended >= limits_.wait) {
+    const auto silent =
+        std::ranges::find_if(finalizing, [&](int rank) { return roster_.is_silent(rank, now); });
+    finding.verdict = fmt::format("waited {} s: {}. LOCKSTEP_TIMEOUT sets the limit", limits_.wait,
+                                  say_of(silent != finalizing.end() ? *silent : finalizing.front(),
+                                         "is still in MPI_Finalize"));
+  }
+}
+
+}  // namespace lockstep::detail::watchdog

@@ -1,0 +1,52 @@
+// Holds a roster against the deadlines.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <lockstep/comm/watchdog/limits.h>
+#include <lockstep/comm/watchdog/roster.h>
+
+namespace lockstep::detail::watchdog {
+
+struct Finding {
+  std::optional<std::string> verdict;
+  std::vector<std::string> warnings;  ///< Each is given only once.
+};
+
+class Judge {
+ public:
+  /// A job that is being killed as a whole is gone by then, and so blames nobody.
+  static constexpr double time_to_confirm_death = 0.1;
+
+  Judge(const Roster& roster, Limits limits) : roster_(roster), limits_(limits) {}
+
+  Finding examine(double now);
+
+ private:
+  /// What is remembered of a standstill while it lasts.
+  struct Case {
+    double excused = -never;  ///< When it last waited for nothing but sections.
+    double warned_at = 0;
+  };
+
+  std::optional<std::string> find_dead(double now) const;
+  std::optional<std::string> find_deserter() const;
+  std::optional<std::string> find_frozen(double now) const;
+  void examine_waits(double now, Finding&);
+  void examine_ending(double now, Finding&);
+  double limit_for(const Chain&) const;
+  std::string describe(const Chain&, double now) const;
+  std::string say_of(int rank, const std::string& what) const;
+  /// The same, of a rank that may have got further since its last report.
+  std::string say_of_silent(int rank, const std::string& what) const;
+
+  const Roster& roster_;
+  Limits limits_;
+  std::map<Standstill::Key, Case> cases_;
+  double warned_of_ending_at_ = 0;
+};
+
+}  // namespace lockstep::detail::watchdog

@@ -1,0 +1,105 @@
+#include <fcntl.h>
+#include <fmt/format.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <fstream>
+#include <map>
+
+#include <lockstep/array/process.h>
+#include <lockstep/comm/watchdog/registry.h>
+
+namespace lockstep::detail::watchdog {
+namespace {
+
+constexpr std::string_view listing_suffix = ".lockstep-job";
+
+// XDG_RUNTIME_DIR would not do: a rank that a scheduler started has another than the user's shell.
+std::filesystem::path runtime_folder() {
+  return environment_text("LOCKSTEP_RUNTIME_DIR")
+      .value_or(fmt::format("/tmp/lockstep-{}", geteuid()));
+}
+
+/// Not open if there is none.
+Descriptor open_private_folder(const std::filesystem::path& path) {
+  return naming_file(path, [&] {
+    Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC));
+    if (!folder.is_open() && errno == ENOENT) return folder;
+    struct stat facts{};
+    if (!folder.is_open() || fstat(folder.number(), &facts) != 0)
+      fail_with_errno("open the folder");
+    if (facts.st_uid != geteuid() || (facts.st_mode & 077) != 0) {
+      fail(
+          "the folder must belong to user {} and have mode 700, not to user {} with mode {:o}; "
+          "LOCKSTEP_RUNTIME_DIR names another",
+          geteuid(), facts.st_uid, facts.st_mode & 0777);
+    }
+    return folder;
+  });
+}
+
+Listing read_listing(const std::filesystem::path& path) {
+  std::ifstream file(path);
+  std::string line;
+  std::getline(file, line);
+  Listing listing{path.stem().stem(), Secret::from_hex(line), {}, path};
+  while (std::getline(file, line)) listing.addresses.push_back(line);
+  return listing;
+}
+
+}  // namespace
+
+std::string job_name(std::uint64_t job) { return fmt::format("{:012x}", job >> 16); }
+
+Registration::Registration(const Listing& listing, int rank)
+    : name_(fmt::format("{}.{}{}", listing.job, rank, listing_suffix)) {
+  const std::filesystem::path path = runtime_folder();
+  naming_file(path, [&] {
+    if (mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) fail_with_errno("make the folder");
+  });
+  folder_ = open_private_folder(path);
+  naming_file(path, [&] {
+    // It gets its name once it is whole and locked.
+    const std::string draft = name_ + ".draft";
+    const int folder = folder_.number();
+    file_ =
+        Descriptor(openat(folder, draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
+    if (!file_.is_open() || flock(file_.number(), LOCK_EX) != 0) fail_with_errno("write");
+    write_all(file_,
+              fmt::format("{}\n{}\n", listing.secret.hex(), fmt::join(listing.addresses, "\n")));
+    if (renameat(folder, draft.c_str(), folder, name_.c_str()) != 0) fail_with_errno("write");
+  });
+}
+
+Registration::~Registration() { unlinkat(folder_.number(), name_.c_str(), 0); }
+
+std::vector<Listing> list_jobs() {
+  const std::filesystem::path folder = runtime_folder();
+  if (!open_private_folder(folder).is_open()) return {};
+  std::map<std::string, Listing> by_job;
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
+    const std::filesystem::path& path = entry.path();
+    if (path.extension() != listing_suffix) continue;
+    const Descriptor file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+    if (!file.is_open()) continue;
+    if (flock(file.number(), LOCK_SH | LOCK_NB) == 0) {
+      std::filesystem::remove(path, ignored);
+      continue;
+    }
+    try {
+      const Listing listing = read_listing(path);
+      by_job.try_emplace(listing.job, listing);
+    } catch (const Error&) {
+      continue;  // Its job has ended this very moment.
+    }
+  }
+  std::vector<Listing> listings;
+  listings.reserve(by_job.size());
+  for (auto& [job, listing] : by_job) listings.push_back(std::move(listing));
+  return listings;
+}
+
+}  // namespace lockstep::detail::watchdog

@@ -1,0 +1,42 @@
+// How `lockstep status` finds a user's jobs on one machine: each rank keeps a file in a folder that
+// is that user's alone. Its lines are the job's secret, and the addresses of its coordinators.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include <lockstep/array/files/file.h>
+#include <lockstep/comm/rpc/secret.h>
+
+namespace lockstep::detail::watchdog {
+
+struct Listing {
+  std::string job;  ///< As job_name() gives it.
+  Secret secret;
+  std::vector<std::string> addresses;
+  std::filesystem::path file;
+};
+
+std::string job_name(std::uint64_t job);
+
+/// A listing's file. It is locked while its process lives, which tells it from a stale one.
+class Registration {
+ public:
+  /// Throws if the folder is not safe, or cannot be written.
+  Registration(const Listing&, int rank);
+  Registration(const Registration&) = delete;
+  Registration& operator=(const Registration&) = delete;
+  ~Registration();
+
+ private:
+  Descriptor folder_;
+  std::string name_;
+  Descriptor file_;
+};
+
+/// One for each job. Stale files are removed.
+std::vector<Listing> list_jobs();
+
+}  // namespace lockstep::detail::watchdog

@@ -1,0 +1,86 @@
+#include <algorithm>
+
+#include <lockstep/comm/watchdog/roster.h>
+
+namespace lockstep::detail::watchdog {
+
+void Roster::record(Report report, double now) {
+  Entry& entry = entries_.at(report.rank);
+  const auto known = std::exchange(entry.waits_began, {});
+  for (const WaitReport& wait : report.waits) {
+    const auto found = known.find({wait.group, wait.serial});
+    // The rank's own clock runs on through a pause, so it is trusted for one beat only.
+    entry.waits_began[{wait.group, wait.serial}] =
+        found != known.end() ? found->second : now - std::min(wait.seconds, beat_);
+  }
+  if (report.stage != entry.report.stage) entry.stage_began = now;
+  entry.heard = now;
+  entry.report = std::move(report);
+}
+
+bool Roster::is_silent(int rank, double now) const {
+  const Entry& entry = entries_.at(rank);
+  return entry.hung_up || now - entry.heard > 3 * beat_;
+}
+
+std::vector<Standstill> Roster::standstills(double now) const {
+  std::map<Standstill::Key, Standstill> by_key;
+  for (int rank = 0; rank < std::ssize(entries_); ++rank) {
+    if (is_silent(rank, now)) continue;
+    const Entry& entry = entries_[rank];
+    for (const WaitReport& wait : entry.report.waits) {
+      const Standstill::Key key{wait.group, wait.sequence};
+      Standstill& standstill = by_key.try_emplace(key, Standstill{key, wait.call}).first->second;
+      const double began = entry.waits_began.at({wait.group, wait.serial});
+      standstill.seconds = std::max(standstill.seconds, entry.heard - began);
+      standstill.waiting.push_back(rank);
+      if (wait.blocks) standstill.blocked.push_back(rank);
+    }
+  }
+  std::vector<Standstill> lasting;
+  for (auto& [key, standstill] : by_key) {
+    if (standstill.seconds <= 1.5 * beat_) continue;
+    find_missing(standstill, now);
+    lasting.push_back(std::move(standstill));
+  }
+  return lasting;
+}
+
+// The members of a group are those that report it, so no report grows with the number of ranks.
+void Roster::find_missing(Standstill& standstill, double now) const {
+  const auto [id, sequence] = standstill.key;
+  std::vector<int> idle;
+  std::vector<int> unheard;
+  for (int rank = 0; rank < std::ssize(entries_); ++rank) {
+    const std::vector<GroupReport>& groups = report_of(rank).groups;
+    const auto group = std::ranges::find(groups, id, &GroupReport::id);
+    if (group == groups.end()) {
+      if (is_silent(rank, now)) unheard.push_back(rank);  // It may have joined since.
+    } else if (group->entered < sequence) {
+      standstill.missing.push_back(rank);
+    } else if (group->finished < sequence &&
+               !std::ranges::binary_search(standstill.waiting, rank)) {
+      idle.push_back(rank);
+    }
+  }
+  if (standstill.missing.empty()) standstill.missing = idle.empty() ? unheard : idle;
+}
+
+Chain follow(const Standstill& start, const std::vector<Standstill>& all) {
+  Chain chain{{&start}};
+  for (std::size_t next = 0; next < chain.links.size(); ++next) {
+    const Standstill* link = chain.links[next];
+    for (const int rank : link->missing) {
+      bool is_blocked = false;
+      for (const Standstill& other : all) {
+        if (!std::ranges::binary_search(other.blocked, rank)) continue;
+        is_blocked = true;
+        if (std::ranges::count(chain.links, &other) == 0) chain.links.push_back(&other);
+      }
+      if (!is_blocked) chain.roots.try_emplace(rank, link);
+    }
+  }
+  return chain;
+}
+
+}  // namespace lockstep::detail::watchdog

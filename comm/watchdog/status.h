@@ -1,0 +1,20 @@
+// The answer to `lockstep status`, from both ends.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <lockstep/comm/rpc/secret.h>
+#include <lockstep/comm/watchdog/report.h>
+
+namespace lockstep::detail::watchdog {
+
+class Roster;
+
+JobStatus status_of(const Roster&, double now);
+
+/// Asks all the addresses at once, and takes the first answer. Throws if there is none in time.
+JobStatus ask_for_status(const std::vector<std::string>& addresses, const Secret&);
+
+}  // namespace lockstep::detail::watchdog

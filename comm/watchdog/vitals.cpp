@@ -1,0 +1,202 @@
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+#include <random>
+#include <vector>
+
+#include <lockstep/array/scoped.h>
+#include <lockstep/comm/activity.h>
+#include <lockstep/comm/watchdog/vitals.h>
+#include <lockstep/comm/watchdog/wording.h>
+
+namespace lockstep::detail::watchdog {
+namespace {
+
+constexpr std::size_t most_parameters_named = 16;
+
+struct Vitals {
+  Vitals();
+
+  std::mutex mutex;
+  std::vector<const GroupVitals*> groups;
+  std::vector<std::string> sections;
+  std::optional<Call> last_call;
+  Moment now{random_id()};
+  Stage stage = Stage::running;
+  std::string ending;
+  std::optional<PeerGone> missed;
+
+  std::atomic<double> blocked = 0;
+  std::atomic<int> turns = 0;
+  std::atomic<int> waits_of_main = 0;
+};
+
+Vitals& vitals() {
+  static Immortal<Vitals> instance;
+  return instance.value;
+}
+
+Vitals::Vitals() {
+  // A child must not inherit the lock from a thread that it lacks.
+  const auto unlock = [] { vitals().mutex.unlock(); };
+  pthread_atfork([] { vitals().mutex.lock(); }, unlock, unlock);
+}
+
+bool on_main_thread() {
+  thread_local const bool is_main = gettid() == getpid();
+  return is_main;
+}
+
+std::string host_name() {
+  std::array<char, 256> name{};
+  gethostname(name.data(), name.size() - 1);
+  return name.data();
+}
+
+void add_activity(Report& report) {
+  Activity activity = current_activity();
+  for (ReducerSnapshot& reducer : activity.reducers) {
+    constexpr std::array phases{"idle", "backward", "synchronising"};
+    const std::size_t awaited = reducer.awaited.size();
+    reducer.awaited.resize(std::min(awaited, most_parameters_named));
+    report.reducers.push_back({phases.at(static_cast<std::size_t>(reducer.phase)),
+                               reducer.synchronisations, reducer.buckets, reducer.sent,
+                               std::move(reducer.awaited), awaited});
+    report.step = std::max(report.step, reducer.synchronisations);
+  }
+  report.step = activity.step.value_or(report.step);
+}
+
+}  // namespace
+
+GroupVitals::GroupVitals(std::uint64_t id, std::uint64_t job) : id_(id), job_(job) {
+  const std::scoped_lock lock(vitals().mutex);
+  vitals().groups.push_back(this);
+}
+
+GroupVitals::~GroupVitals() {
+  const std::scoped_lock lock(vitals().mutex);
+  std::erase(vitals().groups, this);
+}
+
+void GroupVitals::enter(const Call& call) {
+  const std::scoped_lock lock(vitals().mutex);
+  vitals().last_call = call_ = call;
+}
+
+void GroupVitals::finish() {
+  const std::scoped_lock lock(vitals().mutex);
+  finished_ = call_.sequence;
+  ++vitals().now.collectives;
+}
+
+GroupVitals::Wait::Wait(GroupVitals& group)
+    : group_(group), is_outermost_(group.wait_serial_ % 2 == 0) {
+  if (!is_outermost_) return;
+  group_.waited_.store(0, std::memory_order_relaxed);
+  ++group_.wait_serial_;
+}
+
+GroupVitals::Wait::~Wait() {
+  if (is_outermost_) ++group_.wait_serial_;
+}
+
+void GroupVitals::Wait::goes_on(std::chrono::duration<double> waited, bool blocks) {
+  const double more = (waited - std::exchange(counted_, waited)).count();
+  group_.blocks_.store(blocks, std::memory_order_relaxed);
+  if (is_outermost_) group_.waited_.store(waited.count(), std::memory_order_relaxed);
+  if (blocks) vitals().blocked.fetch_add(more, std::memory_order_relaxed);
+}
+
+Occupied::Occupied(By by)
+    : count_(by == By::turn_in_a_group ? &vitals().turns
+             : on_main_thread()        ? &vitals().waits_of_main
+                                       : nullptr) {
+  if (count_ != nullptr) ++*count_;
+}
+
+Occupied::~Occupied() {
+  if (count_ != nullptr) --*count_;
+}
+
+void note_missed(const PeerGone& gone) {
+  const std::scoped_lock lock(vitals().mutex);
+  vitals().missed = gone;
+}
+
+bool tells_of_missed_peer(std::string_view message) {
+  const std::scoped_lock lock(vitals().mutex);
+  return vitals().missed && message.find(vitals().missed->what()) != std::string_view::npos;
+}
+
+Moment this_moment() {
+  const std::scoped_lock lock(vitals().mutex);
+  return vitals().now;
+}
+
+bool set_stage(Stage stage, const std::string& ending) {
+  const std::scoped_lock lock(vitals().mutex);
+  if (stage <= vitals().stage) return false;
+  vitals().stage = stage;
+  if (vitals().ending.empty()) vitals().ending = ending;
+  return true;
+}
+
+void begin_section(const std::string& name) {
+  const std::scoped_lock lock(vitals().mutex);
+  vitals().sections.push_back(name);
+}
+
+void end_section(const std::string& name) {
+  const std::scoped_lock lock(vitals().mutex);
+  std::vector<std::string>& sections = vitals().sections;
+  sections.erase(std::next(std::find(sections.rbegin(), sections.rend(), name)).base());
+}
+
+Report take_report(std::uint64_t job) {
+  Report report{.job = job, .host = host_name(), .pid = getpid()};
+  Vitals& own = vitals();
+  const std::scoped_lock lock(own.mutex);
+  add_activity(report);
+  report.now = own.now;
+  report.stage = own.stage;
+  report.ending = own.ending;
+  if (!own.sections.empty()) report.section = own.sections.back();
+  if (own.last_call) report.last_collective = to_string(*own.last_call);
+  if (own.missed) {
+    const std::string_view message = own.missed->what();
+    report.missed = own.missed->left;
+    report.missed_in = message.substr(0, message.find(':'));
+  }
+
+  int waits = 0;
+  for (const GroupVitals* group : own.groups) {
+    const std::uint64_t serial = group->wait_serial_;
+    const bool is_waiting = serial % 2 == 1;
+    if (is_waiting) ++waits;
+    if (group->job_ != job) {
+      report.waits_in_another_job |= is_waiting && group->blocks_;
+      continue;
+    }
+    report.groups.push_back({group->id_, group->call_.sequence, group->finished_});
+    if (!is_waiting) continue;
+    report.waits.push_back({group->id_, group->call_.sequence, serial, to_string(group->call_),
+                            group->waited_, group->blocks_});
+  }
+  report.is_stuck = own.waits_of_main > 0 && own.turns <= waits;
+  return report;
+}
+
+double time_blocked() { return vitals().blocked; }
+
+std::string whereabouts() { return whereabouts_of(take_report(0)); }
+
+std::uint64_t random_id() {
+  std::random_device source;
+  return std::uniform_int_distribution<std::uint64_t>(1)(source);
+}
+
+}  // namespace lockstep::detail::watchdog

@@ -1,0 +1,96 @@
+// What the rest of the library tells the watchdog about this process. Nothing here waits for it.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include <lockstep/comm/call.h>
+#include <lockstep/comm/watchdog/report.h>
+
+namespace lockstep::detail::watchdog {
+
+/// How far this rank has got in one group.
+class GroupVitals {
+ public:
+  /// Both numbers are the same on all members. `job` is that of their watchdog.
+  GroupVitals(std::uint64_t id, std::uint64_t job);
+  GroupVitals(const GroupVitals&) = delete;
+  GroupVitals& operator=(const GroupVitals&) = delete;
+  ~GroupVitals();
+
+  void enter(const Call&);
+  void finish();
+
+  /// Lives while the group waits for its peers. One inside another counts as part of it.
+  class Wait {
+   public:
+    explicit Wait(GroupVitals&);
+    Wait(const Wait&) = delete;
+    Wait& operator=(const Wait&) = delete;
+    ~Wait();
+
+    /// After each poll. `blocks` says whether a thread of the program is held up.
+    void goes_on(std::chrono::duration<double> waited, bool blocks);
+
+   private:
+    GroupVitals& group_;
+    const bool is_outermost_;
+    std::chrono::duration<double> counted_{};
+  };
+
+ private:
+  friend Report take_report(std::uint64_t job);
+
+  const std::uint64_t id_;
+  const std::uint64_t job_;
+  Call call_;
+  std::uint64_t finished_ = 0;
+  std::atomic<std::uint64_t> wait_serial_ = 0;  ///< Odd during a wait.
+  std::atomic<double> waited_ = 0;
+  std::atomic<bool> blocks_ = false;
+};
+
+/// Counts a thread while it does something that tells a deadlock from a delay.
+class Occupied {
+ public:
+  enum class By { turn_in_a_group, wait_for_a_group };
+  [[nodiscard]] explicit Occupied(By);
+  Occupied(const Occupied&) = delete;
+  Occupied& operator=(const Occupied&) = delete;
+  ~Occupied();
+
+ private:
+  std::atomic<int>* count_;
+};
+
+/// A peer has left a group, and so a collective has failed.
+struct PeerGone : GroupError {
+  PeerGone(const std::string& message, Moment when) : GroupError(message), left(when) {}
+  Moment left;
+};
+/// The program is being told. If the peer turns out to have been on its way out, the job fails.
+void note_missed(const PeerGone&);
+/// Whether a message only passes on such a loss.
+bool tells_of_missed_peer(std::string_view message);
+
+Moment this_moment();
+/// Whether that is a step forward. The first ending stands.
+bool set_stage(Stage, const std::string& ending);
+void begin_section(const std::string& name);
+void end_section(const std::string& name);
+
+/// With the groups of that job alone. The watchdog fills in what it knows itself.
+Report take_report(std::uint64_t job);
+/// The seconds for which the program has been held up by other ranks.
+double time_blocked();
+/// Of this process, as in "host a, pid 12, step 7, last collective barrier() as collective 3".
+std::string whereabouts();
+
+/// Never 0.
+std::uint64_t random_id();
+
+}  // namespace lockstep::detail::watchdog
