@@ -1,4 +1,4 @@
-foreach(example hello mlp cnn gpt pinn
+foreach(example hello mlp cnn gpt pinn tutorial
                 autograd/checkpoint autograd/function autograd/graph autograd/reentrant)
   string(REPLACE / _ target ${example})
   add_executable(${target} ${example}.cpp)

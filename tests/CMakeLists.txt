@@ -50,6 +50,7 @@ add_subdirectory(comm)
 add_subdirectory(reducer)
 add_subdirectory(train)
 add_subdirectory(interop)
+add_subdirectory(manual)
 
 if(LOCKSTEP_EXAMPLES)
   add_subdirectory(examples)

@@ -33,6 +33,13 @@ class Lessons(JobTest):
         printed = self.succeed(*launcher(2), example("pinn")).stdout
         self.assertLess(float(printed.split()[-1]), 1e-3)
 
+    def test_the_tutorial_learns_as_much_on_three_ranks_as_alone(self):
+        runs = [self.succeed(*launcher(n), example("tutorial"), cwd=self.scratch) for n in (0, 3)]
+        alone, together = (float(done.stdout.split()[-1]) for done in runs)
+        self.assertGreater(alone, 0.8)
+        self.assertAlmostEqual(together, alone, delta=0.005)
+        self.assertTrue((self.scratch / "net.safetensors").exists())
+
     def test_gpt_prints_a_sample_and_takes_empty_parts(self):
         text = self.scratch / "text"
         text.write_text("ab" * 200)
