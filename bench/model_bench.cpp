@@ -25,7 +25,8 @@ const std::map<std::string_view, MakeModel> models{
 
 void train_model(bench::Model& model, const train::Options& options) {
   DistributedDataParallel ddp(model, Group::world(), {.wire = options.wire});
-  optim::Sharded<optim::AdamW> optimizer(ddp, model.parameters(), {.lr = options.lr, .weight_decay = 0.01});
+  optim::Sharded<optim::AdamW> optimizer(ddp, model.parameters(),
+                                         {.lr = options.lr, .weight_decay = 0.01});
   train::Run run(options, model, ddp, optimizer,
                  train::load_mnist(options.data, train::Split::train));
   while (run.next_step()) {

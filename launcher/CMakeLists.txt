@@ -17,3 +17,6 @@ install(TARGETS lockstep_command)
 
 add_subdirectory(run)
 add_subdirectory(status)
+
+target_sources(lockstep_command PRIVATE doctor_command.cpp)
+add_subdirectory(doctor)

@@ -12,6 +12,7 @@ namespace lockstep::launcher {
 /// What the command line asked for. It returns the exit code; what it throws is printed.
 using Action = std::function<int()>;
 
+void add_doctor_command(CLI::App&, Action& action);
 void add_run_command(CLI::App&, Action& action);
 void add_status_command(CLI::App&, Action& action);
 

@@ -15,6 +15,7 @@ int dispatch(int argc, char** argv) {
   CLI::App app("Starts, watches and checks distributed training jobs.", "lockstep");
   app.set_version_flag("--version", fmt::format("lockstep {}", version()));
   Action action;
+  add_doctor_command(app, action);
   add_run_command(app, action);
   add_status_command(app, action);
   try {

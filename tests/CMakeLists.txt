@@ -50,7 +50,6 @@ add_subdirectory(comm)
 add_subdirectory(reducer)
 add_subdirectory(train)
 add_subdirectory(interop)
-add_subdirectory(manual)
 
 if(LOCKSTEP_EXAMPLES)
   add_subdirectory(examples)

@@ -1,0 +1,121 @@
+#include <mpi.h>
+#include <sys/wait.h>
+
+#include <array>
+#include <csignal>
+#include <sstream>
+
+#include <lockstep/array/fail.h>
+#include <lockstep/array/files/atomic_file.h>
+#include <lockstep/array/scoped.h>
+#include <lockstep/comm/group.h>
+#include <lockstep/comm/polling.h>
+#include <lockstep/launcher/doctor/doctor.h>
+#include <lockstep/launcher/run/system/processes.h>
+#include <lockstep/launcher/run/system/scratch.h>
+#include <lockstep/launcher/run/system/text_files.h>
+
+namespace lockstep::launcher::doctor {
+namespace {
+
+constexpr int patients = 2;
+constexpr detail::Seconds longest_trial{60};
+constexpr std::string_view any_thread = "MPI_THREAD_MULTIPLE";
+
+std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
+
+/// As in "Open MPI v4.1.4".
+std::string library_version() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  const std::string line = first_line(text.data());
+  return line.substr(0, line.find(','));
+}
+
+Finding check_mpirun(const std::filesystem::path& mpirun, const Scratch& scratch) {
+  const std::string said = first_line(
+      output_of({{mpirun, "--version"}, current_environment()}, scratch.folder() / "version"));
+  const std::string library = library_version();
+  const std::string number = said.substr(said.rfind(' ') + 1);
+  if (library.starts_with("Open MPI") && library.ends_with('v' + number)) {
+    return {Health::ok, "MPI", fmt::format("{}, with {}", library, mpirun.string())};
+  }
+  return {Health::warning, "MPI",
+          fmt::format("Lockstep uses {}, but {} is '{}'", library, mpirun.string(), said),
+          "Put that library's own mpirun first on the PATH, as by loading its module."};
+}
+
+std::string indented(const std::string& text) {
+  std::string result;
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) result += fmt::format("\n{:24}| {}", "", line);
+  return result;
+}
+
+Findings run_trial(const Scratch& scratch) {
+  const std::string self = own_program();
+  const std::filesystem::path answer = scratch.folder() / "answer";
+  const std::filesystem::path log = scratch.folder() / "log";
+  const detail::Descriptor output = open_file(log, O_WRONLY | O_CREAT);
+  const pid_t job =
+      spawn({{self, "run", "-n", std::to_string(patients), self, "doctor", "--patient", answer},
+             current_environment()},
+            {{STDOUT_FILENO, output.number()}, {STDERR_FILENO, output.number()}});
+  int status = 0;
+  const bool ended =
+      detail::poll_for(longest_trial, [&] { return waitpid(job, &status, WNOHANG) == job; });
+  if (!ended) {
+    kill(job, SIGKILL);
+    waitpid(job, &status, 0);
+  }
+  if (status != 0) {
+    return {{Health::problem, "job",
+             fmt::format("a job of {} ranks {}:{}", patients, ended ? "failed" : "did not end",
+                         indented(read_text(log))),
+             "Mend what it says. Stale OMPI_MCA_* or LOCKSTEP_* variables are a common cause."}};
+  }
+
+  Findings findings{
+      {Health::ok, "job", fmt::format("{} ranks met, and their sum is right", patients)}};
+  if (read_text(answer) == any_thread) {
+    findings.push_back({Health::ok, "thread level", std::string(any_thread)});
+  } else {
+    findings.push_back({Health::warning, "thread level",
+                        fmt::format("below {}, so no gradient travels during backward", any_thread),
+                        "Use an Open MPI, and a UCX, that were built with support for threads."});
+  }
+  return findings;
+}
+
+}  // namespace
+
+Findings check_mpi() {
+  const auto mpirun = find_program("mpirun");
+  if (!mpirun) {
+    return {
+        {Health::problem, "MPI", "there is no mpirun on the PATH",
+         fmt::format("Install {} (Debian: openmpi-bin), or load its module.", library_version())}};
+  }
+  const Scratch scratch;
+  scratch.create();
+  const detail::OnExit remove([&] { scratch.remove(); });
+  Findings findings = run_trial(scratch);
+  findings.insert(findings.begin(), check_mpirun(*mpirun, scratch));
+  return findings;
+}
+
+int act_as_patient(const std::string& answer) {
+  const Group world = Group::world();
+  const Array ones = Array::full({1}, 1);
+  world.all_reduce(ones);
+  if (ones.item<int>() != patients) {
+    detail::fail("the ranks counted {} of them, not {}", ones.item<int>(), patients);
+  }
+  int level = MPI_THREAD_SINGLE;
+  MPI_Query_thread(&level);
+  if (world.rank() == 0) detail::save_text(answer, level == MPI_THREAD_MULTIPLE ? any_thread : "");
+  return 0;
+}
+
+}  // namespace lockstep::launcher::doctor
