@@ -13,12 +13,22 @@ set_target_properties(lockstep PROPERTIES
 target_compile_features(lockstep INTERFACE $<$<BOOL:$<CXX_COMPILER_ID>>:cxx_std_20>)
 include(cmake/cxx_runtime.cmake)
 
-install(TARGETS lockstep EXPORT lockstep INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+# A .mod file serves one compiler only, so the target that links this one compiles the module.
+add_library(lockstep_fortran_source INTERFACE)
+add_library(lockstep::fortran ALIAS lockstep_fortran_source)
+set_target_properties(lockstep_fortran_source PROPERTIES EXPORT_NAME fortran)
+target_link_libraries(lockstep_fortran_source INTERFACE lockstep)
+target_sources(lockstep_fortran_source INTERFACE
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/interop/lockstep.f90>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/lockstep/interop/lockstep.f90>)
+
+install(TARGETS lockstep lockstep_fortran_source EXPORT lockstep
+        INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(FILES lockstep.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep)
 install(FILES scripts/lockstep_gdb.py DESTINATION ${CMAKE_INSTALL_DATADIR}/lockstep)
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR} RENAME copyright)
 
-# Every dependency is private to the shared library, so the exported target is the whole package.
+# Every dependency is private to the shared library, so the exported targets are the whole package.
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/lockstep)
 install(EXPORT lockstep NAMESPACE lockstep:: FILE lockstep-config.cmake DESTINATION ${package_dir})
 install(FILES ${PROJECT_BINARY_DIR}/lockstep-config-version.cmake DESTINATION ${package_dir})

@@ -8,7 +8,7 @@ import shutil
 import unittest
 from pathlib import Path
 
-from jobs import BUILD, ROOT, JobTest, launcher
+from jobs import BUILD, ROOT, JobTest, example, launcher
 
 CMAKE = os.environ.get("CMAKE_COMMAND", "cmake")
 CONSUMER = Path(__file__).parent / "consumer"
@@ -22,20 +22,38 @@ class Install(JobTest):
 
     def configure(self, *options):
         """Returns the build folder of a copy of the consumer."""
-        source, build = self.scratch / "source", self.scratch / "build"
-        shutil.copytree(CONSUMER, source)
-        shutil.copy(ROOT / "examples/hello.cpp", source)
+        # The prefix lies inside it, since CMake cannot name a Fortran object after a path with '.
+        source, build = self.scratch, self.scratch / "build"
+        shutil.copytree(CONSUMER, source, dirs_exist_ok=True)
+        for program in ["hello.cpp", "interop/fit.c", "interop/fit.f90"]:
+            shutil.copy(ROOT / "examples" / program, source)
         self.succeed(CMAKE, "-GNinja", "-S", source, "-B", build, *options)
         return build
 
     def test_hello_builds_with_find_package_and_learns_its_line(self):
-        build = self.configure(f"-Dlockstep_ROOT={self.moved_prefix()}")
+        prefix = self.moved_prefix()
+        build = self.configure(f"-Dlockstep_ROOT={prefix}")
         self.succeed(CMAKE, "--build", build)
-        printed = self.succeed(*launcher(2), build / "hello").stdout
+        printed = self.succeed(prefix / "bin/lockstep", "run", "-n", 2, build / "hello").stdout
 
-        line = re.fullmatch(r"y = (\S+)x \+ (\S+)\n", printed)
+        line = re.fullmatch(r"\[rank 0\] y = (\S+)x \+ (\S+)\n", printed)
         self.assertIsNotNone(line, printed)
         self.assert_close([float(number) for number in line.groups()], [3, 2], 1e-3)
+
+    def assert_fits_without_cxx(self, language):
+        build = self.configure(f"-Dlockstep_ROOT={self.moved_prefix()}", f"-DLANGUAGE={language}")
+        self.succeed(CMAKE, "--build", build)
+        in_tree = example(f"interop/fit_{language.lower()}")
+        printed = [self.succeed(*launcher(2), fit).stdout for fit in (build / "fit", in_tree)]
+        self.assertRegex(printed[0], r"\d")
+        self.assertEqual(*printed)
+
+    def test_a_project_in_c_alone_links_the_library(self):
+        self.assert_fits_without_cxx("C")
+
+    @unittest.skipUnless(example("interop/fit_fortran").exists(), "there is no Fortran compiler")
+    def test_a_project_in_fortran_alone_gets_the_module(self):
+        self.assert_fits_without_cxx("Fortran")
 
     def test_the_command_and_the_plugins_find_the_library_that_moved_with_them(self):
         prefix = self.moved_prefix()

@@ -1,6 +1,7 @@
-# A user's project. test_install.py copies it out of the tree, along with examples/hello.cpp.
+# A user's project. test_install.py copies it out of the tree, along with the examples that it names.
 cmake_minimum_required(VERSION 3.22)
-project(hello CXX)
+set(LANGUAGE CXX CACHE STRING "The project's only language: CXX, C or Fortran")
+project(consumer ${LANGUAGE})
 
 if(LOCKSTEP_URL)
   include(FetchContent)
@@ -10,5 +11,15 @@ else()
   find_package(lockstep 0.1 CONFIG REQUIRED)
 endif()
 
-add_executable(hello hello.cpp)
-target_link_libraries(hello PRIVATE lockstep::lockstep)
+if(LANGUAGE STREQUAL CXX)
+  add_executable(hello hello.cpp)
+  target_link_libraries(hello PRIVATE lockstep::lockstep)
+elseif(LANGUAGE STREQUAL C)
+  find_package(MPI REQUIRED COMPONENTS C)
+  add_executable(fit fit.c)
+  target_link_libraries(fit PRIVATE lockstep::lockstep MPI::MPI_C m)
+else()
+  find_package(MPI REQUIRED COMPONENTS Fortran)
+  add_executable(fit fit.f90)
+  target_link_libraries(fit PRIVATE lockstep::fortran MPI::MPI_Fortran)
+endif()
