@@ -95,7 +95,7 @@ class Interruptions(JobTest):
                 self.assertNotIn("warning", job.communicate(timeout=60)[0])
             self.assertGreaterEqual(self.newest(), max(seen, before + 1))
             self.assert_states_are_whole()
-            in_mid_save += (self.states / ".lockstep-unfinished").exists()
+            in_mid_save += any(self.states.glob(".lockstep-unfinished-*/state"))
         print(f"{in_mid_save} of {kills} kills fell in the middle of a save", file=sys.stderr)
         self.assert_ends_as_if_undisturbed(ranks)
 

@@ -1,13 +1,10 @@
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
-#include <chrono>
 #include <functional>
-#include <thread>
 #include <utility>
 
 #include <lockstep/array/process.h>
@@ -18,9 +15,6 @@ namespace lockstep::detail {
 namespace {
 
 namespace fs = std::filesystem;
-
-/// Where a state is while it is being written or removed.
-constexpr const char* scratch_name = ".lockstep-unfinished";
 
 /// A state's step, and how many of that step were already there when it was saved.
 using StateOrder = std::pair<std::int64_t, int>;
@@ -56,40 +50,14 @@ void make_lasting_folder(const fs::path& path) {
   flush_folder(path.parent_path());
 }
 
-/// The system releases the lock when the process ends, however it does.
-Descriptor lock_folder(const fs::path& folder) {
-  Descriptor lock(open((folder / "lock").c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
-  if (!lock.is_open()) fail_with_errno("write");
-  // A job that has just been killed takes a moment to go.
-  using namespace std::chrono_literals;
-  const auto deadline = std::chrono::steady_clock::now() + 2s;
-  while (flock(lock.number(), LOCK_EX | LOCK_NB) != 0) {
-    if (errno == ENOLCK || errno == ENOSYS || errno == EOPNOTSUPP) {
-      warn(fmt::format("{}: this file system has no locks, so make sure that no other job uses it",
-                       folder.string()));
-      break;
-    }
-    if (errno != EWOULDBLOCK) fail_with_errno("lock");
-    if (std::chrono::steady_clock::now() > deadline) fail("another job is using this folder");
-    std::this_thread::sleep_for(20ms);
-  }
-  return lock;
-}
-
 }  // namespace
 
 StateFolder::StateFolder(fs::path path, int keep) : path_(std::move(path)), keep_(keep) {
   naming_file(path_, [&] {
     path_ = fs::absolute(path_);  // The program may change its working directory.
     make_lasting_folder(path_);
-    lock_ = lock_folder(path_);
+    scratch_ = lock_.emplace(path_).workshop() / "state";
   });
-  // Shows now, not after hours, whether a state can be made here.
-  remove_scratch();
-  std::error_code problem;
-  fs::create_directory(path_ / scratch_name, problem);
-  if (problem) fail("{}: cannot write: {}", path_.string(), problem.message());
-  remove_scratch();
 }
 
 StateFolder::Found StateFolder::read_newest() {
@@ -113,15 +81,15 @@ void StateFolder::add(const Snapshot& snapshot) {
   try {
     const fs::path state = free_name(snapshot.step);
     remove_scratch();
-    fs::create_directory(path_ / scratch_name);
-    write_state(path_ / scratch_name, snapshot);
-    fs::rename(path_ / scratch_name, state);
+    fs::create_directory(scratch_);
+    write_state(scratch_, snapshot);
+    fs::rename(scratch_, state);
     flush_folder(path_);
     wholeness_[state] = true;
   } catch (const std::exception& error) {
     remove_scratch();
     fail("{}: step {} was not saved, and earlier states are as they were: {}", path_.string(),
-         snapshot.step, error.what());
+         snapshot.step, lock_->is_lost() ? "another job has taken this folder over" : error.what());
   }
   try {
     remove_old_states();
@@ -164,15 +132,15 @@ void StateFolder::remove_old_states() {
   for (const fs::path& state : newest_first()) {
     // A damaged state does not count as one that is kept, and it is the user's to remove.
     if (!is_whole(state) || ++whole <= keep_) continue;
-    fs::rename(state, path_ / scratch_name);
+    fs::rename(state, scratch_);
     wholeness_.erase(state);
-    fs::remove_all(path_ / scratch_name);
+    fs::remove_all(scratch_);
   }
 }
 
 void StateFolder::remove_scratch() const {
   std::error_code ignored;  // It is of no value, and the next save tries again.
-  fs::remove_all(path_ / scratch_name, ignored);
+  fs::remove_all(scratch_, ignored);
 }
 
 }  // namespace lockstep::detail

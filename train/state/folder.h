@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include <lockstep/array/files/file.h>
+#include <lockstep/train/state/folder_lock.h>
 #include <lockstep/train/state/snapshot.h>
 
 namespace lockstep::detail {
@@ -36,7 +36,8 @@ class StateFolder {
 
   std::filesystem::path path_;
   int keep_;
-  Descriptor lock_;
+  std::optional<FolderLock> lock_;
+  std::filesystem::path scratch_;  ///< Where a state is while it is being written or removed.
   std::map<std::filesystem::path, bool> wholeness_;  ///< Of the states written or verified so far.
 };
 
