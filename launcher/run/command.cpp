@@ -42,7 +42,8 @@ void add_job_flags(CLI::App& run, RunFlags& flags) {
   run.add_option(both_spellings("--log-dir"), flags.log_folder,
                  "Also append each rank's output to DIR/rank-N.log")
       ->type_name("DIR");
-  run.add_flag("!--no-labels", settings.labels, "Do not put [rank N] before each line");
+  run.add_flag_callback(
+      "--no-labels", [&] { settings.labels = false; }, "Do not put [rank N] before each line");
   run.add_option("--bind-to", flags.binding, "Give each rank its share of the cores, or not")
       ->check(CLI::IsMember({"share", "none"}));
   run.add_option("--stop-timeout", flags.stop_timeout, "How long ranks may take to save and stop")
@@ -71,7 +72,8 @@ void add_machine_flags(CLI::App& run, RunFlags& flags) {
       ->check(CLI::Range(0, 1'000'000'000).description(""));
   run.add_option(both_spellings("--master-addr"), flags.master_address,
                  "With --master-port, in place of --rdzv-endpoint");
-  run.add_option(both_spellings("--master-port"), flags.master_port)->check(CLI::Range(1, 65535));
+  run.add_option(both_spellings("--master-port"), flags.master_port)
+      ->check(CLI::Range(1, 65535).description(""));
   run.add_option("--interface", settings.interface,
                  "The network interface. By default, the one that reaches the coordinator");
   run.add_flag("--allow-different-builds", settings.builds_may_differ,

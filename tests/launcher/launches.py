@@ -13,7 +13,7 @@ from jobs import BUILD, JobTest
 
 LOCKSTEP = BUILD / "bin/lockstep"
 TINY = BUILD / "tests/examples/tiny"
-FOR_EVER = ("--steps", 10**9, "--checkpoint-every", 10**9)
+FOR_EVER = ("--steps", 10**9)
 SAVED = 75
 PATIENCE = 90
 

@@ -50,7 +50,7 @@ class Agents(LaunchTest):
             self.expect(agent, 7, "First cause: rank 1", "restart 1 of 1")
 
     def test_a_machine_leaves_and_then_the_job_stops_with_no_step_lost(self):
-        program = ("-n", 2, TINY, *FOR_EVER, "--checkpoint-dir", self.states)
+        program = ("-n", 2, TINY, *FOR_EVER, "--checkpoint-every", 10**9, "--checkpoint-dir", self.states)
         first = self.coordinator("2:3", *program)
         second, third = (self.agent("2:3", *program) for _ in range(2))
         first.wait_until(lambda: " loss " in first.output().partition("starting 6 ranks")[2])

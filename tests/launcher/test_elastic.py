@@ -17,7 +17,7 @@ class Elastic(on_hosts.HostsTest):
     def setUp(self):
         super().setUp()
         self.states = self.scratch / "states"
-        self.training = (*SHARDED, "--steps", 10**9, "--checkpoint-every", 10)
+        self.training = (*SHARDED, *FOR_EVER, "--checkpoint-every", 10)
         self.training += ("--checkpoint-dir", self.states)
 
     def agent(self, host, machines, *words, endpoint="10.77.0.1:29400", **variables):

@@ -13,7 +13,7 @@ from launches import FOR_EVER, SAVED, TINY, LaunchTest, eventually, read_proc, s
 
 class Signals(LaunchTest):
     def start_training(self, *flags, through=(), every=10**9, **options):
-        program = (TINY, "--steps", 10**9, "--checkpoint-every", every)
+        program = (TINY, *FOR_EVER, "--checkpoint-every", every)
         launch = self.start(*flags, *through, *program, "--checkpoint-dir", self.states, **options)
         launch.wait_for(" loss ")
         return launch
@@ -28,6 +28,12 @@ class Signals(LaunchTest):
             self.expect(launch, SAVED, *[f"resuming after step {step}" for step in before[-1:]])
             self.assertGreater(steps_in(self.states)[-1], max(before, default=0))
             self.assertEqual(launch.pids(), [])
+
+    def test_it_saves_when_a_scheduler_signals_every_process(self):
+        launch = self.start_training("-n", 2)
+        launch.signal_all(signal.SIGTERM)
+        self.expect(launch, SAVED)
+        self.assertEqual(len(steps_in(self.states)), 1)
 
     def test_a_program_that_cannot_save_is_stopped_all_the_same(self):
         deaf = ("sh", "-c", "trap '' INT USR1; echo a loss of time; sleep 1000")

@@ -81,8 +81,7 @@ void Coordinator::tick() {
 
 void Coordinator::gather() {
   const Settings& settings = site_.settings;
-  if (stop_signal_ != 0)
-    return finish(exit_code::after_signal(stop_signal_), "the job was stopped");
+  if (stop_signal_ != 0) return finish_on_request();
   const int size = roster_.size();
   if (size >= settings.min_machines) {
     // Machines that are started together should begin together. Later worlds wait for nobody.

@@ -39,6 +39,7 @@ class Coordinator {
   void close();
   void await_closing();
   void judge(const World&);
+  void finish_on_request();
   void finish(int code, const std::string& text);
   void send_to_world(const launch::Order&);
   bool is_in_world(MemberId) const;
@@ -50,6 +51,7 @@ class Coordinator {
   int worlds_ = 0;
   int failures_ = 0;
   int stop_signal_ = 0;
+  Outcome latest_outcome_{Outcome::Kind::interrupted};
   Seconds latest_arrival_{0};
   std::optional<Seconds> waiting_since_;
   int announced_size_ = 0;

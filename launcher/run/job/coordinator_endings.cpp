@@ -21,7 +21,7 @@ std::string summary_of(const Outcome& outcome) {
     case Outcome::Kind::saved:
       return "the job has stopped on request";
     case Outcome::Kind::interrupted:
-      return "the job was stopped without saving, since not every rank handles SIGUSR1";
+      return "the ranks were stopped without saving, since not all were handling SIGUSR1";
     case Outcome::Kind::failed:
       return "the job failed. First cause: " + outcome.cause;
     default:
@@ -90,7 +90,8 @@ void Coordinator::judge(const World& world) {
       world.lost_a_machine && (!world.inquest.has_heard_all() || outcome.kind == Kind::failed);
   if (was_cut_short) outcome = {Kind::failed, exit_code::failure, "a machine was lost"};
   if (outcome.kind == Kind::finished) return finish(0, "");
-  if (stop_signal_ != 0) return finish(code_after_stop(outcome, stop_signal_), summary_of(outcome));
+  latest_outcome_ = outcome;
+  if (stop_signal_ != 0) return finish_on_request();
 
   const int allowed = site_.settings.max_restarts;
   if (outcome.kind == Kind::failed && !was_cut_short) {
@@ -107,6 +108,11 @@ void Coordinator::judge(const World& world) {
       roster_.dismiss(id, code_after_stop(outcome, signal), "this machine has left the job");
     }
   }
+}
+
+void Coordinator::finish_on_request() {
+  finish(code_after_stop(latest_outcome_, stop_signal_),
+         worlds_ == 0 ? "the job was stopped before it began" : summary_of(latest_outcome_));
 }
 
 void Coordinator::finish(int code, const std::string& text) {

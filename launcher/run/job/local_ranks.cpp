@@ -47,7 +47,6 @@ LocalRanks::~LocalRanks() {
     rank.output.drain();
     rank.errors.drain();
   }
-  mpi_errors_.drain();
 }
 
 void LocalRanks::add_rank(int number) {
@@ -95,7 +94,7 @@ void LocalRanks::stop(int signal) {
 std::vector<int> LocalRanks::descriptors() const {
   std::vector<int> descriptors{mailbox_.number()};
   if (site_.console.is_behind()) return descriptors;
-  descriptors.push_back(mpi_errors_.descriptor());
+  if (!have_all_ended()) descriptors.push_back(mpi_errors_.descriptor());
   for (const auto& [number, rank] : ranks_) {
     descriptors.insert(descriptors.end(), {rank.output.descriptor(), rank.errors.descriptor()});
   }
@@ -103,14 +102,15 @@ std::vector<int> LocalRanks::descriptors() const {
 }
 
 void LocalRanks::tick() {
+  read_notes();
   if (!site_.console.is_behind()) {
     for (auto& [number, rank] : ranks_) {
       rank.output.forward();
       rank.errors.forward();
     }
-    mpi_errors_.forward();
+    // Once the ranks are done, all that Open MPI has to say is that its daemons are being killed.
+    if (!have_all_ended()) mpi_errors_.forward();
   }
-  read_notes();
   reap();
   enforce_deadlines();
 }
@@ -147,15 +147,19 @@ void LocalRanks::give_up_on(int rank) {
   end(ending);
 }
 
+bool LocalRanks::have_all_ended() const {
+  return std::ranges::all_of(ranks_ | std::views::values, &Rank::has_ended);
+}
+
 void LocalRanks::reap() {
   int status = 0;
   for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG)) > 0;) {
     // A daemon may move to the background, and its first process then ends with 0.
     if (child != mpi_process_ || (!runs_mpirun_ && status == 0)) continue;
     read_notes();
-    mpi_errors_.drain();
     const int code = exit_code_of(status);
-    if (code == 0 && std::ranges::all_of(ranks_ | std::views::values, &Rank::has_ended)) continue;
+    if (code == 0 && have_all_ended()) continue;
+    mpi_errors_.drain();
     report_trouble(std::max(code, exit_code::failure),
                    fmt::format("{} ended with code {}; the lines marked [mpirun] may say why",
                                runs_mpirun_ ? "mpirun" : "Open MPI's daemon", code));

@@ -46,6 +46,7 @@ class LocalRanks {
   void end(launch::RankEnded);
   /// Counts it as ended. It is killed with the rest, when the world closes.
   void give_up_on(int rank);
+  bool have_all_ended() const;
   void reap();
   void enforce_deadlines();
   void report_trouble(int code, const std::string& text);

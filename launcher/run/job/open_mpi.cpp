@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <pwd.h>
 
+#include <csignal>
 #include <numeric>
 #include <sstream>
 
@@ -19,14 +20,19 @@ std::string alias_of(int machine) {
   return machine == 0 ? "localhost" : fmt::format("{}{}", alias_prefix, machine);
 }
 
-/// The parameters in the user's own file, named as their variables would be.
-std::set<std::string> parameters_in_user_file() {
-  const std::string home = detail::environment_text("HOME").value_or("");
-  std::istringstream lines(read_text(home + "/.openmpi/mca-params.conf"));
+/// Named as their variables would be. Of the site's, only the choice of interface outranks ours.
+std::set<std::string> parameters_set_in_files() {
   std::set<std::string> names;
-  for (std::string line; std::getline(lines, line);) {
-    names.insert("OMPI_MCA_" + trimmed(line.substr(0, line.find('='))));
-  }
+  const auto read = [&](const std::filesystem::path& file, std::string_view topic) {
+    std::istringstream lines(read_text(file));
+    for (std::string line; std::getline(lines, line);) {
+      const std::string name = trimmed(line.substr(0, line.find('=')));
+      if (name.find(topic) != std::string::npos) names.insert("OMPI_MCA_" + name);
+    }
+  };
+  read(detail::environment_text("HOME").value_or("") + "/.openmpi/mca-params.conf", "");
+  const auto prefix = std::filesystem::canonical(find_mpirun()).parent_path().parent_path();
+  read((prefix == "/usr" ? "/etc/openmpi" : prefix / "etc") / "openmpi-mca-params.conf", "_if_");
   return names;
 }
 
@@ -72,7 +78,7 @@ OpenMpi::OpenMpi(launch::World world, const Scratch& scratch, std::string interf
       scratch_(scratch),
       interface_(std::move(interface)),
       user_(std::move(of_user)),
-      set_in_files_(parameters_in_user_file()) {}
+      set_in_files_(parameters_set_in_files()) {}
 
 Command OpenMpi::mpirun() const {
   std::vector<std::string> hosts;
@@ -100,7 +106,8 @@ Command OpenMpi::command(std::vector<std::string> words) const {
   for (const auto& variable : user_) {
     if (!is_from_outer_launcher(variable.first)) environment.insert(variable);
   }
-  return {std::move(words), std::move(environment)};
+  // A scheduler may signal every process of the job, and mpirun would not leave time to save.
+  return {std::move(words), std::move(environment), {SIGTERM, SIGINT, SIGHUP, SIGUSR1}};
 }
 
 Environment OpenMpi::daemon_variables() const {

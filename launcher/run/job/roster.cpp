@@ -71,12 +71,28 @@ std::optional<std::string> Roster::objection_to(const launch::Join& join) const 
   if (const auto text = differences(join.terms(), own->second.join.terms()); !text.empty()) {
     return "its " + text;
   }
+  const auto mpi = join.builds().find("Open MPI");
+  if (mpi != join.builds().end() && !mpi->second.starts_with("4.") && has_namesake(join)) {
+    return fmt::format(
+        "another machine is also called '{}', and Open MPI {} cannot tell them apart. Give each "
+        "its own host name, or use Open MPI 4.1",
+        join.host(), mpi->second);
+  }
   const std::string text = differences(join.builds(), own->second.join.builds());
   if (text.empty() || site_.settings.builds_may_differ) return std::nullopt;
   return fmt::format(
       "it has a different build: its {}. Copy one build to all machines, or give the "
       "coordinator --allow-different-builds",
       text);
+}
+
+bool Roster::has_namesake(const launch::Join& join) const {
+  return std::ranges::any_of(members_, [&](const auto& entry) {
+    const auto& [id, member] = entry;
+    // At the same address it is the same machine, back before its loss has been noticed.
+    return member.join.host() == join.host() &&
+           (id == own_agent || member.join.address() != join.address());
+  });
 }
 
 Member* Roster::find(MemberId id) {

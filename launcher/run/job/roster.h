@@ -43,6 +43,7 @@ class Roster {
 
  private:
   std::optional<std::string> objection_to(const launch::Join&) const;
+  bool has_namesake(const launch::Join&) const;
 
   Site site_;
   std::map<MemberId, Member> members_;

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <sys/wait.h>
 
+#include <csignal>
 #include <system_error>
 
 #include <lockstep/array/process.h>
@@ -41,6 +42,24 @@ pid_t spawn_as_a_shell_would(Command command) {
   return spawn(std::move(command));
 }
 
+/// Signals to the whole job are for the rank, and the stand-in has to outlive it.
+sigset_t block_requests_to_stop() {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (const int number : {SIGTERM, SIGINT, SIGHUP, SIGUSR1}) sigaddset(&signals, number);
+  sigprocmask(SIG_BLOCK, &signals, nullptr);
+  return signals;
+}
+
+/// As after MPI_Abort. How the rank ended is then only an echo.
+bool mpirun_is_ending_the_job(const sigset_t& blocked) {
+  const timespec no_wait{};
+  for (siginfo_t signal{}; sigtimedwait(&blocked, &signal, &no_wait) > 0;) {
+    if (signal.si_pid == getppid()) return true;
+  }
+  return false;
+}
+
 void run_rank(const WorldFiles& files, const launch::Plan& plan, launch::RankEnded& ending) {
   const launch::Plan::Rank& rank = plan.ranks().at(ending.rank());
   std::filesystem::current_path(plan.directory());
@@ -61,6 +80,7 @@ void run_rank(const WorldFiles& files, const launch::Plan& plan, launch::RankEnd
 }  // namespace
 
 int stand_in_for_rank() {
+  const sigset_t blocked = block_requests_to_stop();
   const WorldFiles files = files_from_agent();
   const int rank = detail::launcher_rank().value_or(-1);
   launch::Plan plan;
@@ -80,6 +100,7 @@ int stand_in_for_rank() {
     fmt::print(stderr, "{}\n", error.what());
     ending.set_code(exit_code::not_runnable);
   }
+  if (mpirun_is_ending_the_job(blocked)) return ending.code();
   files.send(note);
   // On any other code mpirun would kill the rest at once, while they save or say what they saw.
   while (ending.code() != 0) pause();

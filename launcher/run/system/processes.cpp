@@ -6,7 +6,6 @@
 
 #include <cctype>
 #include <csignal>
-#include <cstring>
 #include <sstream>
 #include <system_error>
 
@@ -76,6 +75,7 @@ pid_t spawn(Command command, const std::map<int, int>& descriptors) {
   }
   sigset_t signals;
   sigemptyset(&signals);
+  for (const int number : command.blocked_signals) sigaddset(&signals, number);
   posix_spawnattr_setsigmask(&attributes, &signals);
   sigfillset(&signals);
   posix_spawnattr_setsigdefault(&attributes, &signals);
@@ -120,8 +120,11 @@ int exit_code_of(int status) {
 }
 
 std::string signal_name(int number) {
-  const char* name = sigabbrev_np(number);
-  return name != nullptr ? fmt::format("SIG{}", name) : fmt::format("signal {}", number);
+  const std::map<int, std::string> names{
+      {SIGABRT, "SIGABRT"}, {SIGBUS, "SIGBUS"},   {SIGFPE, "SIGFPE"},   {SIGHUP, "SIGHUP"},
+      {SIGILL, "SIGILL"},   {SIGINT, "SIGINT"},   {SIGKILL, "SIGKILL"}, {SIGPIPE, "SIGPIPE"},
+      {SIGQUIT, "SIGQUIT"}, {SIGSEGV, "SIGSEGV"}, {SIGTERM, "SIGTERM"}, {SIGUSR1, "SIGUSR1"}};
+  return names.contains(number) ? names.at(number) : fmt::format("signal {}", number);
 }
 
 std::vector<pid_t> descendants_of(pid_t root, const std::set<pid_t>& spared) {

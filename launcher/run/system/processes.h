@@ -22,6 +22,7 @@ void assign(Environment&, const std::string& assignment);
 struct Command {
   std::vector<std::string> words;  ///< The first is a path.
   Environment environment;
+  std::vector<int> blocked_signals;
 };
 
 /// Starts it with every signal at its default. `descriptors` maps its numbers to ours.
