@@ -80,7 +80,7 @@ class Launch:
                 os.kill(pid, number)
 
     def folders(self):
-        return os.listdir(self.temporary.name)
+        return [path.name for path in Path(self.temporary.name).iterdir()]
 
     def close(self):
         self.process.kill()

@@ -50,14 +50,25 @@ class Agents(LaunchTest):
             self.expect(agent, 7, "First cause: rank 1", "restart 1 of 1")
 
     def test_a_machine_leaves_and_then_the_job_stops_with_no_step_lost(self):
-        program = ("-n", 2, TINY, *FOR_EVER, "--checkpoint-every", 10**9, "--checkpoint-dir", self.states)
+        program = (
+            "-n",
+            2,
+            TINY,
+            *FOR_EVER,
+            "--checkpoint-every",
+            10**9,
+            "--checkpoint-dir",
+            self.states,
+        )
         first = self.coordinator("2:3", *program)
         second, third = (self.agent("2:3", *program) for _ in range(2))
         first.wait_until(lambda: " loss " in first.output().partition("starting 6 ranks")[2])
         third.process.terminate()
         self.expect(third, SAVED, "this machine has left the job")
         step = steps_in(self.states)[-1]
-        first.wait_until(lambda: " loss " in first.output().partition(f"resuming after step {step}")[2])
+        first.wait_until(
+            lambda: " loss " in first.output().partition(f"resuming after step {step}")[2]
+        )
         first.process.send_signal(signal.SIGINT)
         self.expect(first, SAVED)
         self.expect(second, SAVED)
@@ -91,7 +102,7 @@ class Agents(LaunchTest):
 
     def test_strangers_are_refused_and_change_nothing(self):
         shell = shutil.copy(shutil.which("sh"), self.scratch / "sh")
-        with open(shell, "ab") as file:
+        with shell.open("ab") as file:
             file.write(b"\0")
         first = self.coordinator(2, *IDLE)
         guest = ("--rdzv-conf", "is_host=0", *IDLE)

@@ -36,7 +36,9 @@ class Starting(LaunchTest):
         for rank, seen in enumerate(self.ask_ranks(3, "dict(os.environ)", variables=given)):
             names = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "LOCKSTEP_INTERFACE")
             self.assertEqual([seen[name] for name in names], [*[str(rank)] * 2, "3", "3", "lo"])
-            self.assertEqual({name: seen.get(name) for name in given}, given | {"LOCKSTEP_TOKEN": None})
+            self.assertEqual(
+                {name: seen.get(name) for name in given}, given | {"LOCKSTEP_TOKEN": None}
+            )
             self.assertNotIn("OMPI_MCA_btl_tcp_if_include", seen)
 
     def test_the_ranks_share_out_the_cores(self):
@@ -106,7 +108,8 @@ class Failures(LaunchTest):
         script = """
             if [ $RANK = 2 ]; then echo out of tea >&2; echo $$ > first; exit 3; fi
             if [ $RANK = 1 ]; then exec sleep 1000; fi
-            until [ -s first ] && [ ! -e /proc/$(cat first) ]; do sleep 0.05; done; sleep 0.3; exit 9
+            until [ -s first ] && [ ! -e /proc/$(cat first) ]; do sleep 0.05; done
+            sleep 0.3; exit 9
         """
         output = self.expect(self.start("-n", 3, "sh", "-c", script, cwd=self.scratch), 3)
         self.assertRegex(output, r"First cause: rank 2 \(.*\) exited with code 3: out of tea\n$")

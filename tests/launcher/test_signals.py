@@ -110,11 +110,11 @@ class Signals(LaunchTest):
         new = run(TINY, "--steps", last, "--checkpoint-dir", self.states, env=impatient)
         self.assertEqual(new.returncode, 0, new.stderr)
         self.assertIn("the job that holds this folder is silent", new.stderr)
-        states = sorted(os.listdir(self.states))
+        states = sorted(self.states.iterdir())
 
         os.kill(rank, signal.SIGCONT)
         self.expect(old, 1, "another job has taken this folder over")
-        self.assertEqual(sorted(os.listdir(self.states)), states)
+        self.assertEqual(sorted(self.states.iterdir()), states)
         self.assertEqual(steps_in(self.states)[-1], last)
 
 
