@@ -3,9 +3,10 @@ lockstep_add_layer(array
   SOURCES access.cpp allocator.cpp array.cpp backend.cpp compute.cpp device.cpp dtype.cpp
           event.cpp geometry.cpp journal.cpp plugin.cpp print.cpp process.cpp random.cpp shape.cpp
           threads.cpp timeline.cpp transfer.cpp version.cpp views.cpp
-          cpu/backend.cpp cpu/convert.cpp cpu/gemm.cpp cpu/index.cpp cpu/map.cpp cpu/normalize.cpp
-          cpu/optimizers.cpp cpu/parallel.cpp cpu/random.cpp cpu/reduce.cpp cpu/softmax.cpp
-          cpu/windows.cpp cpu/worker.cpp
+          cpu/attention.cpp cpu/backend.cpp cpu/convert.cpp cpu/gemm.cpp cpu/index.cpp cpu/map.cpp
+          cpu/normalize.cpp cpu/onednn.cpp cpu/optimizers.cpp cpu/parallel.cpp cpu/pooling.cpp
+          cpu/random.cpp cpu/reduce.cpp cpu/softmax.cpp cpu/tiles.cpp cpu/windows.cpp
+          cpu/winograd.cpp cpu/worker.cpp
           cuda/loader.cpp
   LIBRARIES lockstep_dnnl OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 

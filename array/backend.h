@@ -7,7 +7,7 @@
 
 #include <lockstep/array/allocator.h>
 #include <lockstep/array/event.h>
-#include <lockstep/array/kernels.h>
+#include <lockstep/array/fused_kernels.h>
 
 namespace lockstep::detail {
 
@@ -25,6 +25,8 @@ class Backend {
   virtual ~Backend() = default;
   virtual CachingAllocator& allocator() = 0;
   virtual const Kernels& kernels() const = 0;
+  /// Whether kernels() are FusedKernels.
+  virtual bool has_fused_kernels() const { return false; }
   /// Null where kernels are called on the launching thread, whether to compute or to enqueue.
   virtual Stream* stream() = 0;
 
@@ -49,6 +51,7 @@ class Backend {
 Device resolve(Device);
 /// For a device that resolve() returned.
 Backend& backend_of(Device);
+inline bool has_fused_kernels(Device device) { return backend_of(device).has_fused_kernels(); }
 
 /// Finds the one device that all the arrays of a launch are on.
 class CommonDevice {
@@ -66,8 +69,9 @@ class CommonDevice {
 void note_read(const Array&);
 
 /// Runs a kernel on the device of its arrays, and counts a write to each Output.
-template <class... Parameters, class... Arguments>
-void launch(std::string_view op, void (Kernels::*kernel)(Parameters...) const,
+/// For one of FusedKernels, the caller has asked has_fused_kernels().
+template <class Set, class... Parameters, class... Arguments>
+void launch(std::string_view op, void (Set::*kernel)(Parameters...) const,
             const Arguments&... arguments) {
   CommonDevice device(op);
   const auto include = [&]<class Argument>(const Argument& argument) {
@@ -83,7 +87,7 @@ void launch(std::string_view op, void (Kernels::*kernel)(Parameters...) const,
   (count_write(arguments), ...);
 
   Backend& backend = backend_of(device.get());
-  const Kernels* kernels = &backend.kernels();
+  const auto* kernels = static_cast<const Set*>(&backend.kernels());
   if (Stream* stream = backend.stream()) {
     // The copies keep the arrays' memory alive until the kernel has run.
     stream->enqueue([=] { (kernels->*kernel)(arguments...); });

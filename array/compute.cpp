@@ -68,13 +68,8 @@ Array gemm_operand(const Array& matrices, const Shape& batch) {
   Array ready = matrices;
   if (!has_plain_rows(ready) && !has_plain_rows(ready.transpose(-1, -2)))
     ready = ready.contiguous();
-  Shape shape = batch;
-  shape.push_back(matrices.size(-2));
-  shape.push_back(matrices.size(-1));
-  return ready.expand(shape);
+  return ready.expand(with_matrix(batch, matrices.size(-2), matrices.size(-1)));
 }
-
-Shape batch_of(const Array& matrices) { return matrices.shape().slice(0, matrices.dim() - 2); }
 
 }  // namespace
 
@@ -187,7 +182,7 @@ void gemm_into(std::string_view op, const Array& output, const Array& a, const A
   const bool direct = has_plain_rows(output);
   const Array product = direct ? output : Array::empty(output.shape(), a.dtype(), output.device());
   if (!direct && write == Write::accumulate) product.copy_(output);
-  const Shape batch = batch_of(output);
+  const Shape batch = batch_of(output.shape());
   launch(op, &Kernels::gemm, gemm_operand(a, batch), gemm_operand(b, batch), write,
          Output(product));
   if (!direct) output.copy_(product);
@@ -197,12 +192,32 @@ Array gemm(std::string_view op, const Array& a, const Array& b) {
   if (a.size(-1) != b.size(-2)) {
     fail("{}: shapes {} and {} cannot be multiplied", op, a.shape(), b.shape());
   }
-  Shape shape = broadcast_shapes(op, batch_of(a), batch_of(b));
-  shape.push_back(a.size(-2));
-  shape.push_back(b.size(-1));
-  Array result = Array::empty(shape, a.dtype(), a.device());
+  const Shape batch = broadcast_shapes(op, batch_of(a.shape()), batch_of(b.shape()));
+  Array result = Array::empty(with_matrix(batch, a.size(-2), b.size(-1)), a.dtype(), a.device());
   gemm_into(op, result, a, b);
   return result;
+}
+
+Array gemm_with_bias(std::string_view op, const Array& a, const Array& b, const Array& bias) {
+  Array result = Array::empty({a.size(0), b.size(1)}, a.dtype(), a.device());
+  if (has_fused_kernels(a.device()) && compute_dtype(a.dtype()) == a.dtype() && a.size(1) > 0) {
+    launch(op, &FusedKernels::gemm_with_bias, gemm_operand(a, {}), gemm_operand(b, {}),
+           bias.contiguous(), Output(result));
+  } else {
+    result.copy_(bias);
+    gemm_into(op, result, a, b, Write::accumulate);
+  }
+  return result;
+}
+
+void add_sum_of_squares(std::string_view op, const Array& total, const Array& values) {
+  const Array wide = values.to(compute_dtype(values.dtype()));
+  const Array flat = wide.contiguous().reshape({wide.numel()});
+  if (has_fused_kernels(flat.device())) {
+    return launch(op, &FusedKernels::add_sum_of_squares, flat, Output(total));
+  }
+  const Array sum = reduce(op, Reduce::sum, map(op, functor::Mul{}, flat, flat), {0});
+  map_into(op, total, functor::Add{}, total, sum.reshape({}));
 }
 
 Array take(const char* op, const Array& source, int dim, const Array& index) {

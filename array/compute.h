@@ -35,6 +35,11 @@ Array reduce(std::string_view op, Reduce, const Array&, const Shape& dims);
 void gemm_into(std::string_view op, const Array& output, const Array& a, const Array& b,
                Write = Write::overwrite);
 Array gemm(std::string_view op, const Array& a, const Array& b);
+/// a b + bias, for [m, k], [k, n] and [n] of one floating-point dtype.
+Array gemm_with_bias(std::string_view op, const Array& a, const Array& b, const Array& bias);
+
+/// For floating-point `values`, and a float64 `total` of no dimensions.
+void add_sum_of_squares(std::string_view op, const Array& total, const Array& values);
 
 /// See Kernels::take. `index` has the shape of the result.
 Array take(const char* op, const Array& source, int dim, const Array& index);

@@ -32,6 +32,14 @@ bool repeats_elements(const Shape&, const Shape& strides);
 /// How many elements lie from an array's first to just past its last.
 std::int64_t extent(const Shape&, const Shape& strides);
 
+/// All but the last two sizes.
+inline Shape batch_of(const Shape& matrices) { return matrices.slice(0, matrices.size() - 2); }
+inline Shape with_matrix(Shape batch, std::int64_t rows, std::int64_t columns) {
+  batch.push_back(rows);
+  batch.push_back(columns);
+  return batch;
+}
+
 bool broadcasts_to(const Shape& from, const Shape& to);
 Shape broadcast_shapes(std::string_view op, const Shape&, const Shape&);
 

@@ -39,14 +39,14 @@ struct Images {
 };
 
 /// The rows, or the columns, that one window of a pooling covers.
-struct Span {
+struct Reach {
   std::int64_t begin;
   std::int64_t end;
   std::int64_t counted;
 };
 
-constexpr Span span_of(const Pooling& pooling, std::size_t axis, std::int64_t place,
-                       std::int64_t size, std::int64_t pooled_size) {
+constexpr Reach reach_of(const Pooling& pooling, std::size_t axis, std::int64_t place,
+                         std::int64_t size, std::int64_t pooled_size) {
   if (pooling.adaptive) {
     const std::int64_t begin = place * size / pooled_size;
     const std::int64_t end = divide_up((place + 1) * size, pooled_size);

@@ -1,7 +1,7 @@
 // The primitives that a device provides. Everything else is built from them.
 //
 // Callers check shapes and dtypes; kernels trust them. "Real" means float32 or float64. A result
-// never depends on the number of threads, apart from that of gemm (see cpu::FixedSums).
+// never depends on the number of threads, apart from oneDNN's gemm (see cpu::FixedSums).
 #pragma once
 
 #include <array>
@@ -127,7 +127,7 @@ class Kernels {
   /// [2, n]: the sums over rows of y, and of y d. An undefined y stands for d.
   virtual void column_moments(const Array& x, const Array& centre, const Array& y,
                               const Output&) const = 0;
-  /// d scale + shift, plus y y_scale if y is defined.
+  /// d scale + shift, plus y y_scale if y is defined. The output may be y.
   virtual void column_affine(const Array& x, const Array& centre, const Array& scale,
                              const Array& shift, const Array& y, const Array& y_scale,
                              const Output&) const = 0;

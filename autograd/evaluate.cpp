@@ -2,6 +2,7 @@
 
 #include <lockstep/array/fail.h>
 #include <lockstep/array/geometry.h>
+#include <lockstep/array/scoped.h>
 #include <lockstep/array/timeline.h>
 #include <lockstep/autograd/anomaly.h>
 #include <lockstep/autograd/evaluate.h>
@@ -13,6 +14,8 @@
 
 namespace lockstep::detail {
 namespace {
+
+thread_local const Tensor* spare_gradient = nullptr;
 
 class NotDifferentiable final : public Function {
  public:
@@ -130,6 +133,8 @@ void run_tensor_hooks(const Function& function, Tensors& grad_outputs, bool reta
   }
 }
 
+bool may_overwrite(const Tensor& grad_output) { return &grad_output == spare_gradient; }
+
 Tensors evaluate(Function& function, Tensors& grad_outputs, int depth) {
   const Span span(SpanKind::backward, [&] { return function.name() + " backward"; });
   const Node& node = node_of(function);
@@ -142,6 +147,9 @@ Tensors evaluate(Function& function, Tensors& grad_outputs, int depth) {
   node.restore_saved();
 
   notify_observers({.function = function, .grad_outputs = grad_outputs, .depth = depth});
+  const bool is_watched = node.hooks || has_observers() || detecting_anomalies();
+  const bool is_spare = !is_watched && !is_grad_enabled() && is_expendable(grad_outputs[0]);
+  const Scoped offer(spare_gradient, is_spare ? grad_outputs.data() : nullptr);
   Tensors results = call_backward(function, grad_outputs);
   conform(function, "backward", results);
   notify_observers({.function = function,

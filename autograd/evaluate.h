@@ -16,4 +16,8 @@ Tensors evaluate(Function&, Tensors& grad_outputs, int depth);
 /// `values`, with a history that leads to `sources` and throws `message` if it is followed.
 Tensors refuse_differentiation(const Tensors& values, const Tensors& sources, std::string message);
 
+/// Whether the backward that was given this very `grad_outputs[0]` may compute into its memory,
+/// since nothing else can see it. That keeps a chain of element-wise gradients in the cache.
+bool may_overwrite(const Tensor& grad_output);
+
 }  // namespace lockstep::detail

@@ -27,6 +27,11 @@ std::string summary(const Tensors& gradients) {
   return text;
 }
 
+bool prints_trace() {
+  static const bool wanted = detail::environment_number("LOCKSTEP_TRACE_BACKWARD").value_or(0) != 0;
+  return wanted;
+}
+
 void print_trace(const BackwardEvent& event) {
   const bool done = event.grad_inputs != nullptr;
   if (done && event.grad_inputs->empty()) return;
@@ -40,9 +45,10 @@ void print_trace(const BackwardEvent& event) {
 
 }  // namespace
 
+bool detail::has_observers() { return prints_trace() || !callbacks.empty(); }
+
 void detail::notify_observers(const BackwardEvent& event) {
-  static const bool tracing = environment_number("LOCKSTEP_TRACE_BACKWARD").value_or(0) != 0;
-  if (tracing) print_trace(event);
+  if (prints_trace()) print_trace(event);
   if (callbacks.empty()) return;
   for (const auto* callback : std::vector(callbacks)) (*callback)(event);
 }

@@ -5,5 +5,6 @@
 namespace lockstep::detail {
 
 void notify_observers(const BackwardEvent&);
+bool has_observers();
 
 }  // namespace lockstep::detail

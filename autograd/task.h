@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory_resource>
 #include <queue>
 #include <tuple>
 #include <unordered_map>
@@ -52,7 +53,8 @@ class Task {
   /// Whether gradients carry the pass's weight, as they do inside a node that communicates.
   bool weighted_;
   const Function* running_ = nullptr;
-  std::unordered_map<const Function*, Visit> visits_;
+  std::pmr::monotonic_buffer_resource arena_;
+  std::pmr::unordered_map<const Function*, Visit> visits_{&arena_};
   std::priority_queue<Visit*, std::vector<Visit*>, ByPriority> ready_;
   Tensors answers_;
 };

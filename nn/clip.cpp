@@ -19,10 +19,14 @@ Tensor clip_grad_norm_(const Tensors& parameters, double max_norm) {
   const NoGrad unrecorded;
   const Tensors gradients = gradients_of("clip_grad_norm_", parameters, max_norm);
   if (gradients.empty()) return zeros({}, {Dtype::float64});
-  Tensor squares = zeros({}, {Dtype::float64, gradients[0].device()});
-  for (const Tensor& gradient : gradients) squares.add_(detail::widened(gradient).pow(2).sum());
+  const Tensor squares = zeros({}, {Dtype::float64, gradients[0].device()});
+  for (const Tensor& gradient : gradients) {
+    detail::add_sum_of_squares("clip_grad_norm_", squares, gradient);
+  }
   Tensor norm = sqrt(squares);
   const Tensor factor = clamp(max_norm / (norm + 1e-6), 0.0, 1.0);
+  // On any other device, looking at the factor would mean waiting for it.
+  if (factor.device() == Device() && factor.item<double>() == 1) return norm;
   for (const Tensor& gradient : gradients) gradient.mul_(factor);
   return norm;
 }

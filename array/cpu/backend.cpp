@@ -5,6 +5,7 @@
 
 #include <lockstep/array/access.h>
 #include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cpu/product.h>
 #include <lockstep/array/cpu/worker.h>
 #include <lockstep/array/scoped.h>
 
@@ -40,6 +41,7 @@ class CpuBackend final : public Backend {
 
   CachingAllocator& allocator() override { return allocator_; }
   const Kernels& kernels() const override { return kernels_; }
+  bool has_fused_kernels() const override { return true; }
   Stream* stream() override { return worker_.get(); }
   EventHandle record() override { return worker_ ? worker_->record() : nullptr; }
 
@@ -74,8 +76,8 @@ class Devices {
       CpuBackend& started = backends_[index].emplace(std::make_unique<Worker>());
       // oneDNN's statics are made by a first product. Making them now has them destroyed only after
       // finish_all(), which is registered later and so runs earlier.
-      started.kernels().gemm(Array::zeros({2, 2}), Array::zeros({2, 2}), Write::overwrite,
-                             Output(Array::empty({2, 2})));
+      std::array<float, 8> values{};
+      multiply_with_onednn({{values.data(), 2}, {values.data(), 2}, {&values[4], 2}, 2, 2, 2});
       running_[index] = &started;
       std::atexit(finish_all);
     });

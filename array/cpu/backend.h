@@ -12,7 +12,7 @@ constexpr int most_devices = 256;
 Backend& device_backend(int index);
 
 /// Implemented family by family in the files of this folder.
-class CpuKernels final : public Kernels {
+class CpuKernels final : public FusedKernels {
  public:
   void copy(const Array&, const Output&) const override;
   void fill(double, const Output&) const override;
@@ -41,6 +41,17 @@ class CpuKernels final : public Kernels {
   void max_pool(const Pooling&, const Array&, const Output&, const Output&) const override;
   void average_pool(const Pooling&, const Array&, const Output&) const override;
   void average_pool_transposed(const Pooling&, const Array&, const Output&) const override;
+
+  void gemm_with_bias(const Array&, const Array&, const Array&, const Output&) const override;
+  void add_sum_of_squares(const Array&, const Output&) const override;
+  void max_unpool(const Pooling&, const Array&, const Array&, const Output&) const override;
+  void convolve_3x3(Window::Pair, bool, const Array&, const Array&, const Output&) const override;
+  void convolve_3x3_for_filters(Window::Pair, const Array&, const Array&,
+                                const Output&) const override;
+  void attend(const Attending&, const Array&, const Array&, const Array&, const Array&,
+              const Output&) const override;
+  void attend_gradient(const Attending&, const Array&, const Array&, const Array&, const Array&,
+                       const Array&, const Output&, const Output&, const Output&) const override;
 };
 
 }  // namespace lockstep::detail::cpu

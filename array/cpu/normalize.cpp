@@ -21,26 +21,62 @@ T row_mean(std::int64_t n, Term term) {
   return static_cast<T>(sum_in_lanes<T>(n, term) / static_cast<double>(n));
 }
 
-/// out[column] = the sum of term(row, column). Threads take bands of rows.
-template <class T, class Term>
-void sum_over_rows(std::int64_t rows, std::int64_t n, T* out, Term term) {
-  const std::int64_t band = std::max<std::int64_t>(grain_for(n), 64);
+template <class T>
+struct TwoTerms {
+  T first;
+  T second;
+};
+
+/// Adds terms(row, column) over `rows` rows from `top` on, to `n` columns from `left` on.
+template <int rows, class T, class Terms>
+void add_rows(std::int64_t top, std::int64_t left, std::int64_t n, T* firsts, T* seconds,
+              const Terms& terms) {
+#pragma omp simd
+  for (std::int64_t i = 0; i < n; ++i) {
+    T first = 0;
+    T second = 0;
+#pragma GCC unroll 4
+    for (int row = 0; row < rows; ++row) {
+      first += terms(top + row, left + i).first;
+      second += terms(top + row, left + i).second;
+    }
+    firsts[i] += first;
+    seconds[i] += second;
+  }
+}
+
+/// For each column, the sums of both terms(row, column), in one pass. Either output may be null.
+/// Threads take bands of rows.
+template <class T, class Terms>
+void sum_over_rows(std::int64_t rows, std::int64_t n, std::array<T*, 2> outputs, Terms terms) {
+  constexpr std::int64_t stretch = 64;  // Rows that are added in T before they join a double.
+  const std::int64_t band = std::max(grain_for(n), stretch);
   const std::int64_t bands = divide_up(rows, band);
-  std::vector<double> partial(bands * n);
+  std::vector<double> partial(std::max<std::int64_t>(bands, 1) * 2 * n);
   for_each_item(bands, band * n, [=, sums = partial.data()](std::int64_t item) {
-    const std::int64_t top = item * band;
-    for (std::int64_t left = 0; left < n; left += column_block) {
-      const std::int64_t width = std::min(column_block, n - left);
-      const auto totals = sum_columns<T>(
-          std::min(band, rows - top), width,
-          [=](std::int64_t row, std::int64_t column) { return term(top + row, left + column); });
-      std::copy_n(totals.begin(), width, sums + item * n + left);
+    const std::int64_t bottom = std::min((item + 1) * band, rows);
+    for (std::int64_t top = item * band; top < bottom; top += stretch) {
+      const std::int64_t end = std::min(top + stretch, bottom);
+      for (std::int64_t left = 0; left < n; left += column_block) {
+        const std::int64_t width = std::min(column_block, n - left);
+        std::array<T, 2 * column_block> both;
+        std::fill_n(both.begin(), 2 * width, T{0});
+        T* firsts = both.data();
+        T* seconds = firsts + width;
+        std::int64_t row = top;
+        for (; row + 4 <= end; row += 4) add_rows<4>(row, left, width, firsts, seconds, terms);
+        for (; row < end; ++row) add_rows<1>(row, left, width, firsts, seconds, terms);
+        double* totals = sums + item * 2 * n + left;
+        for (std::int64_t i = 0; i < width; ++i) totals[i] += firsts[i];
+        for (std::int64_t i = 0; i < width; ++i) totals[n + i] += seconds[i];
+      }
     }
   });
-  for (std::int64_t column = 0; column < n; ++column) {
-    double total = 0;
-    for (std::int64_t item = 0; item < bands; ++item) total += partial[item * n + column];
-    out[column] = static_cast<T>(total);
+  for (std::int64_t item = 1; item < bands; ++item) {
+    for (std::int64_t i = 0; i < 2 * n; ++i) partial[i] += partial[item * 2 * n + i];
+  }
+  for (std::int64_t which = 0; which < 2; ++which) {
+    if (outputs[which] != nullptr) std::copy_n(partial.begin() + which * n, n, outputs[which]);
   }
 }
 
@@ -98,15 +134,11 @@ void CpuKernels::normalize_rows_gradient(const Array& grad, const Array& input, 
         dx[i] = (dx[i] - shift - slope * normalized(row, i)) * kept[2 * row + 1];
       }
     });
-    if (weight_grad.defined()) {
-      sum_over_rows(rows, n, weight_grad.data<T>(), [=](std::int64_t row, std::int64_t i) {
-        return dy[row * n + i] * normalized(row, i);
-      });
-    }
-    if (bias_grad.defined()) {
-      sum_over_rows(rows, n, bias_grad.data<T>(),
-                    [=](std::int64_t row, std::int64_t i) { return dy[row * n + i]; });
-    }
+    if (!weight_grad.defined() && !bias_grad.defined()) return;
+    sum_over_rows<T>(rows, n, {data_or_null<T>(bias_grad), data_or_null<T>(weight_grad)},
+                     [=](std::int64_t row, std::int64_t i) {
+                       return TwoTerms<T>{dy[row * n + i], dy[row * n + i] * normalized(row, i)};
+                     });
   });
 }
 
@@ -119,9 +151,9 @@ void CpuKernels::column_moments(const Array& x, const Array& centre, const Array
       return xs[row * n + i] - centres[i];
     };
     const auto sum_both = [&](auto factor) {
-      sum_over_rows(rows, n, output.data<T>(), factor);
-      sum_over_rows(rows, n, output.data<T>() + n,
-                    [=](auto row, auto i) { return factor(row, i) * deviation(row, i); });
+      sum_over_rows<T>(rows, n, {output.data<T>(), output.data<T>() + n}, [=](auto row, auto i) {
+        return TwoTerms<T>{factor(row, i), factor(row, i) * deviation(row, i)};
+      });
     };
     if (y.defined()) {
       sum_both([=, ys = y.data<T>()](auto row, auto i) { return ys[row * n + i]; });
@@ -145,13 +177,16 @@ void CpuKernels::column_affine(const Array& x, const Array& centre, const Array&
     T* outputs = output.data<T>();
     for_each_item(x.size(0), n, [=](std::int64_t row) {
       T* out = outputs + row * n;
+      const auto affine = [=](std::int64_t i) {
+        return (xs[row * n + i] - centres[i]) * scales[i] + shifts[i];
+      };
+      if (ys == nullptr) {
 #pragma omp simd
-      for (std::int64_t i = 0; i < n; ++i) {
-        out[i] = (xs[row * n + i] - centres[i]) * scales[i] + shifts[i];
+        for (std::int64_t i = 0; i < n; ++i) out[i] = affine(i);
+      } else {
+#pragma omp simd
+        for (std::int64_t i = 0; i < n; ++i) out[i] = affine(i) + ys[row * n + i] * y_scales[i];
       }
-      if (ys == nullptr) return;
-#pragma omp simd
-      for (std::int64_t i = 0; i < n; ++i) out[i] += ys[row * n + i] * y_scales[i];
     });
   });
 }

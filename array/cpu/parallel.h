@@ -18,6 +18,8 @@ constexpr std::int64_t grain_for(std::int64_t elements) {
 
 /// The threads that a kernel started from this thread may use.
 int team_size();
+/// The same, but 1 within a kernel whose threads are already at work.
+int free_threads();
 /// Called by the thread of each "cpu:N" device. They divide num_threads() among them.
 void share_threads_with_other_devices();
 

@@ -15,21 +15,22 @@ struct Reduction {
   std::int64_t inner;
 };
 
-/// Long rows are cut into pieces, so that even one row is shared among threads.
-template <class T>
-void sum_rows(Reduction<T> r, T* out) {
+/// Calls finish(row, the sum of term(x) over it). Long rows are cut into pieces, so that even one
+/// row is shared among threads.
+template <class T, class Term, class Finish>
+void sum_rows(Reduction<T> r, Term term, Finish finish) {
   const std::int64_t pieces = std::max<std::int64_t>(divide_up(r.length, grain_elements), 1);
   std::vector<Total<T>> partial(r.outer * pieces);
   for_each_item(r.outer * pieces, r.length / pieces, [=, sums = partial.data()](std::int64_t item) {
     const std::int64_t first = item % pieces * grain_elements;
     const T* values = r.in + item / pieces * r.length + first;
     sums[item] = sum_in_lanes<T>(std::min(grain_elements, r.length - first),
-                                 [=](std::int64_t i) { return values[i]; });
+                                 [=](std::int64_t i) { return term(values[i]); });
   });
   for (std::int64_t row = 0; row < r.outer; ++row) {
     Total<T> total = 0;
     for (std::int64_t piece = 0; piece < pieces; ++piece) total += partial[row * pieces + piece];
-    out[row] = static_cast<T>(total);
+    finish(row, total);
   }
 }
 
@@ -81,7 +82,10 @@ void CpuKernels::reduce(Reduce kind, const Array& input, const Output& output) c
     const Reduction<T> r{input.data<T>(), input.size(0), input.size(1), input.size(2)};
     switch (kind) {
       case Reduce::sum:
-        return r.inner == 1 ? sum_rows(r, output.data<T>()) : sum_across_rows(r, output.data<T>());
+        if (r.inner != 1) return sum_across_rows(r, output.data<T>());
+        return sum_rows(r, std::identity(), [out = output.data<T>()](auto row, Total<T> total) {
+          out[row] = static_cast<T>(total);
+        });
       case Reduce::max:
       case Reduce::argmax:
         return find_best(r, kind == Reduce::argmax, output, std::greater());
@@ -89,6 +93,14 @@ void CpuKernels::reduce(Reduce kind, const Array& input, const Output& output) c
       case Reduce::argmin:
         return find_best(r, kind == Reduce::argmin, output, std::less());
     }
+  });
+}
+
+void CpuKernels::add_sum_of_squares(const Array& values, const Output& total) const {
+  for_real(values.dtype(), [&]<class T>() {
+    sum_rows(
+        Reduction<T>{values.data<T>(), 1, values.numel(), 1}, [](T x) { return x * x; },
+        [&](std::int64_t /*row*/, double sum) { *total.data<double>() += sum; });
   });
 }
 

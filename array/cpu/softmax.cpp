@@ -19,13 +19,14 @@ void softmax_row(Softmax kind, const T* x, T* y, std::int64_t n) {
   if (blank) peak = 0;
 
   if (kind == Softmax::log) {
-    const auto total = sum_in_lanes<T>(n, [=](std::int64_t i) { return math::exp(x[i] - peak); });
+    const auto total =
+        sum_in_lanes<T>(n, [=](std::int64_t i) { return math::exp_to_zero(x[i] - peak); });
     const T log_total = std::log(static_cast<T>(total));
     for (std::int64_t i = 0; i < n; ++i) y[i] = x[i] - peak - log_total;
     return;
   }
 #pragma omp simd
-  for (std::int64_t i = 0; i < n; ++i) y[i] = math::exp(x[i] - peak);
+  for (std::int64_t i = 0; i < n; ++i) y[i] = math::exp_to_zero(x[i] - peak);
   const auto total = static_cast<T>(sum_in_lanes<T>(n, [=](std::int64_t i) { return y[i]; }));
   const T scale = blank ? 0 : 1 / total;
   for (std::int64_t i = 0; i < n; ++i) y[i] *= scale;

@@ -1,22 +1,10 @@
-// Kernels that slide a window over images. Channels lie last, so every inner loop is contiguous.
-#include <limits>
-
+// Patches of images, as the rows of a matrix. Channels lie last.
 #include <lockstep/array/cpu/backend.h>
-#include <lockstep/array/cpu/parallel.h>
+#include <lockstep/array/cpu/pixels.h>
 #include <lockstep/array/dispatch.h>
-#include <lockstep/array/images.h>
 
 namespace lockstep::detail::cpu {
 namespace {
-
-template <class T>
-void clear_image(const Images<T>& images, std::int64_t image) {
-  for (std::int64_t row = 0; row < images.height; ++row) {
-    for (std::int64_t column = 0; column < images.width; ++column) {
-      std::fill_n(images.pixel(image, row, column), images.channels, T{0});
-    }
-  }
-}
 
 /// Calls visit(tap, row, column, inside) for each tap of the window for one pixel of the output.
 template <class T, class Visit>
@@ -34,51 +22,28 @@ void for_each_tap(const Window& window, const Images<T>& images, std::int64_t ou
   }
 }
 
-/// Calls visit(image, row, column) for each pixel of `outputs`. One thread takes a whole image,
-/// after clearing it in `sums`, if that is given.
-template <class T, class Visit>
-void for_each_pixel(const Images<T>& outputs, const std::type_identity_t<Images<T>>* sums,
-                    Visit visit) {
-  for_each_item(outputs.count, outputs.elements(), [=](std::int64_t image) {
-    if (sums != nullptr) clear_image(*sums, image);
-    for (std::int64_t row = 0; row < outputs.height; ++row) {
-      for (std::int64_t column = 0; column < outputs.width; ++column) visit(image, row, column);
-    }
-  });
-}
-
+/// With too few channels for a vector, the long loop is the one along a row of the image.
 template <class T>
-void add_scaled(T* sum, const T* added, T scale, std::int64_t count) {
-#pragma omp simd
-  for (std::int64_t i = 0; i < count; ++i) sum[i] += added[i] * scale;
-}
-
-/// The first of equals stays, and NaN beats every number.
-template <class T>
-void challenge(T* best, std::int64_t* best_place, const T* value, std::int64_t place,
-               std::int64_t count) {
-#pragma omp simd
-  for (std::int64_t i = 0; i < count; ++i) {
-    const T held = best[i];
-    const std::int64_t held_place = best_place[i];
-    const bool wins = value[i] > held || functor::is_nan(value[i]);
-    best[i] = wins ? value[i] : held;
-    best_place[i] = wins ? place : held_place;
-  }
-}
-
-template <class T>
-void average(const Pooling& pooling, Images<T> full, Images<T> pooled, bool transposed) {
-  for_each_pixel(pooled, transposed ? &full : &pooled, [=](auto image, auto y, auto x) {
-    const Span rows = span_of(pooling, 0, y, full.height, pooled.height);
-    const Span columns = span_of(pooling, 1, x, full.width, pooled.width);
-    const T share = 1 / static_cast<T>(rows.counted * columns.counted);
-    T* mean = pooled.pixel(image, y, x);
-    for (std::int64_t row = rows.begin; row < rows.end; ++row) {
-      for (std::int64_t column = columns.begin; column < columns.end; ++column) {
-        T* part = full.pixel(image, row, column);
-        add_scaled(transposed ? part : mean, transposed ? mean : part, share, full.channels);
-      }
+void unfold_along_rows(const Window& window, Images<T> in, Images<T> out) {
+  parallel_for(out.count, grain_for(out.elements()), [=](std::int64_t begin, std::int64_t end) {
+    const std::int64_t step = window.stride[1];
+    for (std::int64_t image = begin; image < end; ++image) clear_image(out, image);
+    for (std::int64_t line = begin * out.height; line < end * out.height; ++line) {
+      const std::int64_t image = line / out.height;
+      const std::int64_t y = line % out.height;
+      for_each_tap(window, in, y, 0, [&](auto tap, auto row, std::int64_t left, bool /*inside*/) {
+        if (row < 0 || row >= in.height || left >= in.width) return;
+        const std::int64_t first = divide_up(std::max<std::int64_t>(-left, 0), step);
+        const std::int64_t last = std::min(out.width, divide_up(in.width - left, step));
+        for (std::int64_t c = 0; c < in.channels; ++c) {
+          T* copies = out.pixel(image, y, 0) + tap * in.channels + c;
+          const T* originals = in.pixel(image, row, 0) + c;
+#pragma GCC unroll 4
+          for (std::int64_t x = first; x < last; ++x) {
+            copies[x * out.pixel_stride] = originals[(left + x * step) * in.pixel_stride];
+          }
+        }
+      });
     }
   });
 }
@@ -89,6 +54,7 @@ void CpuKernels::unfold(const Window& window, const Array& images, const Output&
   for_real(images.dtype(), [&]<class T>() {
     const Images<T> in(images);
     const Images<T> out(patches);
+    if (in.channels < 8) return unfold_along_rows(window, in, out);
     for_each_pixel(out, nullptr, [=](auto image, auto y, auto x) {
       for_each_tap(window, in, y, x, [&](auto tap, auto row, auto column, bool inside) {
         T* copy = out.pixel(image, y, x) + tap * in.channels;
@@ -112,41 +78,6 @@ void CpuKernels::fold(const Window& window, const Array& patches, const Output& 
       });
     });
   });
-}
-
-void CpuKernels::max_pool(const Pooling& pooling, const Array& images, const Output& places,
-                          const Output& output) const {
-  for_real(images.dtype(), [&]<class T>() {
-    const Images<T> in(images);
-    const Images<T> out(output);
-    const Images<std::int64_t> where(places);
-    for_each_pixel(out, nullptr, [=](auto image, auto y, auto x) {
-      const Span rows = span_of(pooling, 0, y, in.height, out.height);
-      const Span columns = span_of(pooling, 1, x, in.width, out.width);
-      T* best = out.pixel(image, y, x);
-      std::int64_t* best_place = where.pixel(image, y, x);
-      std::fill_n(best, in.channels, -std::numeric_limits<T>::infinity());
-      std::fill_n(best_place, in.channels, rows.begin * in.width + columns.begin);
-      for (std::int64_t row = rows.begin; row < rows.end; ++row) {
-        for (std::int64_t column = columns.begin; column < columns.end; ++column) {
-          challenge(best, best_place, in.pixel(image, row, column), row * in.width + column,
-                    in.channels);
-        }
-      }
-    });
-  });
-}
-
-void CpuKernels::average_pool(const Pooling& pooling, const Array& images,
-                              const Output& output) const {
-  for_real(images.dtype(),
-           [&]<class T>() { average(pooling, Images<T>(images), Images<T>(output), false); });
-}
-
-void CpuKernels::average_pool_transposed(const Pooling& pooling, const Array& pooled,
-                                         const Output& images) const {
-  for_real(images.dtype(),
-           [&]<class T>() { average(pooling, Images<T>(images), Images<T>(pooled), true); });
 }
 
 }  // namespace lockstep::detail::cpu

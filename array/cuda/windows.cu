@@ -80,11 +80,11 @@ __global__ void fold_patches(std::int64_t count, Window window, Images<T> patche
 /// A pooling, with the images on both sides of it.
 template <class T>
 struct Pool {
-  __device__ Span rows_under(std::int64_t y) const {
-    return span_of(pooling, 0, y, full.height, pooled.height);
+  __device__ Reach rows_under(std::int64_t y) const {
+    return reach_of(pooling, 0, y, full.height, pooled.height);
   }
-  __device__ Span columns_under(std::int64_t x) const {
-    return span_of(pooling, 1, x, full.width, pooled.width);
+  __device__ Reach columns_under(std::int64_t x) const {
+    return reach_of(pooling, 1, x, full.width, pooled.width);
   }
 
   Pooling pooling;
@@ -92,7 +92,7 @@ struct Pool {
   Images<T> pooled;
 };
 
-/// The inverse of span_of(): the places whose windows cover one row or column.
+/// The inverse of reach_of(): the places whose windows cover one row or column.
 __device__ Share places_over(const Pooling& pooling, int axis, std::int64_t covered,
                              std::int64_t size, std::int64_t pooled_size) {
   if (pooling.adaptive) {
@@ -110,8 +110,8 @@ template <class T>
 __global__ void pool_maxima(std::int64_t count, Pool<T> pool, Images<std::int64_t> places) {
   for (const std::int64_t item : thread_items(count)) {
     const Place at = place_of(item, pool.pooled);
-    const Span rows = pool.rows_under(at.row);
-    const Span columns = pool.columns_under(at.column);
+    const Reach rows = pool.rows_under(at.row);
+    const Reach columns = pool.columns_under(at.column);
     T best = -std::numeric_limits<T>::infinity();
     std::int64_t best_place = rows.begin * pool.full.width + columns.begin;
     for (std::int64_t row = rows.begin; row < rows.end; ++row) {
@@ -132,8 +132,8 @@ template <class T>
 __global__ void pool_means(std::int64_t count, Pool<T> pool) {
   for (const std::int64_t item : thread_items(count)) {
     const Place at = place_of(item, pool.pooled);
-    const Span rows = pool.rows_under(at.row);
-    const Span columns = pool.columns_under(at.column);
+    const Reach rows = pool.rows_under(at.row);
+    const Reach columns = pool.columns_under(at.column);
     const T share = 1 / static_cast<T>(rows.counted * columns.counted);
     T mean = 0;
     for (std::int64_t row = rows.begin; row < rows.end; ++row) {

@@ -12,18 +12,18 @@ namespace {
 // Where a fused kernel exists, the formula is needed only for higher derivatives.
 
 Tensor relu_slope(const At& at) {
-  if (!is_grad_enabled()) return unrecorded(functor::ReluGrad{}, at.grad, at.result);
+  if (!is_grad_enabled()) return fused_slope(functor::ReluGrad{}, at, at.result);
   return masked_fill(at.grad, at.result <= 0, 0);
 }
 
 Tensor gelu_slope(const At& at) {
-  if (!is_grad_enabled()) return unrecorded(functor::GeluGrad{}, at.grad, at.a);
+  if (!is_grad_enabled()) return fused_slope(functor::GeluGrad{}, at, at.a);
   const Tensor u = at.a / std::numbers::sqrt2;
   return at.grad * ((1 + erf(u)) / 2 + u * exp(-u.pow(2)) * std::numbers::inv_sqrtpi);
 }
 
 Tensor gelu_tanh_slope(const At& at) {
-  if (!is_grad_enabled()) return unrecorded(functor::GeluTanhGrad{}, at.grad, at.a);
+  if (!is_grad_enabled()) return fused_slope(functor::GeluTanhGrad{}, at, at.a);
   using functor::GeluTanh;
   const Tensor square = at.a.pow(2);
   const Tensor gate = sigmoid(at.a * (GeluTanh::linear + GeluTanh::cubic * square));

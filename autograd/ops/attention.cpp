@@ -18,15 +18,10 @@ constexpr const char* op_name = "scaled_dot_product_attention";
 constexpr std::int64_t block_queries = 64;
 constexpr double minus_infinity = -std::numeric_limits<double>::infinity();
 
-struct Settings {
-  bool causal;
-  double scale;
-};
-
 /// The weights of the queries from number `first` on. It serves both for one block, with nothing
 /// recorded, and for all the queries at once, where higher derivatives are needed.
 Tensor weights_of(const Tensor& query, const Tensor& key, const Tensor& mask, std::int64_t first,
-                  const Settings& settings) {
+                  const Attending& settings) {
   Tensor scores = matmul(query * settings.scale, key.transpose(-1, -2));
   if (settings.causal) {
     const Tensor query_places = (arange(query.size(-2), query.device()) + first).unsqueeze(1);
@@ -42,7 +37,7 @@ Tensor weights_of(const Tensor& query, const Tensor& key, const Tensor& mask, st
 }
 
 /// From {query, key, value, mask}.
-Tensor attend_plainly(const Tensors& inputs, const Settings& settings) {
+Tensor attend_plainly(const Tensors& inputs, const Attending& settings) {
   return matmul(weights_of(inputs[0], inputs[1], inputs[3], 0, settings), inputs[2]);
 }
 
@@ -56,19 +51,43 @@ struct Block {
   Tensor weights;
 };
 
+bool has_unit_rows(const Array& matrices) { return matrices.stride(-1) == 1; }
+
+Array with_unit_rows(const Tensor& matrices) {
+  return has_unit_rows(array_of(matrices)) ? array_of(matrices) : contiguous_array(matrices);
+}
+
+/// In the layout of `model` if that suits the kernels, so that merging heads again needs no copy.
+Tensor matrices_like(const Tensor& model, std::int64_t columns) {
+  if (columns == model.size(-1)) {
+    const Array alike = empty_like(model, model.dtype());
+    if (has_unit_rows(alike)) return Tensor(alike);
+  }
+  const Shape shape = model.shape().with(model.dim() - 1, columns);
+  return Tensor(Array::empty(shape, model.dtype(), model.device()));
+}
+
+/// For {query, key, value, mask}.
+bool suits_fused_kernels(const Tensors& inputs) {
+  return has_fused_kernels(inputs[0].device()) && inputs[0].numel() > 0 && inputs[2].numel() > 0;
+}
+
+Array mask_of(const Tensors& inputs) { return inputs[3].defined() ? array_of(inputs[3]) : Array(); }
+
 class Attention final : public Builtin {
  public:
-  explicit Attention(const Settings& settings) : Builtin(op_name), settings_(settings) {}
+  explicit Attention(const Attending& settings) : Builtin(op_name), settings_(settings) {}
 
   Tensors forward(const Tensors& inputs) override {
     const Tensor& query = inputs[0];
     const Tensor& value = inputs[2];
     save_for_backward(inputs);
-    // In the layout of the queries, so that merging the heads again needs no copy.
-    const Shape shape = query.shape().with(query.dim() - 1, value.size(-1));
-    const Tensor result(shape == query.shape()
-                            ? empty_like(query, query.dtype())
-                            : Array::empty(shape, query.dtype(), query.device()));
+    const Tensor result = matrices_like(query, value.size(-1));
+    if (suits_fused_kernels(inputs)) {
+      launch(op(), &FusedKernels::attend, settings_, with_unit_rows(query),
+             with_unit_rows(inputs[1]), with_unit_rows(value), mask_of(inputs), Output(result));
+      return {result};
+    }
     for_each_block(inputs, [&](const Block& block) {
       gemm_into(op(), block.of_queries(result), block.weights, block.of_keys(value));
     });
@@ -84,9 +103,17 @@ class Attention final : public Builtin {
     const Tensor& query = saved[0];
     const Tensor& key = saved[1];
     const Tensor& value = saved[2];
-    const Tensor query_grad(empty_like(query, query.dtype()));
-    const Tensor key_grad = Tensor(empty_like(key, key.dtype())).fill_(0);
-    const Tensor value_grad = Tensor(empty_like(value, value.dtype())).fill_(0);
+    const Tensor query_grad = matrices_like(query, query.size(-1));
+    const Tensor key_grad = matrices_like(key, key.size(-1));
+    const Tensor value_grad = matrices_like(value, value.size(-1));
+    if (suits_fused_kernels(saved)) {
+      launch(op(), &FusedKernels::attend_gradient, settings_, with_unit_rows(grads[0]),
+             with_unit_rows(query), with_unit_rows(key), with_unit_rows(value), mask_of(saved),
+             Output(query_grad), Output(key_grad), Output(value_grad));
+      return {query_grad, key_grad, value_grad, {}};
+    }
+    key_grad.fill_(0);
+    value_grad.fill_(0);
     for_each_block(saved, [&](const Block& block) {
       const Tensor grad = block.of_queries(grads[0]);
       gemm_into(op(), block.of_keys(value_grad), block.weights.transpose(-1, -2), grad,
@@ -117,16 +144,8 @@ class Attention final : public Builtin {
     }
   }
 
-  Settings settings_;
+  Attending settings_;
 };
-
-Shape batch_of(const Tensor& tensor) { return tensor.shape().slice(0, tensor.dim() - 2); }
-
-Shape with_matrix(Shape batch, std::int64_t rows, std::int64_t columns) {
-  batch.push_back(rows);
-  batch.push_back(columns);
-  return batch;
-}
 
 }  // namespace
 
@@ -144,8 +163,9 @@ Tensor scaled_dot_product_attention(const Tensor& given_query, const Tensor& giv
     fail("{}: queries {}, keys {} and values {} do not fit together", op_name, query.shape(),
          key.shape(), value.shape());
   }
-  const Shape batch = broadcast_shapes(op_name, batch_of(query),
-                                       broadcast_shapes(op_name, batch_of(key), batch_of(value)));
+  const Shape batch =
+      broadcast_shapes(op_name, batch_of(query.shape()),
+                       broadcast_shapes(op_name, batch_of(key.shape()), batch_of(value.shape())));
   Tensors inputs;
   for (const Tensor& input : {query, key, value}) {
     inputs.push_back(widened(input).expand(with_matrix(batch, input.size(-2), input.size(-1))));
@@ -164,7 +184,7 @@ Tensor scaled_dot_product_attention(const Tensor& given_query, const Tensor& giv
   inputs.push_back(mask);
 
   const auto width = static_cast<double>(query.size(-1));
-  const Settings settings{options.is_causal, options.scale.value_or(1 / std::sqrt(width))};
+  const Attending settings{options.is_causal, options.scale.value_or(1 / std::sqrt(width))};
   if (mask.requires_grad()) return attend_plainly(inputs, settings).to(query.dtype());
   return apply<Attention>(inputs, settings)[0].to(query.dtype());
 }

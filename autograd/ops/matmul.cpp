@@ -60,12 +60,9 @@ struct Linear final : Product {
     const Tensor& bias = inputs[2];
     require_same_device(op(), inputs);
     save_factors(inputs);
-    const Array result =
-        Array::empty({input.size(0), inputs[1].size(0)}, input.dtype(), input.device());
-    if (bias.defined()) result.copy_(bias);
-    gemm_into(op(), result, input, array_of(inputs[1]).transpose(0, 1),
-              bias.defined() ? Write::accumulate : Write::overwrite);
-    return {Tensor(result)};
+    const Array weight = array_of(inputs[1]).transpose(0, 1);
+    return {Tensor(bias.defined() ? gemm_with_bias(op(), input, weight, bias)
+                                  : gemm(op(), input, weight))};
   }
 
   Tensors backward(const Tensors& grads) override {

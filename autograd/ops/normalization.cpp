@@ -2,6 +2,7 @@
 
 #include <lockstep/array/backend.h>
 #include <lockstep/autograd/engine.h>
+#include <lockstep/autograd/evaluate.h>
 #include <lockstep/autograd/ops/images.h>
 
 namespace lockstep {
@@ -69,13 +70,21 @@ class NormalizeColumns final : public Builtin {
 
   Tensors forward(const Tensors& inputs) override {
     const Tensor x = inputs[0].contiguous();
-    const Tensor mean = x.mean(0);
-    const Tensor variance = moments(x, mean, {}).select(0, 1) / x.size(0);
+    // One pass gives both moments about a guess at the mean. That of a sixteenth of the rows is
+    // always within four deviations, so the subtraction below cancels little.
+    const Tensor guess =
+        x.slice(0, 0, std::max<std::int64_t>(divide_up(x.size(0), 16), 256)).mean(0);
+    const Tensor averages = moments(x, guess, {}) / x.size(0);
+    const Tensor miss = averages.select(0, 0);
+    const Tensor mean = guess + miss;
+    const Tensor variance = relu(averages.select(0, 1) - miss * miss);
     const Tensor inverse_deviation = rsqrt(variance + eps_);
     const Tensor shift = inputs[2].defined() ? inputs[2] : zeros_like(mean);
     save_for_backward({inputs[0], inputs[1], inputs[2], mean, inverse_deviation});
     mark_non_differentiable({mean, variance});
-    return {combine(x, mean, affine(inverse_deviation, inputs[1], {}), shift), mean, variance};
+    const Tensor result = empty_rows(x);
+    combine(result, x, mean, affine(inverse_deviation, inputs[1], {}), shift);
+    return {result, mean, variance};
   }
 
   Tensors backward(const Tensors& grads) override {
@@ -96,9 +105,10 @@ class NormalizeColumns final : public Builtin {
     // scale (grad - mean(grad) - normalised mean(grad normalised))
     const Tensor scale = affine(inverse_deviation, saved[1], {});
     const Tensor share = scale / -x.size(0);
-    return {
-        combine(x, mean, share * weight_grad * inverse_deviation, share * bias_grad, grad, scale),
-        weight_grad, bias_grad};
+    const Tensor x_grad = may_overwrite(grads[0]) ? grad : empty_rows(x);
+    combine(x_grad, x, mean, share * weight_grad * inverse_deviation, share * bias_grad, grad,
+            scale);
+    return {x_grad, weight_grad, bias_grad};
   }
 
  private:
@@ -109,12 +119,14 @@ class NormalizeColumns final : public Builtin {
     return Tensor(sums);
   }
 
-  Tensor combine(const Tensor& x, const Tensor& centre, const Tensor& scale, const Tensor& shift,
-                 const Tensor& y = {}, const Tensor& y_scale = {}) const {
-    const Output result(Array::empty(x.shape(), x.dtype(), x.device()));
+  static Tensor empty_rows(const Tensor& x) {
+    return Tensor(Array::empty(x.shape(), x.dtype(), x.device()));
+  }
+
+  void combine(const Tensor& result, const Tensor& x, const Tensor& centre, const Tensor& scale,
+               const Tensor& shift, const Tensor& y = {}, const Tensor& y_scale = {}) const {
     launch(op(), &Kernels::column_affine, array_of(x), array_of(centre), contiguous_array(scale),
-           contiguous_array(shift), contiguous_array(y), contiguous_array(y_scale), result);
-    return Tensor(result);
+           contiguous_array(shift), contiguous_array(y), contiguous_array(y_scale), Output(result));
   }
 
   double eps_;

@@ -1,3 +1,4 @@
+#include <lockstep/autograd/evaluate.h>
 #include <lockstep/autograd/ops/pointwise.h>
 
 namespace lockstep::detail {
@@ -29,7 +30,7 @@ class Pointwise final : public Builtin {
   }
 
   Tensors backward(const Tensors& grads) override {
-    At at{.grad = grads[0]};
+    At at{.grad = grads[0], .may_overwrite_grad = may_overwrite(grads[0])};
     const Tensors kept = saved_tensors();
     for (std::size_t bit = 0, next = 0; bit < readable.size(); ++bit) {
       if (keeps(bit)) at.*readable[bit] = kept[next++];
@@ -55,8 +56,10 @@ Tensor pointwise(const Rule& rule, const Tensors& operands) {
   return apply<Pointwise>(operands, rule)[0];
 }
 
-Tensor unrecorded(Functor functor, const Tensor& a, const Tensor& b) {
-  return Tensor(map("backward", functor, array_of(a), array_of(b)));
+Tensor fused_slope(Functor functor, const At& at, const Tensor& x) {
+  if (!at.may_overwrite_grad) return Tensor(map("backward", functor, at.grad, x));
+  map_into("backward", at.grad, functor, at.grad, x);
+  return at.grad;
 }
 
 }  // namespace lockstep::detail

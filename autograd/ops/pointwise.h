@@ -14,6 +14,7 @@ struct At {
   Tensor b;
   Tensor c;
   Tensor result;
+  bool may_overwrite_grad = false;
 };
 
 /// What a derivative reads, so that nothing else is saved.
@@ -34,7 +35,7 @@ struct Rule {
 
 Tensor pointwise(const Rule&, const Tensors& operands);
 
-/// For a fused kernel inside a derivative, where nothing is being recorded.
-Tensor unrecorded(Functor, const Tensor& a, const Tensor& b);
+/// functor(at.grad, x): the whole derivative of a unary op, where nothing is being recorded.
+Tensor fused_slope(Functor, const At&, const Tensor& x);
 
 }  // namespace lockstep::detail

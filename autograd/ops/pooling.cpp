@@ -15,18 +15,29 @@ class MaxPool final : public Builtin {
       : Builtin(op), pooling_(pooling), result_(result) {}
 
   Tensors forward(const Tensors& inputs) override {
-    const Array result = Array::empty(result_, inputs[0].dtype(), inputs[0].device());
-    const Array places = Array::empty(result_, Dtype::int64, inputs[0].device());
-    launch(op(), &Kernels::max_pool, pooling_, array_of(inputs[0]), Output(places), Output(result));
+    const Tensor& images = inputs[0];
+    const bool fused =
+        has_fused_kernels(images.device()) && images.size(1) * images.size(2) <= INT32_MAX;
+    const Array result = Array::empty(result_, images.dtype(), images.device());
+    const Array places =
+        Array::empty(result_, fused ? Dtype::int32 : Dtype::int64, images.device());
+    launch(op(), &Kernels::max_pool, pooling_, array_of(images), Output(places), Output(result));
     save_for_backward({Tensor(places)});
     return {Tensor(result)};
   }
 
   Tensors backward(const Tensors& grads) override {
     const Shape& input = input_spec(0).shape;
-    const Tensor places = saved_tensors()[0].flatten(1, 2);
+    const Tensor places = saved_tensors()[0];
+    if (places.dtype() == Dtype::int32 && !is_grad_enabled()) {
+      const Output spread(Array::empty(input, grads[0].dtype(), grads[0].device()));
+      launch(op(), &FusedKernels::max_unpool, pooling_, contiguous_array(grads[0]),
+             array_of(places), spread);
+      return {Tensor(spread)};
+    }
+    const Tensor index = places.to(Dtype::int64).flatten(1, 2);
     return {
-        spread_along(op(), grads[0].flatten(1, 2), 1, places, input[1] * input[2]).reshape(input)};
+        spread_along(op(), grads[0].flatten(1, 2), 1, index, input[1] * input[2]).reshape(input)};
   }
 
  private:

@@ -1,2 +1,2 @@
 target_sources(unit_tests PRIVATE
-  allocator_test.cpp random_test.cpp shape_test.cpp values_test.cpp views_test.cpp)
+  allocator_test.cpp product_test.cpp random_test.cpp shape_test.cpp values_test.cpp views_test.cpp)

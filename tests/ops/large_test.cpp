@@ -51,10 +51,62 @@ Tensor standardized_rows(const Tensor& x) {
 
 Tensor chances(const Tensor& x) { return exp(x) / row_sums(exp(x)); }
 
-Tensor causal_attention_by_hand(const Tensors& x) {
-  const Tensor future = arange(x[1].size(-2)) > arange(x[0].size(-2)).unsqueeze(1);
+Tensor attention_by_hand(const Tensors& x, const Tensor& added) {
   const Tensor scores = matmul(x[0], x[1].transpose(-1, -2)) / std::sqrt(x[0].size(-1));
-  return matmul(chances(masked_fill(scores, future, -1e4)), x[2]);
+  return matmul(chances(scores + added.to(scores.dtype())), x[2]);
+}
+
+Tensor future_of(const Tensors& x) {
+  return arange(x[1].size(-2)) > arange(x[0].size(-2)).unsqueeze(1);
+}
+
+Tensor causal_attention_by_hand(const Tensors& x) {
+  return attention_by_hand(x, future_of(x) * -1e4);
+}
+
+Tensor causal_attention(const Tensors& x) {
+  return scaled_dot_product_attention(x[0], x[1], x[2], {.is_causal = true});
+}
+
+/// Queries, keys and values as a transformer cuts them out of [batch, length, 3, heads, width].
+Op on_packed_heads(const Op& attention) {
+  return [=](const Tensors& x) {
+    Tensors parts;
+    for (int part = 0; part < 3; ++part) parts.push_back(x[0].select(2, part).transpose(1, 2));
+    return attention(parts);
+  };
+}
+
+Tensor mask_for(const Tensors& x) {
+  return randn({x[1].size(-2), x[0].size(-2)}, Generator(2)).transpose(0, 1);
+}
+
+/// A convolution, and the same as a sum of one product for each tap.
+Large convolution(std::string name, const Shape& images, const Shape& weight, int stride,
+                  int rows_padded, int columns_padded, bool uses_gemm = false) {
+  const auto by_taps = [=](const Tensors& x) {
+    const Tensor padded = pad(x[0], {columns_padded, columns_padded, rows_padded, rows_padded});
+    Tensor sum = zeros({}, options_like(x[0]));
+    for (int i = 0; i < weight[2]; ++i) {
+      for (int j = 0; j < weight[3]; ++j) {
+        const Tensor pixels = padded.slice(2, i, padded.size(2) - weight[2] + 1 + i, stride)
+                                  .slice(3, j, padded.size(3) - weight[3] + 1 + j, stride);
+        sum = sum + linear(pixels.permute({0, 2, 3, 1}), x[1].select(3, j).select(2, i));
+      }
+    }
+    return sum.permute({0, 3, 1, 2});
+  };
+  const Conv2dOptions options{.stride = stride, .padding = {rows_padded, columns_padded}};
+  return {std::move(name),
+          {images, weight},
+          [=](const Tensors& x) { return conv2d(x[0], x[1], {}, options); },
+          by_taps,
+          uses_gemm};
+}
+
+/// Windows of 2 by 2 that cover the images.
+Tensor largest_of_four(const Tensor& x) {
+  return x.reshape({x.size(0), x.size(1), x.size(2) / 2, 2, x.size(3) / 2, 2}).max(5).max(3);
 }
 
 Tensor scattered_ids(std::int64_t count, std::int64_t limit) {
@@ -94,9 +146,30 @@ std::vector<Large> large_cases() {
              [](X x) { return conv_transpose2d(x[0], x[1], {}, {.stride = 2}); }, true),
     {"matmul", {{2, 13, 531}, {2, 531, 19}}, [](X x) { return matmul(x[0], x[1]); },
      [](X x) { return (x[0].unsqueeze(3) * x[1].unsqueeze(1)).sum(2); }, true},
-    {"attention", {{2, 2, 197, 5}, {2, 2, 150, 5}, {2, 2, 150, 5}},
-     [](X x) { return scaled_dot_product_attention(x[0], x[1], x[2], {.is_causal = true}); },
-     causal_attention_by_hand, true},
+    {"attention", {{2, 2, 197, 5}, {2, 2, 150, 5}, {2, 2, 150, 5}}, causal_attention, causal_attention_by_hand},
+    {"attention_to_more_keys", {{3, 33, 16}, {1, 300, 16}, {3, 300, 19}}, causal_attention, causal_attention_by_hand},
+    {"attention_of_packed_heads", {{3, 70, 3, 3, 32}}, on_packed_heads(causal_attention),
+     on_packed_heads(causal_attention_by_hand)},
+    {"attention_with_added_mask", {{2, 45, 7}, {2, 290, 7}, {2, 290, 1}},
+     [](X x) { return scaled_dot_product_attention(x[0], x[1], x[2], {.mask = mask_for(x)}); },
+     [](X x) { return attention_by_hand(x, mask_for(x)); }},
+    {"attention_with_boolean_mask", {{2, 45, 1}, {2, 37, 1}, {2, 37, 3}},
+     [](X x) { return scaled_dot_product_attention(x[0], x[1], x[2], {.mask = mask_for(x) > 0}); },
+     [](X x) { return attention_by_hand(x, (mask_for(x) <= 0) * -1e4); }},
+    convolution("conv_3x3", {11, 8, 13, 15}, {24, 8, 3, 3}, 1, 1, 1),
+    convolution("conv_3x3_padded_unevenly", {5, 16, 12, 3}, {8, 16, 3, 3}, 1, 0, 3),
+    convolution("conv_3x3_of_one_row", {2, 8, 1, 130}, {8, 8, 3, 3}, 1, 1, 1),
+    convolution("conv_3x3_of_many_channels", {3, 72, 14, 14}, {64, 72, 3, 3}, 1, 1, 1),
+    convolution("conv_of_few_channels", {3, 3, 9, 14}, {5, 3, 2, 5}, 3, 2, 6, true),
+    convolution("conv_of_odd_channels", {3, 9, 11, 9}, {8, 9, 3, 3}, 1, 1, 1, true),
+    {"max_pool2d_of_fours", {{3, 43, 18, 22}}, [](X x) { return max_pool2d(x[0], 2); },
+     [](X x) { return largest_of_four(x[0]); }},
+    {"max_pool2d_with_a_rest", {{3, 43, 19, 22}}, [](X x) { return max_pool2d(x[0], 2); },
+     [](X x) { return largest_of_four(x[0].slice(2, 0, 18)); }},
+    {"batch_norm_of_many_rows", {{4201, 19}, {19}, {19}}, [](X x) { return batch_norm(x[0], {}, {}, x[1], x[2]); },
+     [](X x) { return standardized_rows(x[0].transpose(0, 1)).transpose(0, 1) * x[1] + x[2]; }},
+    by_parts("permuted", {{37, 41, 3, 9}}, 0, 1,
+             [](X x) { return x[0].permute({2, 3, 1, 0}).contiguous().permute({3, 0, 1, 2}); }),
   };
 }
 // clang-format on

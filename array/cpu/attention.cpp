@@ -1,0 +1,185 @@
+// Attention for one head and a few queries at a time, so that their weights never leave the cache.
+// The weights are kept as [keys, queries]: softmax then works on all the queries side by side.
+#include <array>
+#include <limits>
+
+#include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cpu/parallel.h>
+#include <lockstep/array/cpu/product.h>
+#include <lockstep/array/dispatch.h>
+#include <lockstep/array/geometry.h>
+
+namespace lockstep::detail::cpu {
+namespace {
+
+constexpr std::int64_t query_lanes = 32;
+
+template <class T>
+constexpr T unseen = -std::numeric_limits<T>::infinity();
+
+/// Some queries of one head, and the keys that they may look at.
+struct QueryBlock {
+  std::int64_t head;
+  std::int64_t first;
+  std::int64_t queries;
+  std::int64_t keys;
+};
+
+/// Scales the scores, hides from lane i the keys after number `last_seen` + i, and takes softmax.
+template <class T>
+void softmax_down(T* scores, std::int64_t keys, T scale, std::int64_t last_seen) {
+  vectorized([=] {
+    std::array<T, query_lanes> peak;
+    std::array<T, query_lanes> total{};
+    peak.fill(unseen<T>);
+    for (std::int64_t key = 0; key < keys; ++key) {
+      T* row = scores + key * query_lanes;
+      const auto hidden = static_cast<int>(std::max<std::int64_t>(key - last_seen, 0));
+#pragma omp simd
+      for (int i = 0; i < query_lanes; ++i) {
+        const T scaled = row[i] * scale;
+        const T score = i < hidden ? unseen<T> : scaled;
+        const T held = peak[i];
+        row[i] = score;
+        peak[i] = score > held ? score : held;
+      }
+    }
+    // A query that may look at nothing gets zeros.
+    for (T& value : peak) value = value == unseen<T> ? 0 : value;
+    for (T* row = scores; row < scores + keys * query_lanes; row += query_lanes) {
+#pragma omp simd
+      for (int i = 0; i < query_lanes; ++i) {
+        row[i] = math::exp_to_zero(row[i] - peak[i]);
+        total[i] += row[i];
+      }
+    }
+    for (T& value : total) value = value == 0 ? 0 : 1 / value;
+    for (T* row = scores; row < scores + keys * query_lanes; row += query_lanes) {
+#pragma omp simd
+      for (int i = 0; i < query_lanes; ++i) row[i] *= total[i];
+    }
+  });
+}
+
+/// From the gradient of the weights to that of the scores before scaling, in place.
+template <class T>
+void softmax_down_gradient(T* grad, const T* weights, std::int64_t keys, T scale) {
+  vectorized([=] {
+    std::array<T, query_lanes> dot{};
+    for (std::int64_t at = 0; at < keys * query_lanes; at += query_lanes) {
+#pragma omp simd
+      for (int i = 0; i < query_lanes; ++i) dot[i] += grad[at + i] * weights[at + i];
+    }
+    for (std::int64_t at = 0; at < keys * query_lanes; at += query_lanes) {
+#pragma omp simd
+      for (int i = 0; i < query_lanes; ++i) {
+        grad[at + i] = weights[at + i] * (grad[at + i] - dot[i]) * scale;
+      }
+    }
+  });
+}
+
+/// out[key][query] is the product of a key's row and a query's. Lanes with no query get zeros.
+template <class T>
+void pair_rows(const QueryBlock& block, Matrix<T> of_keys, Matrix<T> of_queries, std::int64_t width,
+               Matrix<T> out) {
+  if (block.queries < query_lanes) std::fill_n(out.first, block.keys * query_lanes, T{0});
+  multiply<T>({of_keys, of_queries.from(block.first, 0).transposed(), out, block.keys,
+               block.queries, width});
+}
+
+template <class T>
+struct Heads {
+  /// Calls visit(block, weights, spare), where both are [keys, query_lanes]. The blocks of a head
+  /// come in order, on one thread.
+  template <class Visit>
+  void for_each_block(const Visit& visit) const {
+    const std::int64_t queries = query.size(-2);
+    const std::int64_t keys = key.size(-2);
+    const std::int64_t heads = batch_of(query.shape()).numel();
+    const std::int64_t share = std::max(divide_up(heads, team_size()), grain_for(queries * keys));
+    parallel_for(heads, share, [&](std::int64_t begin, std::int64_t end) {
+      const Array scratch = Array::empty({2, keys, query_lanes}, query.dtype());
+      const Matrix<T> weights{scratch.data<T>(), query_lanes};
+      for (std::int64_t head = begin; head < end; ++head) {
+        for (std::int64_t first = 0; first < queries; first += query_lanes) {
+          QueryBlock block{head, first, std::min(query_lanes, queries - first), keys};
+          if (settings.causal) block.keys = std::min(keys, first + block.queries);
+          weigh(block, weights);
+          visit(block, weights, weights.from(keys, 0));
+        }
+      }
+    });
+  }
+
+  void weigh(const QueryBlock& block, Matrix<T> weights) const {
+    pair_rows(block, Matrices<T>(key).at(block.head), Matrices<T>(query).at(block.head),
+              query.size(-1), weights);
+    const auto scale = static_cast<T>(settings.scale);
+    if (mask.defined() && mask.dtype() == Dtype::boolean) {
+      apply_mask<bool>(block, weights,
+                       [=](T x, bool seen) { return seen ? x * scale : unseen<T>; });
+    } else if (mask.defined()) {
+      apply_mask<T>(block, weights, [=](T x, T added) { return x * scale + added; });
+    }
+    softmax_down(weights.first, block.keys, mask.defined() ? T{1} : scale,
+                 settings.causal ? block.first : block.keys);
+  }
+
+  template <class Element, class Combine>
+  void apply_mask(const QueryBlock& block, Matrix<T> scores, Combine combine) const {
+    const Matrix<Element> rows = Matrices<Element>(mask).at(block.head).from(block.first, 0);
+    for (std::int64_t i = 0; i < block.queries; ++i) {
+      for (std::int64_t j = 0; j < block.keys; ++j) {
+        *scores.at(j, i) = combine(*scores.at(j, i), *rows.at(i, j));
+      }
+    }
+  }
+
+  const Attending& settings;
+  const Array& query;
+  const Array& key;
+  const Array& mask;
+};
+
+}  // namespace
+
+void CpuKernels::attend(const Attending& settings, const Array& query, const Array& key,
+                        const Array& value, const Array& mask, const Output& output) const {
+  for_real(query.dtype(), [&]<class T>() {
+    const Heads<T> heads{settings, query, key, mask};
+    heads.for_each_block([&](const QueryBlock& block, Matrix<T> weights, Matrix<T> /*spare*/) {
+      multiply<T>({weights.transposed(), Matrices<T>(value).at(block.head),
+                   Matrices<T>(output).at(block.head).from(block.first, 0), block.queries,
+                   value.size(-1), block.keys});
+    });
+  });
+}
+
+void CpuKernels::attend_gradient(const Attending& settings, const Array& grad, const Array& query,
+                                 const Array& key, const Array& value, const Array& mask,
+                                 const Output& query_grad, const Output& key_grad,
+                                 const Output& value_grad) const {
+  fill(0, key_grad);
+  fill(0, value_grad);
+  for_real(query.dtype(), [&]<class T>() {
+    const Heads<T> heads{settings, query, key, mask};
+    heads.for_each_block([&](const QueryBlock& block, Matrix<T> weights, Matrix<T> score_grad) {
+      const auto whole = [&](const Array& array) { return Matrices<T>(array).at(block.head); };
+      const auto rows = [&](const Array& array) { return whole(array).from(block.first, 0); };
+      const auto add_to_keys = [&](const Array& sum, Matrix<T> factors, const Array& of_queries) {
+        multiply<T>({factors, rows(of_queries), whole(sum), block.keys, sum.size(-1), block.queries,
+                     whole(sum)});
+      };
+      add_to_keys(value_grad, weights, grad);
+      pair_rows(block, whole(value), whole(grad), value.size(-1), score_grad);
+      softmax_down_gradient(score_grad.first, weights.first, block.keys,
+                            static_cast<T>(settings.scale));
+      add_to_keys(key_grad, score_grad, query);
+      multiply<T>({score_grad.transposed(), whole(key), rows(query_grad), block.queries,
+                   key.size(-1), block.keys});
+    });
+  });
+}
+
+}  // namespace lockstep::detail::cpu

@@ -1,0 +1,45 @@
+// What the kernels that slide a window over images share.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include <lockstep/array/cpu/parallel.h>
+#include <lockstep/array/images.h>
+
+namespace lockstep::detail::cpu {
+
+template <class T>
+void clear_image(const Images<T>& images, std::int64_t image) {
+  if (images.pixel_stride == images.channels &&
+      images.row_stride == images.width * images.channels) {
+    std::fill_n(images.pixel(image, 0, 0), images.elements(), T{0});
+    return;
+  }
+  for (std::int64_t row = 0; row < images.height; ++row) {
+    for (std::int64_t column = 0; column < images.width; ++column) {
+      std::fill_n(images.pixel(image, row, column), images.channels, T{0});
+    }
+  }
+}
+
+/// Calls visit(image, row, column) for each pixel of `outputs`. One thread takes a whole image,
+/// after clearing it in `sums`, if that is given.
+template <class T, class Visit>
+void for_each_pixel(const Images<T>& outputs, const std::type_identity_t<Images<T>>* sums,
+                    Visit visit) {
+  for_each_item(outputs.count, outputs.elements(), [=](std::int64_t image) {
+    if (sums != nullptr) clear_image(*sums, image);
+    for (std::int64_t row = 0; row < outputs.height; ++row) {
+      for (std::int64_t column = 0; column < outputs.width; ++column) visit(image, row, column);
+    }
+  });
+}
+
+template <class T>
+void add_scaled(T* sum, const T* added, T scale, std::int64_t count) {
+#pragma omp simd
+  for (std::int64_t i = 0; i < count; ++i) sum[i] += added[i] * scale;
+}
+
+}  // namespace lockstep::detail::cpu

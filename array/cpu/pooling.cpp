@@ -1,0 +1,145 @@
+// Channels lie last, so every inner loop is contiguous.
+#include <limits>
+
+#include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cpu/pixels.h>
+#include <lockstep/array/dispatch.h>
+
+namespace lockstep::detail::cpu {
+namespace {
+
+/// The pixels that give one pooled pixel.
+struct Region {
+  template <class T>
+  Region(const Pooling& pooling, const Images<T>& full, const Images<T>& pooled, std::int64_t y,
+         std::int64_t x)
+      : rows(reach_of(pooling, 0, y, full.height, pooled.height)),
+        columns(reach_of(pooling, 1, x, full.width, pooled.width)) {}
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+      for (std::int64_t column = columns.begin; column < columns.end; ++column) visit(row, column);
+    }
+  }
+
+  Reach rows;
+  Reach columns;
+};
+
+/// Calls visit(first, count) for groups of channels. A count that is known when compiling lets a
+/// whole group stay in registers while a window passes.
+template <class Visit>
+void for_each_group(std::int64_t channels, Visit visit) {
+  std::int64_t first = 0;
+  for (; first + 32 <= channels; first += 32) visit(first, std::integral_constant<int, 32>());
+  for (; first + 8 <= channels; first += 8) visit(first, std::integral_constant<int, 8>());
+  for (; first < channels; ++first) visit(first, std::integral_constant<int, 1>());
+}
+
+/// The first of equals stays, and NaN beats every number.
+template <class T, class Place>
+void find_maxima(const Pooling& pooling, Images<T> in, Images<Place> where, Images<T> out) {
+  for_each_pixel(out, nullptr, [=](auto image, auto y, auto x) {
+    const Region region(pooling, in, out, y, x);
+    for_each_group(in.channels, [&](std::int64_t first, auto count) {
+      T* best = out.pixel(image, y, x) + first;
+      Place* best_place = where.pixel(image, y, x) + first;
+      const auto corner = static_cast<Place>(region.rows.begin * in.width + region.columns.begin);
+#pragma omp simd
+      for (int i = 0; i < count; ++i) {
+        best[i] = -std::numeric_limits<T>::infinity();
+        best_place[i] = corner;
+      }
+      region.for_each([&](std::int64_t row, std::int64_t column) {
+        const T* value = in.pixel(image, row, column) + first;
+        const auto place = static_cast<Place>(row * in.width + column);
+#pragma omp simd
+        for (int i = 0; i < count; ++i) {
+          const T held = best[i];
+          const Place held_place = best_place[i];
+          const bool wins = value[i] > held || functor::is_nan(value[i]);
+          best[i] = wins ? value[i] : held;
+          best_place[i] = wins ? place : held_place;
+        }
+      });
+    });
+  });
+}
+
+/// `adds` is false where each pixel lies in exactly one window.
+template <class T, bool adds>
+void spread_to_maxima(const Pooling& pooling, Images<T> pooled, Images<std::int32_t> where,
+                      Images<T> full) {
+  for_each_pixel(pooled, adds ? &full : nullptr, [=](auto image, auto y, auto x) {
+    const Region region(pooling, full, pooled, y, x);
+    for_each_group(full.channels, [&](std::int64_t first, auto count) {
+      const T* values = pooled.pixel(image, y, x) + first;
+      const std::int32_t* places = where.pixel(image, y, x) + first;
+      region.for_each([&](std::int64_t row, std::int64_t column) {
+        T* out = full.pixel(image, row, column) + first;
+        const auto place = static_cast<std::int32_t>(row * full.width + column);
+#pragma omp simd
+        for (int i = 0; i < count; ++i) {
+          const T value = values[i];
+          const T share = places[i] == place ? value : 0;
+          out[i] = adds ? out[i] + share : share;
+        }
+      });
+    });
+  });
+}
+
+template <class T>
+void average(const Pooling& pooling, Images<T> full, Images<T> pooled, bool transposed) {
+  for_each_pixel(pooled, transposed ? &full : &pooled, [=](auto image, auto y, auto x) {
+    const Region region(pooling, full, pooled, y, x);
+    const T share = 1 / static_cast<T>(region.rows.counted * region.columns.counted);
+    T* mean = pooled.pixel(image, y, x);
+    region.for_each([&](std::int64_t row, std::int64_t column) {
+      T* part = full.pixel(image, row, column);
+      add_scaled(transposed ? part : mean, transposed ? mean : part, share, full.channels);
+    });
+  });
+}
+
+}  // namespace
+
+void CpuKernels::max_pool(const Pooling& pooling, const Array& images, const Output& places,
+                          const Output& output) const {
+  for_real(images.dtype(), [&]<class T>() {
+    const Images<T> in(images);
+    if (places.dtype() == Dtype::int32) {
+      find_maxima(pooling, in, Images<std::int32_t>(places), Images<T>(output));
+    } else {
+      find_maxima(pooling, in, Images<std::int64_t>(places), Images<T>(output));
+    }
+  });
+}
+
+void CpuKernels::max_unpool(const Pooling& pooling, const Array& pooled, const Array& places,
+                            const Output& images) const {
+  const Window& window = pooling.window;
+  const bool partitions = !pooling.adaptive && window.stride == window.size &&
+                          window.padding == Window::Pair{} &&
+                          pooled.size(1) * window.size[0] == images.size(1) &&
+                          pooled.size(2) * window.size[1] == images.size(2);
+  for_real(images.dtype(), [&]<class T>() {
+    const auto spread = partitions ? spread_to_maxima<T, false> : spread_to_maxima<T, true>;
+    spread(pooling, Images<T>(pooled), Images<std::int32_t>(places), Images<T>(images));
+  });
+}
+
+void CpuKernels::average_pool(const Pooling& pooling, const Array& images,
+                              const Output& output) const {
+  for_real(images.dtype(),
+           [&]<class T>() { average(pooling, Images<T>(images), Images<T>(output), false); });
+}
+
+void CpuKernels::average_pool_transposed(const Pooling& pooling, const Array& pooled,
+                                         const Output& images) const {
+  for_real(images.dtype(),
+           [&]<class T>() { average(pooling, Images<T>(images), Images<T>(pooled), true); });
+}
+
+}  // namespace lockstep::detail::cpu

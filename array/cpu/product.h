@@ -1,0 +1,92 @@
+// The product of two matrices: the core of GEMM, convolution and attention.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include <lockstep/array/array.h>
+
+namespace lockstep::detail::cpu {
+
+/// Elements in memory that someone else owns. One of the strides is 1.
+template <class T>
+struct Matrix {
+  T* at(std::int64_t row, std::int64_t column) const {
+    return first + row * row_stride + column * column_stride;
+  }
+  Matrix from(std::int64_t row, std::int64_t column) const {
+    return {at(row, column), row_stride, column_stride};
+  }
+  Matrix transposed() const { return {first, column_stride, row_stride}; }
+
+  T* first;
+  std::int64_t row_stride;
+  std::int64_t column_stride = 1;
+};
+
+/// c = start + a b, for [m, k] times [k, n]. No size is 0.
+template <class T>
+struct Product {
+  /// What gives [rows, columns] of c, from one element on.
+  Product part(std::int64_t row, std::int64_t column, std::int64_t rows,
+               std::int64_t columns) const {
+    return {a.from(row, 0),
+            b.from(0, column),
+            c.from(row, column),
+            rows,
+            columns,
+            k,
+            start.first != nullptr ? start.from(row, column) : start};
+  }
+
+  Matrix<T> a;
+  Matrix<T> b;
+  Matrix<T> c;  ///< With contiguous rows.
+  std::int64_t m;
+  std::int64_t n;
+  std::int64_t k;
+  /// With contiguous rows: c itself, or one row again and again. Null stands for zeros.
+  Matrix<T> start{nullptr, 0, 0};
+  /// Memory that the caller will soon need. It may be brought into the cache meanwhile.
+  std::span<T> ahead = {};
+};
+
+/// On this thread. Each element is summed in an order fixed by k alone, so its bits depend neither
+/// on how a product is cut into parts, nor on strides or alignment.
+template <class T>
+void multiply_in_tiles(const Product<T>&);
+
+/// The same bits, on as many threads as are free and worth waking.
+template <class T>
+void multiply(const Product<T>&);
+
+/// The bits depend on the number of threads, unless a FixedSums lives.
+void multiply_with_onednn(const Product<float>&);
+
+/// The matrices in the last two dimensions of an array.
+template <class T>
+class Matrices {
+ public:
+  explicit Matrices(const Array& array)
+      : first_(array.data<T>()), shape_(array.shape()), strides_(array.strides()) {}
+
+  /// A dimension of size 1 may have had any stride.
+  Matrix<T> at(std::int64_t batch) const {
+    const std::size_t rows = shape_.size() - 2;
+    const std::size_t columns = rows + 1;
+    Matrix<T> matrix{first_, strides_[rows], shape_[columns] == 1 ? 1 : strides_[columns]};
+    if (shape_[rows] == 1) matrix.row_stride = 1;
+    for (std::size_t dim = rows; dim-- > 0;) {
+      matrix.first += batch % shape_[dim] * strides_[dim];
+      batch /= shape_[dim];
+    }
+    return matrix;
+  }
+
+ private:
+  T* first_;
+  Shape shape_;
+  Shape strides_;
+};
+
+}  // namespace lockstep::detail::cpu

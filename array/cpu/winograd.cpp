@@ -1,0 +1,214 @@
+// Convolution with filters of 3 by 3. The results are cut into squares of 2 by 2. A run of squares
+// that fits the cache is transformed into 16 matrices, multiplied, and transformed back.
+#include <bit>
+#include <vector>
+
+#include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cpu/parallel.h>
+#include <lockstep/array/cpu/product.h>
+#include <lockstep/array/cpu/winograd_transforms.h>
+#include <lockstep/array/images.h>
+
+namespace lockstep::detail::cpu {
+namespace {
+
+/// A matrix for each place of a transformed square.
+class Planes {
+ public:
+  static constexpr int count = 16;
+
+  Planes(std::int64_t rows, std::int64_t columns)
+      : columns_(columns),
+        pitch_(rows * columns + skew),
+        memory_(Array::empty({count, pitch_})),
+        first_(memory_.data<float>()) {}
+
+  Matrix<float> operator[](int place) const { return {first_ + place * pitch_, columns_}; }
+  /// Where a row begins, given the place.
+  auto row(std::int64_t number) const {
+    return [first = (*this)[0].at(number, 0), pitch = pitch_](std::size_t place) {
+      return first + place * pitch;
+    };
+  }
+
+ private:
+  static constexpr std::int64_t skew = 80;  // Keeps the planes out of each other's cache sets.
+
+  std::int64_t columns_;
+  std::int64_t pitch_;
+  Array memory_;
+  float* first_;
+};
+
+struct Squares {
+  Squares(const Array& images, const Array& results)
+      : down(divide_up(results.size(1), 2)),
+        across(divide_up(results.size(2), 2)),
+        count(results.size(0) * down * across),
+        // Large filters leave the cache anyway, and are then best read seldom.
+        run(images.size(3) * results.size(3) <= 16384 ? 48 : 144) {}
+
+  /// Calls visit(square - first, pixel) for some squares. pixel(place) is where `images` has that
+  /// place of a window of `side`, or else `outside`.
+  template <std::size_t side, class Visit>
+  void for_each(const Images<float>& images, Window::Pair padding, float* outside,
+                std::int64_t first, std::int64_t end, Visit visit) const {
+    vectorized([=, *this] {
+      for (std::int64_t square = first; square < end; ++square) {
+        const std::int64_t line = square / across;
+        const std::int64_t top = line % down * 2 - padding[0];
+        const std::int64_t left = square % across * 2 - padding[1];
+        const std::int64_t corner = line / down * images.image_stride + top * images.row_stride +
+                                    left * images.pixel_stride;
+        std::array<float*, side * side> pixels;
+#pragma GCC unroll 16
+        for (std::int64_t place = 0; place < std::ssize(pixels); ++place) {
+          const std::int64_t i = place / side;
+          const std::int64_t j = place % side;
+          const bool inside =
+              top + i >= 0 && top + i < images.height && left + j >= 0 && left + j < images.width;
+          const std::int64_t offset = corner + i * images.row_stride + j * images.pixel_stride;
+          pixels[place] = inside ? images.first + offset : outside;
+        }
+        visit(square - first, [&](std::size_t place) { return pixels[place]; });
+      }
+    });
+  }
+
+  /// Roughly the memory of `images` that the run from `first` on is the first to touch.
+  std::span<float> memory_of(const Images<float>& images, std::int64_t first) const {
+    const auto start_of = [&](std::int64_t square) {
+      const std::int64_t line = std::min(square, count) / across;
+      const std::int64_t row =
+          line / down * images.height + std::min(line % down * 2, images.height);
+      const std::int64_t pixel = (row + 1) * images.width + square % across * 4;
+      return images.first + std::min(pixel * images.channels, images.count * images.elements());
+    };
+    return {start_of(first), std::max(start_of(first), start_of(first + run))};
+  }
+
+  template <std::size_t side, class Map>
+  void gather(Map map, const Images<float>& images, Window::Pair padding, std::int64_t first,
+              std::int64_t end, const Planes& planes) const {
+    std::vector<float> zeros(images.channels);
+    for_each<side>(images, padding, zeros.data(), first, end, [&](std::int64_t row, auto pixel) {
+      winograd::transform<side>(map, images.channels, pixel, planes.row(row));
+    });
+  }
+
+  std::int64_t down;
+  std::int64_t across;
+  std::int64_t count;
+  std::int64_t run;  ///< How many are transformed at a time.
+};
+
+/// The transforms would wait for memory, so each product of a run fetches a share of it.
+std::span<float> share_of(const std::array<std::span<float>, 2>& both, int place) {
+  constexpr int shares = Planes::count / 2;
+  const std::span<float> whole = both[place / shares];
+  const std::size_t size = whole.size() / shares;
+  return whole.subspan(place % shares * size, size);
+}
+
+/// Where a row of [3, 3, rows, columns] begins, given the tap.
+auto taps_of(const Array& filters, std::int64_t row, bool flipped) {
+  return [first = filters.data<float>() + row * filters.size(3),
+          pitch = filters.size(2) * filters.size(3),
+          flipped](std::size_t tap) { return first + (flipped ? 8 - tap : tap) * pitch; };
+}
+
+void convolve_squares(const Squares& squares, std::int64_t begin, std::int64_t end,
+                      Window::Pair padding, const Array& images, const Planes& weights,
+                      const Array& results) {
+  const Images<float> in(images);
+  const Images<float> out(results);
+  const Planes pixels(squares.run, in.channels);
+  const Planes products(squares.run, out.channels);
+  std::vector<float> discarded(out.channels);
+  for (std::int64_t first = begin; first < end; first += squares.run) {
+    const std::int64_t last = std::min(first + squares.run, end);
+    squares.gather<4>(winograd::pixels, in, padding, first, last, pixels);
+    const std::array ahead{squares.memory_of(out, first), squares.memory_of(in, last)};
+    for (int place = 0; place < Planes::count; ++place) {
+      multiply<float>({pixels[place],
+                       weights[place],
+                       products[place],
+                       last - first,
+                       out.channels,
+                       in.channels,
+                       {},
+                       share_of(ahead, place)});
+    }
+    squares.for_each<2>(out, {}, discarded.data(), first, last, [&](std::int64_t row, auto pixel) {
+      winograd::transform<4>(winograd::results, out.channels, products.row(row), pixel);
+    });
+  }
+}
+
+/// The share of some squares in the gradient of the filters.
+void sum_for_filters(const Squares& squares, std::int64_t begin, std::int64_t end,
+                     Window::Pair padding, const Array& images, const Array& results,
+                     const Array& filters) {
+  const Images<float> in(images);
+  const Images<float> out(results);
+  const Planes pixels(squares.run, in.channels);
+  const Planes products(squares.run, out.channels);
+  const Planes sums(in.channels, out.channels);
+  for (std::int64_t first = begin; first < end; first += squares.run) {
+    const std::int64_t last = std::min(first + squares.run, end);
+    squares.gather<4>(winograd::pixels, in, padding, first, last, pixels);
+    squares.gather<2>(winograd::results_transposed, out, {}, first, last, products);
+    const std::array ahead{squares.memory_of(in, last), squares.memory_of(out, last)};
+    for (int place = 0; place < Planes::count; ++place) {
+      multiply<float>({pixels[place].transposed(), products[place], sums[place], in.channels,
+                       out.channels, last - first, first > begin ? sums[place] : Matrix<float>{},
+                       share_of(ahead, place)});
+    }
+  }
+  for_each_item(in.channels, Planes::count * out.channels, [&](std::int64_t row) {
+    winograd::transform<4>(winograd::filter_transposed, out.channels, sums.row(row),
+                           taps_of(filters, row, false));
+  });
+}
+
+}  // namespace
+
+void CpuKernels::convolve_3x3(Window::Pair padding, bool flipped, const Array& images,
+                              const Array& filters, const Output& results) const {
+  const std::int64_t channels = filters.size(3);
+  const Planes weights(filters.size(2), channels);
+  for_each_item(filters.size(2), Planes::count * channels, [&](std::int64_t row) {
+    winograd::transform<3>(winograd::filter, channels, taps_of(filters, row, flipped),
+                           weights.row(row));
+  });
+
+  // A square's results do not depend on the others in its run, so any split gives the same bits.
+  const Squares squares(images, results);
+  const std::int64_t share = divide_up(squares.count, free_threads());
+  const std::int64_t grain = share < squares.run / 2 ? squares.count : share;
+  parallel_for(squares.count, grain, [&](std::int64_t begin, std::int64_t end) {
+    convolve_squares(squares, begin, end, padding, images, weights, results);
+  });
+}
+
+void CpuKernels::convolve_3x3_for_filters(Window::Pair padding, const Array& images,
+                                          const Array& results, const Output& filters) const {
+  // The shapes alone fix the groups whose shares are added. With one, threads share its products.
+  constexpr std::int64_t most_groups = 16;
+  constexpr std::int64_t most_elements = std::int64_t{1} << 20;
+  const Squares squares(images, results);
+  const std::int64_t allowed =
+      std::min({most_groups, most_elements / filters.numel(), squares.count / (4 * squares.run)});
+  const auto groups = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(allowed));
+  if (groups <= 1)
+    return sum_for_filters(squares, 0, squares.count, padding, images, results, filters);
+
+  const Array shares = Array::empty(filters.shape().inserted(0, groups));
+  parallel_for(groups, 1, [&](std::int64_t group, std::int64_t next) {
+    sum_for_filters(squares, squares.count * group / groups, squares.count * next / groups, padding,
+                    images, results, shares.select(0, group));
+  });
+  reduce(Reduce::sum, shares.reshape({1, groups, filters.numel()}), filters);
+}
+
+}  // namespace lockstep::detail::cpu
