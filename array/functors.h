@@ -141,6 +141,21 @@ struct GeluGrad : Real<2> {
   }
 };
 
+struct TanhGrad : Real<2> {
+  ANY_DEVICE static auto of(auto grad, auto y) { return grad * (1 - y * y); }
+};
+
+struct SigmoidGrad : Real<2> {
+  ANY_DEVICE static auto of(auto grad, auto y) { return grad * y * (1 - y); }
+};
+
+struct SiluGrad : Real<2> {
+  ANY_DEVICE static auto of(auto grad, auto x) {
+    const auto gate = math::sigmoid(x);
+    return grad * gate * (1 + x * (1 - gate));
+  }
+};
+
 /// x (1 + tanh(u)) / 2, which is x sigmoid(2 u), where 2 u = linear x + cubic x^3.
 struct GeluTanh : Real<1> {
   static constexpr double linear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
@@ -173,10 +188,11 @@ struct List {
   }
 };
 
-using All = List<Add, Sub, Mul, Div, Pow, Maximum, Minimum, Equal, NotEqual, Less, LessEqual, And,
-                 Or, IsFinite, Neg, Abs, Sign, Floor, Ceil, Round, Sqrt, Rsqrt, Exp, Expm1, Log,
-                 Log1p, Sin, Cos, Tan, Atan, Erf, Tanh, Sigmoid, Silu, Gelu, Relu, ReluGrad,
-                 AddScaled, Where, Clamp, Lerp, Softplus, GeluGrad, GeluTanh, GeluTanhGrad>;
+using All =
+    List<Add, Sub, Mul, Div, Pow, Maximum, Minimum, Equal, NotEqual, Less, LessEqual, And, Or,
+         IsFinite, Neg, Abs, Sign, Floor, Ceil, Round, Sqrt, Rsqrt, Exp, Expm1, Log, Log1p, Sin,
+         Cos, Tan, Atan, Erf, Tanh, Sigmoid, Silu, Gelu, Relu, ReluGrad, AddScaled, Where, Clamp,
+         Lerp, Softplus, GeluGrad, GeluTanh, GeluTanhGrad, TanhGrad, SigmoidGrad, SiluGrad>;
 
 }  // namespace functor
 

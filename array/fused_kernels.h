@@ -36,6 +36,14 @@ class FusedKernels : public Kernels {
   virtual void convolve_3x3_for_filters(Window::Pair padding, const Array& images,
                                         const Array& results, const Output& filters) const = 0;
 
+  // Each channel with a filter of its own, [height, width, channels], for contiguous real images.
+  virtual void convolve_channels(const Window&, const Array& images, const Array& filters,
+                                 const Output& results) const = 0;
+  virtual void convolve_channels_for_images(const Window&, const Array& results,
+                                            const Array& filters, const Output& images) const = 0;
+  virtual void convolve_channels_for_filters(const Window&, const Array& images,
+                                             const Array& results, const Output& filters) const = 0;
+
   // Real [..., rows, columns] of one batch shape, not empty, with unit stride along the last
   // dimension. `mask` is [..., queries, keys] with any strides: boolean, added, or undefined.
   virtual void attend(const Attending&, const Array& query, const Array& key, const Array& value,

@@ -48,6 +48,11 @@ class CpuKernels final : public FusedKernels {
   void convolve_3x3(Window::Pair, bool, const Array&, const Array&, const Output&) const override;
   void convolve_3x3_for_filters(Window::Pair, const Array&, const Array&,
                                 const Output&) const override;
+  void convolve_channels(const Window&, const Array&, const Array&, const Output&) const override;
+  void convolve_channels_for_images(const Window&, const Array&, const Array&,
+                                    const Output&) const override;
+  void convolve_channels_for_filters(const Window&, const Array&, const Array&,
+                                     const Output&) const override;
   void attend(const Attending&, const Array&, const Array&, const Array&, const Array&,
               const Output&) const override;
   void attend_gradient(const Attending&, const Array&, const Array&, const Array&, const Array&,

@@ -47,8 +47,9 @@ void multiply_tile(const Part<T>& band, T* strip, std::int64_t column) {
   for (int i = 0; i < rows; ++i) __builtin_prefetch(c + i * band.c.row_stride + 2 * half - 1, 1);
 
   std::array<std::array<Vector<T>, 2>, rows> sums{};
+  const std::int64_t depth = band.k;
 #pragma GCC unroll 4
-  for (std::int64_t l = 0; l < band.k; ++l) {
+  for (std::int64_t l = 0; l < depth; ++l) {
     const Vector<T> left = vector_at(strip + l * band.b.row_stride).lanes;
     const Vector<T> right = vector_at(strip + l * band.b.row_stride + half).lanes;
 #pragma GCC unroll 6

@@ -1,4 +1,4 @@
-// Patches of images, as the rows of a matrix. Channels lie last.
+// Kernels that visit each tap of a window. Channels lie last.
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/pixels.h>
 #include <lockstep/array/dispatch.h>
@@ -48,6 +48,24 @@ void unfold_along_rows(const Window& window, Images<T> in, Images<T> out) {
   });
 }
 
+/// Calls visit(image, pixel, tap's offset in a filter, result) for all that a convolution ties.
+template <class T, class Visit>
+void for_each_tie(const Window& window, Images<T> in, Images<T> out,
+                  const std::type_identity_t<Images<T>>* sums, Visit visit) {
+  for_each_pixel(out, sums, [=](auto image, auto y, auto x) {
+    for_each_tap(window, in, y, x, [&](auto tap, auto row, auto column, bool inside) {
+      if (!inside) return;
+      visit(image, in.pixel(image, row, column), tap * in.channels, out.pixel(image, y, x));
+    });
+  });
+}
+
+template <class T>
+void add_products(T* sums, const T* a, const T* b, std::int64_t count) {
+#pragma omp simd
+  for (std::int64_t i = 0; i < count; ++i) sums[i] += a[i] * b[i];
+}
+
 }  // namespace
 
 void CpuKernels::unfold(const Window& window, const Array& images, const Output& patches) const {
@@ -78,6 +96,43 @@ void CpuKernels::fold(const Window& window, const Array& patches, const Output& 
       });
     });
   });
+}
+
+void CpuKernels::convolve_channels(const Window& window, const Array& images, const Array& filters,
+                                   const Output& results) const {
+  for_real(images.dtype(), [&]<class T>() {
+    const Images<T> out(results);
+    for_each_tie(window, Images<T>(images), out, &out,
+                 [=, taps = filters.data<T>()](auto /*image*/, T* pixel, auto tap, T* result) {
+                   add_products(result, pixel, taps + tap, out.channels);
+                 });
+  });
+}
+
+void CpuKernels::convolve_channels_for_images(const Window& window, const Array& results,
+                                              const Array& filters, const Output& images) const {
+  for_real(images.dtype(), [&]<class T>() {
+    const Images<T> in(images);
+    for_each_tie(window, in, Images<T>(results), &in,
+                 [=, taps = filters.data<T>()](auto /*image*/, T* pixel, auto tap, T* result) {
+                   add_products(pixel, result, taps + tap, in.channels);
+                 });
+  });
+}
+
+void CpuKernels::convolve_channels_for_filters(const Window& window, const Array& images,
+                                               const Array& results, const Output& filters) const {
+  const std::int64_t size = filters.numel();
+  const Output shares(Array::empty({1, images.size(0), size}, images.dtype()));  // Of each image.
+  fill(0, shares);
+  for_real(images.dtype(), [&]<class T>() {
+    const Images<T> in(images);
+    for_each_tie(window, in, Images<T>(results), nullptr,
+                 [=, sums = shares.data<T>()](auto image, T* pixel, auto tap, T* result) {
+                   add_products(sums + image * size + tap, pixel, result, in.channels);
+                 });
+  });
+  reduce(Reduce::sum, shares, filters);
 }
 
 }  // namespace lockstep::detail::cpu

@@ -60,9 +60,10 @@ struct Squares {
         const std::int64_t left = square % across * 2 - padding[1];
         const std::int64_t corner = line / down * images.image_stride + top * images.row_stride +
                                     left * images.pixel_stride;
-        std::array<float*, side * side> pixels;
+        constexpr std::int64_t places = side * side;
+        std::array<float*, places> pixels;
 #pragma GCC unroll 16
-        for (std::int64_t place = 0; place < std::ssize(pixels); ++place) {
+        for (std::int64_t place = 0; place < places; ++place) {
           const std::int64_t i = place / side;
           const std::int64_t j = place % side;
           const bool inside =

@@ -31,18 +31,30 @@ Tensor gelu_tanh_slope(const At& at) {
          (1 + at.a * (1 - gate) * (GeluTanh::linear + 3 * GeluTanh::cubic * square));
 }
 
+Tensor tanh_slope(const At& at) {
+  if (!is_grad_enabled()) return fused_slope(functor::TanhGrad{}, at, at.result);
+  return at.grad * (1 - at.result.pow(2));
+}
+
+Tensor sigmoid_slope(const At& at) {
+  if (!is_grad_enabled()) return fused_slope(functor::SigmoidGrad{}, at, at.result);
+  return at.grad * at.result * (1 - at.result);
+}
+
+Tensor silu_slope(const At& at) {
+  if (!is_grad_enabled()) return fused_slope(functor::SiluGrad{}, at, at.a);
+  const Tensor gate = sigmoid(at.a);
+  return at.grad * gate * (1 + at.a * (1 - gate));
+}
+
 }  // namespace
 
 Tensor tanh(const Tensor& x) {
-  constexpr Partial slope{reads_result,
-                          [](const At& at) { return at.grad * (1 - at.result.pow(2)); }};
-  return pointwise({"tanh", functor::Tanh{}, slope}, {x});
+  return pointwise({"tanh", functor::Tanh{}, {reads_result, tanh_slope}}, {x});
 }
 
 Tensor sigmoid(const Tensor& x) {
-  constexpr Partial slope{reads_result,
-                          [](const At& at) { return at.grad * at.result * (1 - at.result); }};
-  return pointwise({"sigmoid", functor::Sigmoid{}, slope}, {x});
+  return pointwise({"sigmoid", functor::Sigmoid{}, {reads_result, sigmoid_slope}}, {x});
 }
 
 Tensor softplus(const Tensor& x) {
@@ -60,11 +72,7 @@ Tensor leaky_relu(const Tensor& x, double negative_slope) {
 }
 
 Tensor silu(const Tensor& x) {
-  constexpr Partial slope{reads_a, [](const At& at) {
-                            const Tensor gate = sigmoid(at.a);
-                            return at.grad * gate * (1 + at.a * (1 - gate));
-                          }};
-  return pointwise({"silu", functor::Silu{}, slope}, {x});
+  return pointwise({"silu", functor::Silu{}, {reads_a, silu_slope}}, {x});
 }
 
 Tensor gelu(const Tensor& x, GeluApproximation approximation) {

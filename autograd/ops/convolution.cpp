@@ -1,9 +1,8 @@
-// A convolution ties three parts together: input, weight and output. Any two give the third, and
-// each of those three maps is a derivative of the others.
+// Each of the three maps from two parts of a convolution to the third is a derivative of the
+// others.
 #include <algorithm>
-#include <array>
 
-#include <lockstep/array/backend.h>
+#include <lockstep/autograd/ops/convolution_parts.h>
 #include <lockstep/autograd/ops/images.h>
 
 namespace lockstep {
@@ -12,103 +11,9 @@ using namespace detail;
 
 namespace {
 
-enum Part : std::size_t { input_part, weight_part, output_part, part_count };
-
-using Parts = std::array<Array, part_count>;
-
-struct Geometry {
-  Window window;
-  std::int64_t groups;
-  std::array<Shape, part_count> shapes;
-};
-
-/// Patches are unfolded a few images at a time, so that they are still in the cache for the
-/// product.
-constexpr std::int64_t patch_elements = std::int64_t{1} << 18;
-
-/// Fills in `wanted` from the other two parts, for one group. All have their channels last.
-void solve_group(const char* op, Part wanted, const Window& window, const Array& input,
-                 const Array& weight, const Array& output) {
-  const Array filters = weight.reshape({weight.size(0), -1});
-  const std::int64_t pixels = output.size(1) * output.size(2);
-  const std::int64_t chunk = std::max<std::int64_t>(patch_elements / (pixels * filters.size(1)), 1);
-  if (wanted == weight_part) filters.fill_(0);
-
-  for (std::int64_t first = 0; first < input.size(0); first += chunk) {
-    const Array images = input.slice(0, first, first + chunk);
-    const Array results = output.slice(0, first, first + chunk).reshape({-1, output.size(3)});
-    const Array patches = Array::empty({images.size(0), output.size(1), output.size(2),
-                                        window.size[0], window.size[1], input.size(3)},
-                                       input.dtype(), input.device());
-    const Array rows = patches.reshape({results.size(0), filters.size(1)});
-    if (wanted == input_part) {
-      gemm_into(op, rows, results, filters);
-      launch(op, &Kernels::fold, window, patches, Output(images));
-      continue;
-    }
-    launch(op, &Kernels::unfold, window, images, Output(patches));
-    if (wanted == output_part) {
-      gemm_into(op, results, rows, filters.transpose(0, 1));
-    } else {
-      gemm_into(op, filters, results.transpose(0, 1), rows, Write::accumulate);
-    }
-  }
-}
-
-/// All parts are in PyTorch's shapes, and the wanted one is undefined.
-Array solve_by_patches(const char* op, Part wanted, const Geometry& geometry, Parts parts) {
-  const Array& known = parts[(wanted + 1) % part_count];
-  const Shape& shape = geometry.shapes[wanted];
-  parts[wanted] = channels_first(
-      Array::empty({shape[0], shape[2], shape[3], shape[1]}, known.dtype(), known.device()));
-  for (Array& part : parts) part = channels_last(part);
-  for (std::int64_t group = 0; group < geometry.groups; ++group) {
-    const auto share = [&](Part part, int dim) {
-      const std::int64_t size = parts[part].size(dim) / geometry.groups;
-      return parts[part].slice(dim, group * size, (group + 1) * size);
-    };
-    solve_group(op, wanted, geometry.window, share(input_part, 3), share(weight_part, 0),
-                share(output_part, 3));
-  }
-  return channels_first(parts[wanted]);
-}
-
-/// With fewer pixels, transforming the filters costs more than it saves.
-bool suits_3x3_kernels(const Geometry& geometry, const Array& known) {
-  constexpr std::int64_t fewest_pixels = 256;
-  const Window& window = geometry.window;
-  const Shape& weight = geometry.shapes[weight_part];
-  return known.dtype() == Dtype::float32 && has_fused_kernels(known.device()) &&
-         geometry.groups == 1 && window.size == Window::Pair{3, 3} &&
-         window.stride == Window::Pair{1, 1} && window.dilation == Window::Pair{1, 1} &&
-         weight[0] % FusedKernels::channel_multiple == 0 &&
-         weight[1] % FusedKernels::channel_multiple == 0 &&
-         geometry.shapes[output_part].erased(1).numel() >= fewest_pixels &&
-         geometry.shapes[input_part].numel() > 0;
-}
-
-Array solve_3x3(const char* op, Part wanted, const Geometry& geometry, const Parts& parts) {
-  const Device device = parts[(wanted + 1) % part_count].device();
-  const Shape& shape = geometry.shapes[wanted];
-  const Window::Pair padding = geometry.window.padding;
-  if (wanted == weight_part) {
-    const Output filters(Array::empty({3, 3, shape[1], shape[0]}, Dtype::float32, device));
-    launch(op, &FusedKernels::convolve_3x3_for_filters, padding, channels_last(parts[input_part]),
-           channels_last(parts[output_part]), filters);
-    return filters.permute({3, 2, 0, 1});
-  }
-  const Output images(
-      Array::empty({shape[0], shape[2], shape[3], shape[1]}, Dtype::float32, device));
-  if (wanted == output_part) {
-    launch(op, &FusedKernels::convolve_3x3, padding, false, channels_last(parts[input_part]),
-           parts[weight_part].permute({2, 3, 1, 0}).contiguous(), images);
-  } else {
-    launch(op, &FusedKernels::convolve_3x3, Window::Pair{2 - padding[0], 2 - padding[1]}, true,
-           channels_last(parts[output_part]), parts[weight_part].permute({2, 3, 0, 1}).contiguous(),
-           images);
-  }
-  return channels_first<Array>(images);
-}
+using convolution::Geometry;
+using convolution::Part;
+using enum convolution::Part;
 
 /// Takes all three parts, with the wanted one undefined.
 class Convolution final : public Builtin {
@@ -117,7 +22,7 @@ class Convolution final : public Builtin {
       : Builtin(op), wanted_(wanted), geometry_(geometry) {}
 
   Tensors forward(const Tensors& inputs) override {
-    Parts parts;
+    convolution::Parts parts;
     Tensors saved(part_count);
     for (std::size_t part = 0; part < part_count; ++part) {
       if (part == wanted_) continue;
@@ -126,9 +31,7 @@ class Convolution final : public Builtin {
       if (needs_input_grad(other)) saved[part] = inputs[part];
     }
     save_for_backward(saved);
-    return {Tensor(suits_3x3_kernels(geometry_, parts[(wanted_ + 1) % part_count])
-                       ? solve_3x3(op(), wanted_, geometry_, parts)
-                       : solve_by_patches(op(), wanted_, geometry_, parts))};
+    return {Tensor(convolution::solve(op(), wanted_, geometry_, parts))};
   }
 
   Tensors backward(const Tensors& grads) override {

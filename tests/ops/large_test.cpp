@@ -104,6 +104,20 @@ Large convolution(std::string name, const Shape& images, const Shape& weight, in
           uses_gemm};
 }
 
+/// A group for each channel, and the same as a whole convolution with zeros between the channels.
+Large by_channels(std::string name, const Shape& images, const Shape& weight,
+                  Conv2dOptions options) {
+  const auto grouped = [=](const Tensors& x) {
+    return conv2d(x[0], x[1], {}, {options.stride, options.padding, options.dilation, weight[0]});
+  };
+  const auto whole = [=](const Tensors& x) {
+    const Tensor own =
+        arange(weight[0]).reshape({-1, 1, 1, 1}) == arange(weight[0]).reshape({-1, 1, 1});
+    return conv2d(x[0], x[1] * own, {}, options);
+  };
+  return {std::move(name), {images, weight}, grouped, whole};
+}
+
 /// Windows of 2 by 2 that cover the images.
 Tensor largest_of_four(const Tensor& x) {
   return x.reshape({x.size(0), x.size(1), x.size(2) / 2, 2, x.size(3) / 2, 2}).max(5).max(3);
@@ -162,6 +176,16 @@ std::vector<Large> large_cases() {
     convolution("conv_3x3_of_many_channels", {3, 72, 14, 14}, {64, 72, 3, 3}, 1, 1, 1),
     convolution("conv_of_few_channels", {3, 3, 9, 14}, {5, 3, 2, 5}, 3, 2, 6, true),
     convolution("conv_of_odd_channels", {3, 9, 11, 9}, {8, 9, 3, 3}, 1, 1, 1, true),
+    convolution("conv_1x1", {3, 9, 5, 7}, {19, 9, 1, 1}, 1, 0, 0, true),
+    convolution("conv_1x1_with_a_stride", {3, 9, 5, 7}, {19, 9, 1, 1}, 2, 0, 0, true),
+    {"conv_1x1_in_groups", {{3, 10, 5, 7}, {6, 5, 1, 1}}, [](X x) { return conv2d(x[0], x[1], {}, {.groups = 2}); },
+     [](X x) { return cat({conv2d(x[0].slice(1, 0, 5), x[1].slice(0, 0, 3)),
+                           conv2d(x[0].slice(1, 5, 10), x[1].slice(0, 3, 6))}, 1); }, true},
+    {"conv_transpose_1x1_with_a_margin", {{3, 4, 5, 7}, {4, 6, 1, 1}},
+     [](X x) { return conv_transpose2d(x[0], x[1], {}, {.output_padding = 1, .dilation = 2}); },
+     [](X x) { return pad(conv_transpose2d(x[0], x[1]), {0, 1, 0, 1}); }, true},
+    by_channels("conv_by_channels", {9, 19, 21, 23}, {19, 1, 3, 3}, {.padding = 1}),
+    by_channels("conv_by_channels_dilated", {2, 3, 11, 13}, {3, 1, 2, 3}, {{2, 3}, {3, 1}, {2, 1}}),
     {"max_pool2d_of_fours", {{3, 43, 18, 22}}, [](X x) { return max_pool2d(x[0], 2); },
      [](X x) { return largest_of_four(x[0]); }},
     {"max_pool2d_with_a_rest", {{3, 43, 19, 22}}, [](X x) { return max_pool2d(x[0], 2); },

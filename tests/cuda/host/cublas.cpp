@@ -38,7 +38,7 @@ bool has_supported_types(const Gemm& gemm) {
 }
 
 /// In elements, from the first of one matrix to its last.
-std::int64_t reach_of(const Matrices& matrices) {
+std::int64_t span_of(const Matrices& matrices) {
   return (matrices.columns - 1) * matrices.leading_dimension + matrices.rows;
 }
 
@@ -52,14 +52,14 @@ std::string flaw_of(const Matrices& matrices, std::int64_t batches, int device) 
   if (matrices.rows == 0 || matrices.columns == 0 || batches == 0) return "";
   const std::size_t size = size_of(matrices.type);
   if (reinterpret_cast<std::uintptr_t>(matrices.data) % size != 0) return "a misaligned address";
-  const std::int64_t elements = (batches - 1) * matrices.stride + reach_of(matrices);
+  const std::int64_t elements = (batches - 1) * matrices.stride + span_of(matrices);
   if (locate(matrices.data, elements * size).is_on(device)) return "";
   return fmt::format("elements outside its allocation on GPU {}", device);
 }
 
 bool batches_overlap(const Matrices& c, std::int64_t batches) {
   if (c.rows == 0 || c.columns == 0) return false;
-  for (std::int64_t apart = 1; apart < batches && apart * c.stride < reach_of(c); ++apart) {
+  for (std::int64_t apart = 1; apart < batches && apart * c.stride < span_of(c); ++apart) {
     const std::int64_t rows_down = apart * c.stride % c.leading_dimension;
     const std::int64_t columns_on = apart * c.stride / c.leading_dimension;
     if (rows_down < c.rows) return true;
