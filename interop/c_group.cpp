@@ -3,11 +3,7 @@
 #include <lockstep/comm/mpi.h>
 #include <lockstep/interop/c_calls.h>
 
-using lockstep::detail::array_from_c;
-using lockstep::detail::fail;
-using lockstep::detail::pointee;
-using lockstep::detail::status_of;
-
+namespace lockstep::detail {
 namespace {
 
 /// MPI would end the job, rather than report any of these.
@@ -22,25 +18,27 @@ MPI_Comm communicator_of(int handle) {
   return communicator;
 }
 
-lockstep::ReduceOp op_from_c(int op) {
-  using enum lockstep::ReduceOp;
+ReduceOp op_from_c(int op) {
+  using enum ReduceOp;
   if (op < LOCKSTEP_SUM || op > LOCKSTEP_MAX) fail("{} is not a reduction", op);
   return std::array{sum, mean, min, max}[op - LOCKSTEP_SUM];
 }
 
 }  // namespace
 
+extern "C" {
+
 lockstep_status lockstep_group_world(lockstep_group** group) {
   return status_of(__func__, [&] {
     pointee("group", group) = nullptr;
-    *group = new lockstep_group{lockstep::Group::world()};
+    *group = new lockstep_group{Group::world()};
   });
 }
 
 lockstep_status lockstep_group_from_mpi_handle(int communicator, lockstep_group** group) {
   return status_of(__func__, [&] {
     pointee("group", group) = nullptr;
-    *group = new lockstep_group{lockstep::from_mpi(communicator_of(communicator))};
+    *group = new lockstep_group{from_mpi(communicator_of(communicator))};
   });
 }
 
@@ -70,3 +68,6 @@ lockstep_status lockstep_group_broadcast(const lockstep_group* group, lockstep_a
 lockstep_status lockstep_group_barrier(const lockstep_group* group) {
   return status_of(__func__, [&] { pointee("group", group).group.barrier(); });
 }
+
+}  // extern "C"
+}  // namespace lockstep::detail

@@ -7,13 +7,7 @@
 #include <lockstep/interop/gradient_reducer.h>
 #include <lockstep/reducer/agreement.h>
 
-using lockstep::Array;
-using lockstep::GradientReducer;
-using lockstep::detail::array_from_c;
-using lockstep::detail::fail;
-using lockstep::detail::pointee;
-using lockstep::detail::status_of;
-
+namespace lockstep::detail {
 namespace {
 
 struct ParameterList {
@@ -34,7 +28,7 @@ struct ParameterList {
 };
 
 /// A collective, so that no rank is left waiting for one whose list is bad.
-ParameterList agree_on_list(const lockstep::Group& group, const lockstep_parameter* parameters,
+ParameterList agree_on_list(const Group& group, const lockstep_parameter* parameters,
                             std::size_t count) {
   ParameterList list;
   std::string problem;
@@ -42,33 +36,35 @@ ParameterList agree_on_list(const lockstep::Group& group, const lockstep_paramet
     while (list.named.size() < count) {
       list.append((&pointee("parameters", parameters))[list.named.size()]);
     }
-  } catch (const lockstep::Error& error) {
+  } catch (const Error& error) {
     problem = error.what();
   }
-  const auto complaint = lockstep::detail::first_complaint(group, problem, "has a bad parameter");
+  const auto complaint = first_complaint(group, problem, "has a bad parameter");
   if (complaint) fail("{}", *complaint);
   return list;
 }
 
 }  // namespace
+}  // namespace lockstep::detail
 
 struct lockstep_reducer {
-  lockstep_reducer(ParameterList list, const lockstep::Group& group, std::size_t bucket_bytes)
-      : parameters(std::move(list)),
-        reducer(parameters.named, group, {.bucket_bytes = bucket_bytes}) {}
-
-  ParameterList parameters;
-  GradientReducer reducer;
-  std::optional<std::vector<Array>> means;
+  lockstep::detail::ParameterList parameters;
+  lockstep::GradientReducer reducer;
+  std::optional<std::vector<lockstep::Array>> means;
 };
+
+namespace lockstep::detail {
+extern "C" {
 
 lockstep_status lockstep_reducer_create(const lockstep_group* group,
                                         const lockstep_parameter* parameters, size_t count,
                                         size_t bucket_bytes, lockstep_reducer** reducer) {
   return status_of(__func__, [&] {
     pointee("reducer", reducer) = nullptr;
-    const lockstep::Group& ranks = pointee("group", group).group;
-    *reducer = new lockstep_reducer(agree_on_list(ranks, parameters, count), ranks, bucket_bytes);
+    const Group& ranks = pointee("group", group).group;
+    const ParameterList list = agree_on_list(ranks, parameters, count);
+    *reducer = new lockstep_reducer{
+        list, GradientReducer(list.named, ranks, {.bucket_bytes = bucket_bytes})};
   });
 }
 
@@ -90,7 +86,7 @@ lockstep_status lockstep_reducer_add(lockstep_reducer* reducer, const char* name
     try {
       index = self.parameters.index_of(name);
       values = array_from_c(gradient);
-    } catch (const lockstep::Error& error) {
+    } catch (const Error& error) {
       self.reducer.fail(error.what());
       throw;
     }
@@ -133,3 +129,6 @@ lockstep_status lockstep_reducer_mean(const lockstep_reducer* reducer, const cha
     if (used != nullptr) *used = source.defined() ? 1 : 0;
   });
 }
+
+}  // extern "C"
+}  // namespace lockstep::detail

@@ -29,23 +29,31 @@ class InteropReducer : public OnEveryRank {
   const double mean = (size + 1) / 2.0;
 };
 
+using Sums = std::vector<std::optional<double>>;
+
+/// Draws one rank's step, adds it to `sums`, and begins it on `own` if that is there. Returns its
+/// count.
+double draw_step(std::mt19937& random, Sums& sums, GradientReducer* own) {
+  const double count = random() % 4;
+  if (own != nullptr) own->begin(count);
+  if (const auto hint = random() % 8; hint < 4 && own != nullptr) own->expect(hint);
+  for (auto left = random() % 6; left > 0; --left) {
+    const std::size_t index = random() % 4;
+    const double value = count > 0 ? random() % 100 : NAN;
+    if (own != nullptr) own->add(index, InteropReducer::filled(value));
+    if (count > 0) sums[index] = sums[index].value_or(0) + count * value;
+  }
+  return count;
+}
+
 TEST_F(InteropReducer, AnyUseInAnyOrderGivesTheMeanOfOneProcess) {
   EXPECT_EQ(first(parameters[3].values), 0);
   std::mt19937 random(7);  // Every rank draws the whole job's work.
   for (int round = 0; round < 60; ++round) {
-    std::vector<std::optional<double>> sums(4);
+    Sums sums(4);
     double total = 0;
     for (int other = 0; other < size; ++other) {
-      const double count = random() % 4;
-      total += count;
-      if (other == rank) reducer.begin(count);
-      if (const auto hint = random() % 8; hint < 4 && other == rank) reducer.expect(hint);
-      for (auto left = random() % 6; left > 0; --left) {
-        const std::size_t index = random() % 4;
-        const double value = count > 0 ? random() % 100 : NAN;
-        if (other == rank) reducer.add(index, filled(value));
-        if (count > 0) sums[index] = sums[index].value_or(0) + count * value;
-      }
+      total += draw_step(random, sums, other == rank ? &reducer : nullptr);
     }
     const std::vector<Array> means = reducer.finish();
     for (std::size_t index = 0; index < 4; ++index) {
