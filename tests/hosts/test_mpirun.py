@@ -46,15 +46,16 @@ class MpirunOverSsh(on_hosts.HostsTest):
         for server in self.servers:
             server.wait_for("Server listening on 0.0.0.0")
 
-    def start_mlp(self, slots, *flags, export=()):
+    def start_mlp(self, slots, *flags, export=(), ssh=""):
         hostfile = self.scratch / "hostfile"
         hostfile.write_text("".join(f"h{index} slots={n}\n" for index, n in enumerate(slots)))
         return self.start(
             self.hosts[0],
             *("mpirun", "--hostfile", hostfile, "--bind-to", "none", "--allow-run-as-root"),
+            "--leave-session-attached",
             *("--mca", "oob_tcp_if_include", "eth0", "--mca", "btl_tcp_if_include", "eth0"),
             *("--mca", "btl_vader_single_copy_mechanism", "none"),
-            *("--mca", "plm_rsh_args", f"-F {self.hosts.folder}/ssh_config"),
+            *("--mca", "plm_rsh_args", f"-F {self.hosts.folder}/ssh_config {ssh}".strip()),
             *(word for variable in export for word in ("-x", variable)),
             *(example("mlp"), "--threads", 1, *self.flags, *flags),
         )
@@ -82,6 +83,33 @@ class MpirunOverSsh(on_hosts.HostsTest):
         self.train("mlp", None, *self.flags, *flags, self.scratch / "alone")
         across, alone = ((self.scratch / name).read_bytes() for name in ("across", "alone"))
         self.assertTrue(across == alone, "the weights differ")
+
+    def start_endless_run(self, **options):
+        metrics = self.scratch / "metrics/metrics.jsonl"
+        job = self.start_mlp([1, 1, 1], "--steps", 10**9, "--metrics", metrics.parent, **options)
+        job.wait_until(lambda: metrics.exists() and metrics.stat().st_size > 0)
+        return job
+
+    def await_the_end_of_ranks(self, *hosts):
+        self.servers[0].wait_until(lambda: not any(host.pids("mlp") for host in hosts))
+
+    def test_the_watchdog_names_a_frozen_host_and_ends_the_others(self):
+        job = self.start_endless_run(export=["LOCKSTEP_HEARTBEAT_TIMEOUT=2"])
+        self.hosts[2].pause()
+        job.wait_for("rank 2 is frozen or cut off")
+        self.assertIn("host h2", job.output())
+        self.await_the_end_of_ranks(self.hosts[0], self.hosts[1])
+        # Until then mpirun waits for its daemon.
+        self.hosts[2].resume()
+        self.assertNotEqual(job.finish(), 0)
+        self.await_the_end_of_ranks(self.hosts[2])
+
+    def test_the_keepalives_of_ssh_end_mpirun_when_a_host_is_cut_off(self):
+        job = self.start_endless_run(ssh="-o ServerAliveInterval=1")
+        self.hosts[2].cut_off()
+        self.assertNotEqual(job.finish(), 0)
+        self.assertIn("server h2 not responding", job.output())
+        self.await_the_end_of_ranks(self.hosts[0], self.hosts[1])
 
 
 if __name__ == "__main__":
