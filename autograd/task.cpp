@@ -15,7 +15,18 @@
 namespace lockstep::detail {
 namespace {
 
+/// A gradient that has passed a reshape is a view. If nothing else knows its base, it may as well
+/// be a tensor of its own, which can then be added to, overwritten or kept without a copy.
+void forget_lone_base(const Tensor& gradient) {
+  Alias& alias = impl_of(gradient).alias;
+  if (TensorAccess::is_only_handle(gradient) && alias.base.defined() &&
+      TensorAccess::is_only_handle(alias.base) && !alias.base.requires_grad()) {
+    alias = {};
+  }
+}
+
 void add_gradient(Tensor& sum, Tensor gradient) {
+  forget_lone_base(gradient);
   if (!sum.defined()) {
     sum = std::move(gradient);
   } else if (!is_grad_enabled() && is_expendable(sum)) {

@@ -25,47 +25,56 @@ struct QueryBlock {
   std::int64_t keys;
 };
 
-/// Scales the scores, hides from lane i the keys after number `last_seen` + i, and takes softmax.
 template <class T>
-void softmax_down(T* scores, std::int64_t keys, T scale, std::int64_t last_seen) {
-  vectorized([=] {
-    std::array<T, query_lanes> peak;
-    std::array<T, query_lanes> total{};
-    peak.fill(unseen<T>);
-    for (std::int64_t key = 0; key < keys; ++key) {
-      T* row = scores + key * query_lanes;
-      const auto hidden = static_cast<int>(std::max<std::int64_t>(key - last_seen, 0));
+using Lanes = std::array<T, query_lanes>;
+
+/// Scales the scores, hides from lane i the keys after number `last_seen` + i, and finds the peaks.
+template <class T>
+Lanes<T> scale_and_hide(T* scores, std::int64_t keys, T scale, std::int64_t last_seen) {
+  Lanes<T> peak;
+  peak.fill(unseen<T>);
+  for (std::int64_t key = 0; key < keys; ++key) {
+    T* row = scores + key * query_lanes;
+    const auto hidden = static_cast<int>(std::max<std::int64_t>(key - last_seen, 0));
 #pragma omp simd
-      for (int i = 0; i < query_lanes; ++i) {
-        const T scaled = row[i] * scale;
-        const T score = i < hidden ? unseen<T> : scaled;
-        const T held = peak[i];
-        row[i] = score;
-        peak[i] = score > held ? score : held;
-      }
+    for (int i = 0; i < query_lanes; ++i) {
+      const T scaled = row[i] * scale;
+      row[i] = i < hidden ? unseen<T> : scaled;
     }
-    // A query that may look at nothing gets zeros.
-    for (T& value : peak) value = value == unseen<T> ? 0 : value;
-    for (T* row = scores; row < scores + keys * query_lanes; row += query_lanes) {
 #pragma omp simd
-      for (int i = 0; i < query_lanes; ++i) {
-        row[i] = math::exp_to_zero(row[i] - peak[i]);
-        total[i] += row[i];
-      }
+    for (int i = 0; i < query_lanes; ++i) {
+      const T score = row[i];
+      const T held = peak[i];
+      peak[i] = score > held ? score : held;
     }
-    for (T& value : total) value = value == 0 ? 0 : 1 / value;
-    for (T* row = scores; row < scores + keys * query_lanes; row += query_lanes) {
+  }
+  return peak;
+}
+
+/// A query that may look at nothing gets zeros.
+template <class T>
+void softmax_down(T* scores, std::int64_t keys, Lanes<T> peak) {
+  for (T& value : peak) value = value == unseen<T> ? 0 : value;
+  Lanes<T> total{};
+  for (T* row = scores; row < scores + keys * query_lanes; row += query_lanes) {
 #pragma omp simd
-      for (int i = 0; i < query_lanes; ++i) row[i] *= total[i];
+    for (int i = 0; i < query_lanes; ++i) {
+      row[i] = math::exp_to_zero(row[i] - peak[i]);
+      total[i] += row[i];
     }
-  });
+  }
+  for (T& value : total) value = value == 0 ? 0 : 1 / value;
+  for (T* row = scores; row < scores + keys * query_lanes; row += query_lanes) {
+#pragma omp simd
+    for (int i = 0; i < query_lanes; ++i) row[i] *= total[i];
+  }
 }
 
 /// From the gradient of the weights to that of the scores before scaling, in place.
 template <class T>
 void softmax_down_gradient(T* grad, const T* weights, std::int64_t keys, T scale) {
   vectorized([=] {
-    std::array<T, query_lanes> dot{};
+    Lanes<T> dot{};
     for (std::int64_t at = 0; at < keys * query_lanes; at += query_lanes) {
 #pragma omp simd
       for (int i = 0; i < query_lanes; ++i) dot[i] += grad[at + i] * weights[at + i];
@@ -122,8 +131,11 @@ struct Heads {
     } else if (mask.defined()) {
       apply_mask<T>(block, weights, [=](T x, T added) { return x * scale + added; });
     }
-    softmax_down(weights.first, block.keys, mask.defined() ? T{1} : scale,
-                 settings.causal ? block.first : block.keys);
+    const T scale_left = mask.defined() ? T{1} : scale;
+    const std::int64_t last_seen = settings.causal ? block.first : block.keys;
+    vectorized([=, scores = weights.first, keys = block.keys] {
+      softmax_down(scores, keys, scale_and_hide(scores, keys, scale_left, last_seen));
+    });
   }
 
   template <class Element, class Combine>

@@ -45,6 +45,23 @@ void add_rows(std::int64_t top, std::int64_t left, std::int64_t n, T* firsts, T*
   }
 }
 
+/// Sums rows `top` to `end` in T, and adds that to `totals`, which is [2, n].
+template <class T, class Terms>
+void add_stretch(std::int64_t top, std::int64_t end, std::int64_t n, double* totals, Terms terms) {
+  for (std::int64_t left = 0; left < n; left += column_block) {
+    const std::int64_t width = std::min(column_block, n - left);
+    std::array<T, 2 * column_block> both;
+    std::fill_n(both.begin(), 2 * width, T{0});
+    T* firsts = both.data();
+    T* seconds = firsts + width;
+    std::int64_t row = top;
+    for (; row + 4 <= end; row += 4) add_rows<4>(row, left, width, firsts, seconds, terms);
+    for (; row < end; ++row) add_rows<1>(row, left, width, firsts, seconds, terms);
+    for (std::int64_t i = 0; i < width; ++i) totals[left + i] += firsts[i];
+    for (std::int64_t i = 0; i < width; ++i) totals[n + left + i] += seconds[i];
+  }
+}
+
 /// For each column, the sums of both terms(row, column), in one pass. Either output may be null.
 /// Threads take bands of rows.
 template <class T, class Terms>
@@ -57,19 +74,7 @@ void sum_over_rows(std::int64_t rows, std::int64_t n, std::array<T*, 2> outputs,
     const std::int64_t bottom = std::min((item + 1) * band, rows);
     for (std::int64_t top = item * band; top < bottom; top += stretch) {
       const std::int64_t end = std::min(top + stretch, bottom);
-      for (std::int64_t left = 0; left < n; left += column_block) {
-        const std::int64_t width = std::min(column_block, n - left);
-        std::array<T, 2 * column_block> both;
-        std::fill_n(both.begin(), 2 * width, T{0});
-        T* firsts = both.data();
-        T* seconds = firsts + width;
-        std::int64_t row = top;
-        for (; row + 4 <= end; row += 4) add_rows<4>(row, left, width, firsts, seconds, terms);
-        for (; row < end; ++row) add_rows<1>(row, left, width, firsts, seconds, terms);
-        double* totals = sums + item * 2 * n + left;
-        for (std::int64_t i = 0; i < width; ++i) totals[i] += firsts[i];
-        for (std::int64_t i = 0; i < width; ++i) totals[n + i] += seconds[i];
-      }
+      add_stretch<T>(top, end, n, sums + item * 2 * n, terms);
     }
   });
   for (std::int64_t item = 1; item < bands; ++item) {
@@ -183,10 +188,10 @@ void CpuKernels::column_affine(const Array& x, const Array& centre, const Array&
       if (ys == nullptr) {
 #pragma omp simd
         for (std::int64_t i = 0; i < n; ++i) out[i] = affine(i);
-      } else {
-#pragma omp simd
-        for (std::int64_t i = 0; i < n; ++i) out[i] = affine(i) + ys[row * n + i] * y_scales[i];
+        return;
       }
+#pragma omp simd
+      for (std::int64_t i = 0; i < n; ++i) out[i] = affine(i) + ys[row * n + i] * y_scales[i];
     });
   });
 }

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <limits>
 
+#include <lockstep/array/access.h>
 #include <lockstep/autograd/grad.h>
 #include <lockstep/autograd/inspect.h>
 #include <lockstep/autograd/ops.h>
@@ -78,16 +79,33 @@ TEST(BatchNormInOnePass, StaysAccurateWhenTheFirstRowsMislead) {
   EXPECT_GE(variance.min().item<double>(), 0);
 }
 
+TEST(OverwrittenGradients, PassThroughViewsAndActivationsInOnePieceOfMemory) {
+  const Tensor x = (arange(4) - 1.5).requires_grad_();
+  const Tensor y = relu(relu(x).reshape({2, 2})).flatten();
+  std::uint64_t storage = 0;
+  y.register_hook([&](const Tensor& gradient) {
+    storage = detail::ArrayAccess::storage(gradient)->serial;
+    return Tensor();
+  });
+  (y * 2).sum().backward();
+  EXPECT_TRUE(holds(x.grad(), {0, 0, 2, 2}));
+  EXPECT_EQ(detail::ArrayAccess::storage(x.grad())->serial, storage);
+}
+
 TEST(OverwrittenGradients, AreNeverOnesThatCanStillBeSeen) {
   const Tensor x = (arange(4) - 1.5).requires_grad_();
   const std::vector<double> doubled(4, 2);
 
   const Tensor seed = full({4}, 2);
   relu(x).backward(seed);
+  relu(x).reshape({2, 2}).backward(seed.reshape({2, 2}));
   EXPECT_TRUE(holds(seed, doubled));
 
   // Both terms of a sum get the same gradient.
   EXPECT_TRUE(holds(grad({((relu(x) + relu(-x)) * 2).sum()}, {x})[0], {-2, -2, 2, 2}));
+
+  const Tensor crossed = relu(x).reshape({2, 2}) + relu(-x).reshape({2, 2});
+  EXPECT_TRUE(holds(grad({(crossed * 2).sum()}, {x})[0], {-2, -2, 2, 2}));
 
   const Tensor wanted = relu(x);
   EXPECT_TRUE(holds(grad({(wanted * 2).sum()}, {wanted, x})[0], doubled));
