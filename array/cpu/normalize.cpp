@@ -130,8 +130,8 @@ void CpuKernels::normalize_rows_gradient(const Array& grad, const Array& input, 
     };
     for_each_item(rows, n, [=](std::int64_t row) {
       T* dx = input_grads + row * n;
-      std::copy_n(dy + row * n, n, dx);
-      for (std::int64_t i = 0; w != nullptr && i < n; ++i) dx[i] *= w[i];
+      if (w == nullptr) std::copy_n(dy + row * n, n, dx);
+      for (std::int64_t i = 0; w != nullptr && i < n; ++i) dx[i] = dy[row * n + i] * w[i];
       const T shift = centred ? row_mean<T>(n, [=](std::int64_t i) { return dx[i]; }) : 0;
       const T slope = row_mean<T>(n, [=](std::int64_t i) { return dx[i] * normalized(row, i); });
 #pragma omp simd

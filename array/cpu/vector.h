@@ -19,7 +19,9 @@ constexpr std::int64_t vector_width = 32 / sizeof(T);
 
 template <class T>
 struct [[gnu::packed, gnu::may_alias]] UnalignedVector {
-  Vector<T> lanes;
+  // Packing alone is not enough: GCC reads the right side of += through a pointer to this type.
+  using Lanes [[gnu::vector_size(32), gnu::aligned(1), gnu::may_alias]] = T;
+  Lanes lanes;
 };
 
 /// The vector that begins at any element.
