@@ -10,8 +10,20 @@
 namespace lockstep::detail {
 namespace {
 
-/// Partial results stay in the first-level cache, so memory is read once and written once.
-constexpr std::int64_t block_size = 512;
+/// Partial results stay in registers, so memory is read once and written once.
+constexpr std::int64_t block_size = 64;
+using WholeBlock = std::integral_constant<std::int64_t, block_size>;
+
+/// Most terms are in another core's cache, and the processor alone does not ask for them in time.
+template <class T>
+void prefetch_block(std::span<const Term> terms, std::int64_t begin) {
+  constexpr std::size_t cache_line = 64;
+  for (const Term& term : terms) {
+    const std::byte* block = term.values + (begin * sizeof(T));
+    for (std::size_t i = 0; i < block_size * sizeof(T); i += cache_line)
+      __builtin_prefetch(block + i);
+  }
+}
 
 template <class T>
 using Widened = std::conditional_t<std::is_arithmetic_v<T>, T, float>;
@@ -63,9 +75,9 @@ struct Maximum : Unscaled<T> {
   }
 };
 
-template <class T, class Rule>
+template <class T, class Count, class Rule>
 void combine_block(std::span<const Term> terms, std::span<std::byte* const> outputs,
-                   std::int64_t begin, std::int64_t count, Rule rule) {
+                   std::int64_t begin, Count count, Rule rule) {
   std::array<Widened<T>, block_size> block;
   bool started = false;
   for (const Term& term : terms) {
@@ -94,9 +106,13 @@ void combine_as(std::span<const Term> terms, std::span<std::byte* const> outputs
                 std::int64_t count, Formula formula) {
   const auto follow = [&](auto rule) {
     cpu::vectorized([=] {
-      for (std::int64_t begin = 0; begin < count; begin += block_size) {
-        combine_block<T>(terms, outputs, begin, std::min(block_size, count - begin), rule);
+      constexpr std::int64_t ahead = 8 * block_size;
+      std::int64_t begin = 0;
+      for (; begin + block_size <= count; begin += block_size) {
+        if (begin + ahead + block_size <= count) prefetch_block<T>(terms, begin + ahead);
+        combine_block<T>(terms, outputs, begin, WholeBlock(), rule);
       }
+      if (begin < count) combine_block<T>(terms, outputs, begin, count - begin, rule);
     });
   };
   if (formula.op == ReduceOp::min) {

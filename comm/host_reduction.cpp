@@ -3,134 +3,131 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
-#include <optional>
+#include <deque>
 #include <vector>
 
-#include <lockstep/comm/combine.h>
 #include <lockstep/comm/host_reduction.h>
-#include <lockstep/comm/parts.h>
+#include <lockstep/comm/network_reduction.h>
+#include <lockstep/comm/node_reduction.h>
 
 namespace lockstep::detail {
 namespace {
 
-Array slice(const Array& flat, Part part) { return flat.slice(0, part.begin, part.end); }
+Array flattened(const Array& contiguous) { return contiguous.reshape({contiguous.numel()}); }
 
-/// Each of `ranks` receives one part from all the others, reduces it, and sends the result back.
-void reduce_over_network(Link& link, std::span<const int> ranks, const Array& flat,
-                         Formula formula) {
-  const std::size_t own_index = std::ranges::find(ranks, link.rank()) - ranks.begin();
-  const Array own = slice(flat, even_part(flat.numel(), ranks.size(), own_index));
-
-  std::vector<Message> their_parts;
-  std::vector<Message> their_terms;
-  std::vector<Message> results;
-  std::vector<Term> terms;
-  for (std::size_t i = 0; i < ranks.size(); ++i) {
-    const Array term = i == own_index ? own : Array::empty(own.shape(), own.dtype());
-    terms.push_back({term.data<std::byte>()});
-    if (i == own_index) continue;
-    their_parts.push_back({ranks[i], slice(flat, even_part(flat.numel(), ranks.size(), i))});
-    their_terms.push_back({ranks[i], term});
-    results.push_back({ranks[i], own});
-  }
-  link.exchange(their_parts, their_terms);
-  combine(terms, std::array{own.data<std::byte>()}, own.numel(), formula);
-  link.exchange(results, their_parts);
+bool adds(const Segment& segment) {
+  return segment.op == ReduceOp::sum || segment.op == ReduceOp::mean;
 }
 
-/// The reduction of one segment, after the handshake.
-class Reduction {
- public:
-  Reduction(GroupState& group, const Segment& segment, const Agreement& agreement)
-      : group_(group),
-        node_(group.node),
-        segment_(segment),
-        agreement_(agreement),
-        element_bytes_(size_of(segment.array.dtype())) {}
+Formula formula_of(const GroupState& group, const Segment& segment, const Agreement& agreement) {
+  return {segment.array.dtype(), segment.op, divisor_of(segment, agreement, group.link.size())};
+}
 
-  /// With a placement, the neighbours may still be writing when this returns.
-  void run(const std::optional<Placement>& placement) const {
-    const Array flat = segment_.array.reshape({segment_.array.numel()});
-    // Nodes must cut alike, and one cannot know whether another has to stage.
-    const bool in_one_piece = node_.node_count() == 1 && (placement || node_.size() == 1);
-    const std::int64_t step =
-        in_one_piece ? flat.numel()
-                     : static_cast<std::int64_t>(group_.options.chunk_bytes / element_bytes_);
-    std::vector<std::byte*> copies(node_.size());
-    for (std::int64_t begin = 0; begin < flat.numel(); begin += step) {
-      const Array chunk = slice(flat, {begin, std::min(begin + step, flat.numel())});
-      const bool staged = !placement && node_.size() > 1;
-      for (std::size_t i = 0; i < copies.size(); ++i) {
-        if (staged) copies[i] = node_.scratch(i);
-        if (placement) copies[i] = placement->memory->part(i) + placement->offset + bytes(begin);
-      }
-      copies[node_.index()] = chunk.data<std::byte>();
-      staged ? reduce_through_scratch(chunk, copies) : reduce_own_lane(chunk, copies);
+/// It finishes the reduction only if there is no other node.
+NodeReduction within_node(GroupState& group, const HostSegment& segment,
+                          const Agreement& agreement) {
+  std::vector<double> scales;
+  scales.reserve(agreement.neighbours.size());
+  for (const Card& card : agreement.neighbours) {
+    scales.push_back(segment.weighted ? card.weight.scale : 1);
+  }
+  Formula formula = formula_of(group, segment, agreement);
+  if (group.node.node_count() > 1) formula.divisor = 1;
+  return {group, flattened(segment.array), segment.placement, std::move(scales), formula};
+}
+
+/// A copy in float32, if a partial sum would be stored between nodes where 16 bits would round it.
+HostSegment wide_enough(const GroupState& group, const HostSegment& segment) {
+  const int nodes = group.node.node_count();
+  const bool stores_sums =
+      segment.weighted || nodes < group.link.size() || nodes > group.options.fan_in;
+  if (!adds(segment) || size_of(segment.array.dtype()) != 2 || !stores_sums) return segment;
+  HostSegment wide = segment;
+  wide.array = segment.array.to(Dtype::float32);
+  wide.placement.reset();
+  return wide;
+}
+
+/// One segment's way from the ranks of a node to the network, and back.
+class Crossing {
+ public:
+  Crossing(GroupState& group, const HostSegment& segment, const Agreement& agreement)
+      : segment_(wide_enough(group, segment)),
+        formula_(formula_of(group, segment_, agreement)),
+        local_(within_node(group, segment_, agreement)),
+        lanes_(local_.even_lanes(group.node.lane_count())),
+        own_(lanes_[group.node.index()]) {}
+
+  /// The segment's array, or a wider copy of it.
+  const Array& values() const { return segment_.array; }
+  Array own_lane() const { return flattened(values()).slice(0, own_.begin, own_.end); }
+
+  /// Has the node's sum of this rank's lane put in `sums`: now, or as the network comes to need it.
+  Lane collect(const Array& sums) const {
+    Lane lane{sums, formula_};
+    if (adds(segment_) && formula_.dtype == Dtype::float32) lane.travels_as = segment_.travels_as;
+    if (!local_.is_direct()) {
+      local_.reduce_lanes(lanes_, sums.data<std::byte>());
+      return lane;
     }
+    lane.before_sending = [this, sums](Part part) {
+      std::byte* result = sums.data<std::byte>() + (part.begin * size_of(sums.dtype()));
+      local_.reduce_directly(within(own_, part), {&result, 1});
+    };
+    return lane;
+  }
+
+  /// As collect(), for a lane that the node's other ranks are to get. Call share_rest() afterwards.
+  Lane collect_and_share() const {
+    Lane lane = collect(own_lane());
+    if (local_.is_direct()) {
+      lane.on_arrival = [this](Part part) { local_.share_directly(within(own_, part)); };
+    }
+    return lane;
+  }
+
+  void share_rest() const {
+    if (!local_.is_direct()) local_.share_lanes(lanes_);
   }
 
  private:
-  std::size_t bytes(std::int64_t elements) const {
-    return static_cast<std::size_t>(elements) * element_bytes_;
-  }
-
-  Part own_lane(const Array& chunk) const {
-    if (node_.lane().empty()) return {};
-    return even_part(chunk.numel(), node_.lane_count(), node_.index());
-  }
-
-  void reduce_through_scratch(const Array& chunk, std::span<std::byte* const> copies) const {
-    const Part lane = own_lane(chunk);
-    const auto copy_other_lanes = [&](const std::byte* from, std::byte* to) {
-      std::memcpy(to, from, bytes(lane.begin));
-      std::memcpy(to + bytes(lane.end), from + bytes(lane.end), bytes(chunk.numel() - lane.end));
-    };
-    std::byte* scratch = node_.scratch(node_.index());
-    copy_other_lanes(chunk.data<std::byte>(), scratch);
-    node_.barrier();
-    reduce_own_lane(chunk, copies);
-    node_.barrier();
-    copy_other_lanes(scratch, chunk.data<std::byte>());
-  }
-
-  /// `copies` says where each neighbour's copy of the chunk is.
-  void reduce_own_lane(const Array& chunk, std::span<std::byte* const> copies) const {
-    const Part lane = own_lane(chunk);
-    if (lane.length() == 0) return;
-    std::vector<Term> terms;
-    std::vector<std::byte*> outputs;
-    for (std::size_t i = 0; i < copies.size(); ++i) {
-      outputs.push_back(copies[i] + bytes(lane.begin));
-      terms.push_back({outputs[i], segment_.weighted ? agreement_.neighbours[i].weight.scale : 1});
-    }
-    const Formula formula{chunk.dtype(), segment_.op,
-                          divisor_of(segment_, agreement_, group_.link.size())};
-    if (node_.node_count() == 1) {
-      combine(terms, outputs, lane.length(), formula);
-      return;
-    }
-    std::byte* own = outputs[node_.index()];
-    combine(terms, {&own, 1}, lane.length(), {formula.dtype, formula.op});
-    reduce_over_network(group_.link, node_.lane(), slice(chunk, lane), formula);
-    for (std::byte* output : outputs) {
-      if (output != own) std::memcpy(output, own, bytes(lane.length()));
-    }
-  }
-
-  GroupState& group_;
-  Neighbourhood& node_;
-  const Segment& segment_;
-  const Agreement& agreement_;
-  std::size_t element_bytes_;
+  HostSegment segment_;
+  Formula formula_;
+  NodeReduction local_;
+  std::vector<Part> lanes_;
+  Part own_;
 };
 
-/// Whether a partial sum would be stored on its way between nodes, where 16 bits would round it.
-bool needs_widening(const GroupState& group, const Segment& segment) {
-  const bool adds = segment.op == ReduceOp::sum || segment.op == ReduceOp::mean;
-  const int nodes = group.node.node_count();
-  return adds && size_of(segment.array.dtype()) == 2 && nodes > 1 &&
-         (segment.weighted || nodes < group.link.size());
+/// All the segments go through the network together, so a small one adds no round trip.
+void all_reduce_across_nodes(GroupState& group, std::span<const HostSegment> segments,
+                             const Agreement& agreement) {
+  std::deque<Crossing> crossings;
+  std::vector<Lane> lanes;
+  lanes.reserve(segments.size());
+  for (const HostSegment& segment : segments) {
+    lanes.push_back(crossings.emplace_back(group, segment, agreement).collect_and_share());
+  }
+  NetworkReduction(group).all_reduce(lanes);
+  for (std::size_t i = 0; i < segments.size(); ++i) {
+    crossings[i].share_rest();
+    const Array& array = segments[i].array;
+    if (crossings[i].values().dtype() != array.dtype()) array.copy_(crossings[i].values());
+  }
+}
+
+/// `result` may be the segment's array.
+void reduce_scatter_across_nodes(GroupState& group, const HostSegment& segment,
+                                 const Agreement& agreement, std::span<const Part> parts,
+                                 const Array& result) {
+  const Crossing crossing(group, segment, agreement);
+  const Dtype dtype = crossing.values().dtype();
+  const Array sums = Array::empty(crossing.own_lane().shape(), dtype);
+  const Array arrivals = dtype == result.dtype() ? result : Array::empty(result.shape(), dtype);
+  NetworkReduction network(group);
+  network.reduce_scatter(crossing.collect(sums));
+  if (segment.placement) group.node.barrier();
+  network.deliver(sums, segment.array.numel(), parts, flattened(arrivals));
+  if (dtype != result.dtype() && result.numel() > 0) result.copy_(arrivals);
 }
 
 }  // namespace
@@ -140,15 +137,41 @@ double divisor_of(const Segment& segment, const Agreement& agreement, int ranks)
   return segment.weighted && agreement.total_count != 0 ? agreement.total_count : 1;
 }
 
-void reduce_on_host(GroupState& group, const Segment& segment, const Agreement& agreement,
-                    const std::optional<Placement>& placement) {
-  if (!needs_widening(group, segment)) {
-    Reduction(group, segment, agreement).run(placement);
+void all_reduce_on_host(GroupState& group, std::span<const HostSegment> segments,
+                        const Agreement& agreement) {
+  if (group.node.node_count() > 1) {
+    all_reduce_across_nodes(group, segments, agreement);
+  } else {
+    for (const HostSegment& segment : segments) {
+      within_node(group, segment, agreement).reduce_in_place(std::nullopt);
+    }
+  }
+  const auto is_placed = [](const HostSegment& segment) { return segment.placement.has_value(); };
+  if (std::ranges::any_of(segments, is_placed)) group.node.barrier();
+}
+
+void reduce_on_host(GroupState& group, const HostSegment& segment, const Agreement& agreement,
+                    int root) {
+  if (group.node.node_count() > 1) {
+    std::vector<Part> parts(group.link.size());
+    parts[root] = {0, segment.array.numel()};
+    const Array result = flattened(segment.array).slice(0, 0, parts[group.link.rank()].end);
+    reduce_scatter_across_nodes(group, segment, agreement, parts, result);
     return;
   }
-  const Segment wide{segment.array.to(Dtype::float32), segment.op, segment.weighted};
-  Reduction(group, wide, agreement).run(std::nullopt);
-  segment.array.copy_(wide.array);
+  within_node(group, segment, agreement).reduce_in_place(root);
+  if (segment.placement) group.node.barrier();
+}
+
+void reduce_scatter_on_host(GroupState& group, const HostSegment& segment,
+                            const Agreement& agreement, std::span<const Part> parts,
+                            const Array& result) {
+  if (group.node.node_count() > 1) {
+    reduce_scatter_across_nodes(group, segment, agreement, parts, result);
+    return;
+  }
+  within_node(group, segment, agreement).reduce_lanes(parts, result.data<std::byte>());
+  if (segment.placement) group.node.barrier();
 }
 
 }  // namespace lockstep::detail

@@ -1,19 +1,28 @@
-// Reductions in host memory, over shared memory and MPI.
+// Reductions in host memory, over shared memory and MPI. Each is a step that follows a handshake.
 #pragma once
 
 #include <optional>
+#include <span>
 
 #include <lockstep/comm/group_state.h>
+#include <lockstep/comm/parts.h>
 #include <lockstep/comm/segments.h>
 
 namespace lockstep::detail {
 
+/// A segment whose array is contiguous and on "cpu". All neighbours have its placement alike.
+struct HostSegment : Segment {
+  std::optional<Placement> placement;
+};
+
 /// What the sum of a segment is divided by.
 double divisor_of(const Segment&, const Agreement&, int ranks);
 
-/// A step that follows a handshake, for a contiguous segment on "cpu". With a placement, which all
-/// neighbours must have alike, they may still be writing until the node's next barrier.
-void reduce_on_host(GroupState&, const Segment&, const Agreement&,
-                    const std::optional<Placement>& = {});
+void all_reduce_on_host(GroupState&, std::span<const HostSegment>, const Agreement&);
+/// Changes only root's array.
+void reduce_on_host(GroupState&, const HostSegment&, const Agreement&, int root);
+/// Rank r gets the elements parts[r] in its `result`, which is contiguous.
+void reduce_scatter_on_host(GroupState&, const HostSegment&, const Agreement&,
+                            std::span<const Part> parts, const Array& result);
 
 }  // namespace lockstep::detail

@@ -32,7 +32,8 @@ nccl::Operation in_place(Step step, const DeviceCopy& terms, const ScaledSegment
 bool suits_nccl(const Segment& segment) {
   const bool compares = segment.op == ReduceOp::min || segment.op == ReduceOp::max;
   const bool would_drop_nan = compares && is_floating(segment.array.dtype());
-  return segment.array.device().kind() == Device::Kind::cuda && !would_drop_nan;
+  return segment.array.device().kind() == Device::Kind::cuda && !would_drop_nan &&
+         !segment.travels_as;
 }
 
 void all_reduce_on_gpus(NcclTeam& team, std::span<const ScaledSegment> segments) {

@@ -29,10 +29,11 @@ Neighbourhood::Neighbourhood(Link& link, std::span<const int> leaders,
   node_count_ = static_cast<int>(nodes.size());
   cards_.resize(size());
 
-  lane_count_ = size();
-  for (const auto& [leader, ranks] : nodes) lane_count_ = std::min(lane_count_, ranks.size());
-  if (index_ >= lane_count_) return;
-  for (const auto& [leader, ranks] : nodes) lane_.push_back(ranks[index_]);
+  lanes_.resize(size());
+  for (const auto& [leader, ranks] : nodes) {
+    lanes_.resize(std::min(lanes_.size(), ranks.size()));
+    for (std::size_t i = 0; i < lanes_.size(); ++i) lanes_[i].push_back(ranks[i]);
+  }
 }
 
 void Neighbourhood::barrier() {

@@ -55,9 +55,9 @@ class Neighbourhood {
   int node_count() const { return node_count_; }
 
   /// Work is cut into lanes, as many as the smallest node has ranks. Neighbour i works in lane i.
-  std::size_t lane_count() const { return lane_count_; }
-  /// The rank of each node that works in this rank's lane. Empty if it has no lane.
-  std::span<const int> lane() const { return lane_; }
+  std::size_t lane_count() const { return lanes_.size(); }
+  /// The rank of each node that works in a lane.
+  std::span<const int> lane(std::size_t index) const { return lanes_[index]; }
 
   /// Waits for the neighbours, and sees all that they wrote before it.
   void barrier();
@@ -83,8 +83,7 @@ class Neighbourhood {
   std::vector<int> neighbours_;
   std::size_t index_ = 0;
   int node_count_ = 0;
-  std::size_t lane_count_ = 0;
-  std::vector<int> lane_;
+  std::vector<std::vector<int>> lanes_;
   std::uint64_t barriers_ = 0;
   std::vector<Card> cards_;
   std::vector<Allocation> allocations_;

@@ -16,8 +16,11 @@ struct GroupOptions {
   bool use_nccl = true;
   /// Stands in for the machine that this rank is on.
   std::optional<int> machine;
-  /// The most that is staged, or sent in one message. The same on all ranks, and at least 8.
+  /// The most that is staged, or sent in one message. The same on all ranks, and at least 8 for
+  /// each rank of a node.
   std::size_t chunk_bytes = std::size_t{1} << 20;
+  /// The most nodes whose terms meet in one step of a reduction. The same on all ranks, at least 2.
+  int fan_in = 8;
   /// One piece of shared memory above this size is refused, as if there were no room.
   std::size_t shared_bytes_limit = std::numeric_limits<std::size_t>::max();
   /// Seconds after which a wait breaks the group, or 0 for never. A watchdog makes it needless.

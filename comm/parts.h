@@ -22,4 +22,16 @@ inline Part even_part(std::int64_t length, std::size_t parts, std::size_t index)
   return {start(static_cast<std::int64_t>(index)), start(static_cast<std::int64_t>(index) + 1)};
 }
 
+/// What two parts have in common. It may be empty.
+inline Part overlap(Part first, Part second) {
+  const std::int64_t begin = std::max(first.begin, second.begin);
+  return {begin, std::max(begin, std::min(first.end, second.end))};
+}
+
+/// `inner`, which counts from the start of `outer`, cut off at the end of `outer`.
+inline Part within(Part outer, Part inner) {
+  return {std::min(outer.begin + inner.begin, outer.end),
+          std::min(outer.begin + inner.end, outer.end)};
+}
+
 }  // namespace lockstep::detail

@@ -1,6 +1,7 @@
 // How the library waits. Nothing in it blocks on another rank, so every wait can be given up.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <thread>
 
@@ -23,7 +24,8 @@ inline void pause_between_polls(Seconds waited, bool urgent) {
   if (urgent && waited < 10ms) {
     std::this_thread::yield();
   } else {
-    std::this_thread::sleep_for(waited < 200ms ? 50us : 1000us);
+    // Each waking takes the core from backward, so the sleeps double.
+    std::this_thread::sleep_for(waited < 200ms ? std::clamp<Seconds>(waited, 50us, 400us) : 1ms);
   }
 }
 

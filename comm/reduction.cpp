@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <numeric>
 #include <optional>
 #include <vector>
 
@@ -53,62 +52,45 @@ std::optional<Placement> place_when_ready(const Neighbourhood& node, const Segme
   return placement;
 }
 
-void stage_in_place(GroupState& group, const Segment& segment, const Agreement& agreement,
-                    const std::optional<Placement>& placement = {}) {
-  const HostCopy host({segment.array, segment.ready});
-  reduce_on_host(group, {host.values(), segment.op, segment.weighted}, agreement, placement);
-  host.write_back();
-}
-
-/// The reduction, on "cpu". The segment stays as it is.
-Array stage_aside(GroupState& group, const Segment& segment, const Agreement& agreement) {
-  Array copy = Array::empty(segment.array.shape(), segment.array.dtype());
-  copy.copy_(HostCopy({segment.array, segment.ready}).values());
-  reduce_on_host(group, {copy, segment.op}, agreement);
-  return copy;
-}
-
-/// The reduction of a list of segments, some on the host and some by NCCL.
+/// One collective on a list of segments: its handshake, and what must be known before that.
 class SegmentExchange {
  public:
   SegmentExchange(GroupState& group, const Call& call, std::span<const Segment> segments,
-                  Weight weight)
-      : group_(group), segments_(segments), card_(card_for_segments(call, segments, weight)) {
-    for (const Segment& segment : segments) {
-      const auto& found = placements_.emplace_back(place_when_ready(group.node, segment));
-      card_.placement = digest_with(card_.placement, found ? found->allocation : 0);
-      card_.placement = digest_with(card_.placement, found ? found->offset : 0);
-    }
+                  Weight weight = {})
+      : group_(group), segments_(segments), card_(card_for_segments(call, segments, weight)) {}
+
+  /// Calls `body` after the handshake, with the team if there is one.
+  template <class Body>
+  void run(const Body& body) {
+    // The turn starts early, since a job ahead of this one may yet allocate shared memory.
+    group_.queue->run_in_turn([&] {
+      place_segments();
+      group_.run(card_, [&](const Agreement& agreement) {
+        const auto alike = [&](const Card& other) { return other.placement == card_.placement; };
+        if (!std::ranges::all_of(agreement.neighbours, alike)) {
+          std::ranges::fill(placements_, std::nullopt);
+        }
+        body(agreement, group_.teams.find(agreement));
+      });
+    });
   }
 
-  /// Returns the total count.
-  double run() {
-    double total_count = 0;
-    group_.run(card_, [&](const Agreement& agreement) {
-      total_count = agreement.total_count;
-      reduce_all(agreement);
-    });
-    return total_count;
+  Card& card() { return card_; }
+
+  /// Segment `index`, with its values taken from `copy`.
+  HostSegment on_host(std::size_t index, const HostCopy& copy) const {
+    HostSegment segment{segments_[index], placements_[index]};
+    segment.array = copy.values();
+    return segment;
   }
 
  private:
-  void reduce_all(const Agreement& agreement) {
-    const auto placed_alike = [&](const Card& other) { return other.placement == card_.placement; };
-    if (!std::ranges::all_of(agreement.neighbours, placed_alike)) {
-      std::ranges::fill(placements_, std::nullopt);
+  void place_segments() {
+    for (const Segment& segment : segments_) {
+      const auto& found = placements_.emplace_back(place_when_ready(group_.node, segment));
+      card_.placement = digest_with(card_.placement, found ? found->allocation : 0);
+      card_.placement = digest_with(card_.placement, found ? found->offset : 0);
     }
-    NcclTeam* team = group_.teams.find(agreement);
-    std::vector<ScaledSegment> for_nccl;
-    for (std::size_t i = 0; i < segments_.size(); ++i) {
-      if (team != nullptr && is_for_nccl(card_, segments_[i])) {
-        for_nccl.push_back(with_factor(group_, segments_[i], agreement, card_.weight));
-      } else {
-        stage_in_place(group_, segments_[i], agreement, placements_[i]);
-      }
-    }
-    const auto in_place = [](const auto& placement) { return placement.has_value(); };
-    if (std::ranges::any_of(placements_, in_place)) group_.node.barrier();
-    if (team != nullptr) all_reduce_on_gpus(*team, for_nccl);
   }
 
   GroupState& group_;
@@ -117,50 +99,80 @@ class SegmentExchange {
   std::vector<std::optional<Placement>> placements_;
 };
 
+std::vector<Part> parts_in_elements(const Array& rows, const Group::Sizes& sizes) {
+  const std::int64_t row_length = rows.shape().with(0, 1).numel();
+  std::vector<Part> parts;
+  std::int64_t end = 0;
+  for (const std::int64_t size : sizes) {
+    parts.push_back({end, end + (size * row_length)});
+    end = parts.back().end;
+  }
+  return parts;
+}
+
 }  // namespace
 
 double reduce_segments(GroupState& group, const Call& call, std::span<const Segment> segments,
-                       Weight weight) {
+                       Weight weight, std::optional<double> settled_count) {
   double total_count = weight.count;
   if (group.link.size() == 1) {
     group.run(call, [&] {
       for (const Segment& segment : segments) weigh_alone(segment, weight);
     });
-  } else {
-    // The turn starts early, since a job ahead of this one may yet allocate shared memory.
-    group.queue->run_in_turn(
-        [&] { total_count = SegmentExchange(group, call, segments, weight).run(); });
+    return total_count;
   }
+  SegmentExchange exchange(group, call, segments, weight);
+  exchange.card().settled_count = settled_count;
+  exchange.run([&](const Agreement& agreement, NcclTeam* team) {
+    total_count = agreement.total_count;
+    std::vector<ScaledSegment> for_nccl;
+    std::vector<HostCopy> copies;
+    std::vector<HostSegment> for_host;
+    for (std::size_t i = 0; i < segments.size(); ++i) {
+      const Segment& segment = segments[i];
+      if (team != nullptr && is_for_nccl(exchange.card(), segment)) {
+        for_nccl.push_back(with_factor(group, segment, agreement, weight));
+      } else {
+        const HostCopy& copy = copies.emplace_back(Payload{segment.array, segment.ready});
+        for_host.push_back(exchange.on_host(i, copy));
+      }
+    }
+    all_reduce_on_host(group, for_host, agreement);
+    for (const HostCopy& copy : copies) copy.write_back();
+    if (team != nullptr) all_reduce_on_gpus(*team, for_nccl);
+  });
   return total_count;
 }
 
 void reduce_to_root(GroupState& group, const Call& call, const Segment& segment, int root) {
-  group.run(card_for_segments(call, {&segment, 1}), [&](const Agreement& agreement) {
-    if (group.link.size() == 1) return;
-    const bool is_root = group.link.rank() == root;
-    if (NcclTeam* team = group.teams.find(agreement)) {
-      reduce_on_gpus(*team, with_factor(group, segment, agreement), root, is_root);
-    } else if (is_root) {
-      stage_in_place(group, segment, agreement);
-    } else {
-      stage_aside(group, segment, agreement);
+  if (group.link.size() == 1) return group.run(call, [] {});
+  const bool is_root = group.link.rank() == root;
+  SegmentExchange exchange(group, call, {&segment, 1});
+  exchange.run([&](const Agreement& agreement, NcclTeam* team) {
+    if (team != nullptr) {
+      return reduce_on_gpus(*team, with_factor(group, segment, agreement), root, is_root);
     }
+    const HostCopy copy({segment.array, segment.ready});
+    reduce_on_host(group, exchange.on_host(0, copy), agreement, root);
+    if (is_root) copy.write_back();
   });
 }
 
 void reduce_into_parts(GroupState& group, const Call& call, const Segment& segment,
                        const Group::Sizes& sizes, const Array& part) {
-  group.run(card_for_segments(call, {&segment, 1}), [&](const Agreement& agreement) {
-    const int rank = group.link.rank();
-    if (group.link.size() == 1) {
-      part.copy_(segment.array);
-    } else if (NcclTeam* team = group.teams.find(agreement)) {
-      reduce_scatter_on_gpus(*team, with_factor(group, segment, agreement), sizes, rank, part);
-    } else {
-      const std::int64_t begin = std::reduce(sizes.begin(), sizes.begin() + rank);
-      fill_from_host(part,
-                     stage_aside(group, segment, agreement).slice(0, begin, begin + sizes[rank]));
+  if (group.link.size() == 1) return group.run(call, [&] { part.copy_(segment.array); });
+  SegmentExchange exchange(group, call, {&segment, 1});
+  exchange.run([&](const Agreement& agreement, NcclTeam* team) {
+    if (team != nullptr) {
+      return reduce_scatter_on_gpus(*team, with_factor(group, segment, agreement), sizes,
+                                    group.link.rank(), part);
     }
+    const HostCopy copy({segment.array, segment.ready});
+    const bool is_on_host = part.device() == Device();
+    const Array result = is_on_host ? part : Array::empty(part.shape(), part.dtype());
+    reduce_scatter_on_host(group, exchange.on_host(0, copy), agreement,
+                           parts_in_elements(segment.array, sizes), result);
+    if (!is_on_host) fill_from_host(part, result);
   });
 }
 

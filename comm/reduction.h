@@ -11,7 +11,8 @@
 namespace lockstep::detail {
 
 /// As all_reduce_segments().
-double reduce_segments(GroupState&, const Call&, std::span<const Segment>, Weight = {});
+double reduce_segments(GroupState&, const Call&, std::span<const Segment>, Weight = {},
+                       std::optional<double> settled_count = {});
 void reduce_to_root(GroupState&, const Call&, const Segment&, int root);
 /// Cuts the reduction along the first dimension, and fills `part`, which is new and contiguous.
 void reduce_into_parts(GroupState&, const Call&, const Segment&, const Group::Sizes&,

@@ -33,6 +33,7 @@ Call call_on_segments(std::span<const Segment> segments) {
     layout = digest_with(layout, static_cast<std::uint64_t>(segment.array.dtype()));
     layout = digest_with(layout, static_cast<std::uint64_t>(segment.op));
     layout = digest_with(layout, segment.weighted ? 1 : 0);
+    layout = digest_with(layout, static_cast<std::uint64_t>(segment.travels_as.value_or(Dtype{})));
   }
   call.layout = layout;
   return call;
@@ -40,7 +41,8 @@ Call call_on_segments(std::span<const Segment> segments) {
 
 }  // namespace
 
-double all_reduce_segments(const Group& group, std::span<const Segment> segments, Weight weight) {
+double all_reduce_segments(const Group& group, std::span<const Segment> segments, Weight weight,
+                           std::optional<double> settled_count) {
   const Call call = call_on_segments(segments);
   if (group.size() > 1 || weight.scale != weight.count) {
     for (const Segment& segment : segments) segment.array.mark_changed();
@@ -49,7 +51,7 @@ double all_reduce_segments(const Group& group, std::span<const Segment> segments
   for (Segment& segment : ordered) {
     if (!segment.ready && group.size() > 1) segment.ready = record_beside(segment.array);
   }
-  return reduce_segments(GroupAccess::state(group), call, ordered, weight);
+  return reduce_segments(GroupAccess::state(group), call, ordered, weight, settled_count);
 }
 
 std::vector<std::string> all_gather_text(const Group& group, const std::string& text) {
@@ -64,6 +66,8 @@ std::vector<std::string> all_gather_text(const Group& group, const std::string& 
   }
   return texts;
 }
+
+int node_count(const Group& group) { return GroupAccess::state(group).node.node_count(); }
 
 std::uint64_t handshake_count(const Group& group) {
   return GroupAccess::state(group).link.sequence();

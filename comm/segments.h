@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -16,6 +17,9 @@ struct Segment {
   ReduceOp op = ReduceOp::sum;
   bool weighted = false;  ///< Only for a sum of floating-point values.
   EventHandle ready;      ///< When its device has the values. Null for after all the work so far.
+  /// float16 or bfloat16, for a sum that is to be rounded on its way between nodes. It is still
+  /// added up in float32, by the host. Values of float64 travel as they are.
+  std::optional<Dtype> travels_as;
 };
 
 /// What one rank brings to the weighted segments.
@@ -28,10 +32,17 @@ struct Weight {
 /// A weighted segment becomes the sum over ranks of scale * x, divided by that total unless it is
 /// 0. A rank whose scale is 0 adds nothing, whatever its memory holds. In a group of one whose
 /// scale equals its count, nothing is touched; otherwise it only enqueues the scaling.
-double all_reduce_segments(const Group&, std::span<const Segment>, Weight = {});
+///
+/// A caller that knows the total, and that all ranks make this very call with their arrays on the
+/// host, may say so on all of them. That saves the handshake between nodes.
+double all_reduce_segments(const Group&, std::span<const Segment>, Weight = {},
+                           std::optional<double> settled_count = {});
 
 /// Every rank's text, in rank order.
 std::vector<std::string> all_gather_text(const Group&, const std::string& text);
+
+/// How many sets of ranks that share memory the group has. With one, nothing uses the network.
+int node_count(const Group&);
 
 /// How many collectives this rank has begun in the group.
 std::uint64_t handshake_count(const Group&);

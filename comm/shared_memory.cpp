@@ -22,13 +22,18 @@ constexpr std::size_t headroom_for_each_rank = std::size_t{5} << 20;
 
 [[noreturn]] void fail_with(int error) { throw std::system_error(error, std::generic_category()); }
 
+/// `lockstep run` chooses one, so that it can remove what a killed rank has left.
+std::string segment_prefix() {
+  return environment_text("LOCKSTEP_SEGMENT_PREFIX").value_or("lockstep");
+}
+
 /// An open file of POSIX shared memory. The name goes when the rank that created it closes it.
 class SharedFile {
  public:
   enum class Mode { create, open };
 
   SharedFile(std::uint64_t key, Mode mode)
-      : name_(fmt::format("/lockstep-{:016x}", key)),
+      : name_(fmt::format("/{}-{:016x}", segment_prefix(), key)),
         created_(mode == Mode::create),
         descriptor_(shm_open(name_.c_str(), created_ ? O_RDWR | O_CREAT | O_EXCL : O_RDWR, 0600)) {
     if (descriptor_ < 0) fail_with(errno);

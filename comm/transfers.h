@@ -3,6 +3,7 @@
 #include <mpi.h>
 
 #include <cstddef>
+#include <deque>
 #include <vector>
 
 #include <lockstep/array/array.h>
@@ -22,17 +23,26 @@ class Transfers {
   void send(Address receiver, const Array&, std::size_t offset, std::size_t bytes);
   void receive(int sender, int tag, const Array&, std::size_t offset, std::size_t bytes);
 
-  /// Also moves them along: MPI makes no progress unless it is called.
-  bool done();
+  std::size_t started() const { return finished_ + requests_.size(); }
+  /// Whether the first `count` that were started have ended. It also moves them all along: MPI
+  /// makes no progress unless it is called.
+  bool done(std::size_t count);
+  bool done() { return done(started()); }
 
  private:
-  MPI_Request& add_request(const Array&);
-  int test();
+  struct Cargo {
+    Array array;
+    bool arrives;
+  };
+
+  MPI_Request& add_request(Cargo);
+  int test(std::size_t count);
 
   Network& network_;
+  std::size_t finished_ = 0;
+  // Of the rest, oldest first
   std::vector<MPI_Request> requests_;
-  std::vector<std::size_t> receives_;  ///< Indices into requests_.
-  std::vector<Array> arrays_;
+  std::deque<Cargo> cargoes_;
 };
 
 }  // namespace lockstep::detail
