@@ -1,6 +1,6 @@
 lockstep_expose(launcher launcher_include)
 
-add_executable(lockstep_command main.cpp)
+add_executable(lockstep_command bench_command.cpp main.cpp)
 lockstep_compile_by_folder(lockstep_command)
 file(RELATIVE_PATH libraries_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(lockstep_command PROPERTIES
@@ -15,6 +15,7 @@ target_link_libraries(lockstep_command PRIVATE
   lockstep lockstep_grpc CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
 install(TARGETS lockstep_command)
 
+add_subdirectory(bench)
 add_subdirectory(run)
 add_subdirectory(status)
 

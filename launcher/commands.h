@@ -15,5 +15,6 @@ using Action = std::function<int()>;
 void add_doctor_command(CLI::App&, Action& action);
 void add_run_command(CLI::App&, Action& action);
 void add_status_command(CLI::App&, Action& action);
+void add_bench_command(CLI::App&, Action& action);
 
 }  // namespace lockstep::launcher

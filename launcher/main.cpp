@@ -18,6 +18,7 @@ int dispatch(int argc, char** argv) {
   add_doctor_command(app, action);
   add_run_command(app, action);
   add_status_command(app, action);
+  add_bench_command(app, action);
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {
