@@ -3,7 +3,10 @@ lockstep_add_layer(reducer
   HEADERS bucket_hook.h collectives.h data_parallel.h ddp.h replicas.h sharded_optimizer.h
           shards.h step_stats.h
           sync_batch_norm.h wire.h
-  SOURCES agreement.cpp buffer_averager.cpp collectives.cpp ddp.cpp followers.cpp layout.cpp
+  SOURCES bucket_size.cpp low_rank.cpp power_sgd.cpp reducer_wire.cpp
+          agreement.cpp buffer_averager.cpp collectives.cpp ddp.cpp followers.cpp layout.cpp
           ledger.cpp parameter_sink.cpp reducer.cpp reducer_exchange.cpp reducer_history.cpp
           replicas.cpp sharded_backward.cpp sharded_optimizer.cpp
           sync_batch_norm.cpp synchronizer.cpp tree_sum.cpp)
+
+set_source_files_properties(low_rank.cpp PROPERTIES COMPILE_OPTIONS -fopenmp-simd)

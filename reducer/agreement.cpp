@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include <lockstep/array/fail.h>
+#include <lockstep/comm/watchdog/vitals.h>
 #include <lockstep/reducer/agreement.h>
 
 namespace lockstep::detail {
@@ -105,7 +106,9 @@ std::optional<std::string> find_fault(const Group& group, const Ledger& ledger,
     return ledger.get(figure).lowest != ledger.get(figure).highest;
   };
   if (on_any_rank(failed)) {
-    return first_complaint(group, own.failure ? "'" + *own.failure + "'" : "", "failed");
+    const std::string complaint =
+        own.failure ? fmt::format("'{}' ({})", *own.failure, watchdog::whereabouts()) : "";
+    return first_complaint(group, complaint, "failed");
   }
   if (differs(steps)) return describe_steps(group, own.steps);
   if (differs(checksum)) return describe_divergence(group, parameters);

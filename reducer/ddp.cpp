@@ -1,3 +1,4 @@
+#include <array>
 #include <cmath>
 #include <unordered_set>
 
@@ -17,8 +18,6 @@ namespace {
 using detail::array_of;
 using detail::fail;
 using detail::impl_of;
-
-constexpr std::size_t default_bucket_bytes = std::size_t{1} << 20;
 
 /// What the ranks share of a module: all but what `local` lists.
 struct Replicated {
@@ -84,6 +83,11 @@ detail::Request counted_request(const Tensor& loss, double count, BackwardOption
 
 }  // namespace
 
+std::string to_string(Wire wire) {
+  constexpr std::array names{"float32", "bfloat16", "float16", "powersgd"};
+  return names.at(static_cast<std::size_t>(wire));
+}
+
 DistributedDataParallel::DistributedDataParallel(nn::Module& module, Group group,
                                                  DdpOptions options)
     : parameters_(module.parameters()) {
@@ -91,14 +95,23 @@ DistributedDataParallel::DistributedDataParallel(nn::Module& module, Group group
   shared.description.push_back(
       fmt::format("bucket_bytes {}, checksum_interval {} and {} bucket_hook", options.bucket_bytes,
                   options.checksum_interval, options.bucket_hook ? "a" : "no"));
+  shared.description.push_back(
+      fmt::format("wire {} and powersgd_rank {}", to_string(options.wire), options.powersgd_rank));
+  if (options.bucket_hook && options.wire != Wire::float32) {
+    shared.problem = "a bucket_hook replaces the wire, so DdpOptions::wire must stay float32";
+  }
+  if (options.powersgd_rank < 1) {
+    shared.problem = fmt::format("powersgd_rank must be at least 1, not {}", options.powersgd_rank);
+  }
   detail::require_same_model(group, shared.description, shared.problem);
   for (const auto& [name, tensor] : shared.parameters) group.broadcast(array_of(tensor), 0);
   for (const Array& buffer : shared.buffers) group.broadcast(buffer, 0);
 
   synchronizer_ = std::make_shared<detail::Synchronizer>(
       shared.parameters, shared.buffers, group,
-      detail::ReducerOptions{options.bucket_bytes > 0 ? options.bucket_bytes : default_bucket_bytes,
-                             options.checksum_interval, std::move(options.bucket_hook)});
+      detail::ReducerOptions{options.bucket_bytes, options.checksum_interval,
+                             std::move(options.bucket_hook), options.wire, options.powersgd_rank,
+                             options.overlap});
   buffers_ = std::move(shared.buffers);
   synchronizer_->attach();
   detail::ModuleAccess::seal(module, synchronizer_);
@@ -127,6 +140,9 @@ void DistributedDataParallel::backward(const Tensor& loss, double count, Backwar
 
 double DistributedDataParallel::backward_in_shards(const ShardedStep& step,
                                                    const ShardForward& forward) {
+  if (synchronizer_->reducer().options().wire != Wire::float32) {
+    fail("backward_in_shards: the same bits on any number of ranks need Wire::float32");
+  }
   return detail::ShardedBackward(*synchronizer_, buffers_, step).run(forward);
 }
 

@@ -30,6 +30,10 @@ struct DdpOptions {
   std::int64_t checksum_interval = 50;
   BucketHook bucket_hook = {};
   Wire wire = Wire::float32;
+  /// With Wire::powersgd, the rank of the approximations. More is closer, and slower.
+  int powersgd_rank = 4;
+  /// Whether buckets may leave while backward runs. LOCKSTEP_OVERLAP=0 also turns it off.
+  bool overlap = true;
 };
 
 /// Keeps `module` the same on every rank. Call the module itself for the forward pass.
@@ -80,7 +84,8 @@ class DistributedDataParallel {
   StepStats last_step() const;
 
   /// This rank's bucket layout, and what it has learnt from earlier steps. A resumed run needs them
-  /// only to sum in the same order. Call these between steps; loading is a collective.
+  /// to sum in the same order, and for what Wire::powersgd has yet to send. Call these between
+  /// steps; loading is a collective.
   std::map<std::string, Array> state_dict() const;
   void load_state_dict(const std::map<std::string, Array>&);
 

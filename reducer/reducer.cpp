@@ -44,14 +44,19 @@ Reducer::Reducer(std::vector<NamedArray> parameters, const std::vector<bool>& tr
       options_(std::move(options)),
       buffers_(buffers),
       entries_(parameters_.size()) {
-  const Array anywhere = Array::from_vector(trainable, {std::ssize(trainable)});
+  std::vector<bool> flags = trainable;
+  flags.push_back(!parameters_.empty() &&
+                  parameters_[0].values.device().kind() != Device::Kind::cpu);
+  const Array anywhere = Array::from_vector(flags, {std::ssize(flags)});
   group_.all_reduce(anywhere, ReduceOp::max);
+  all_on_host_ = !anywhere.data<bool>()[trainable.size()];
   // Until a backward shows the real order, guess that gradients come last layer first.
   std::vector<std::size_t> order;
   for (std::size_t index = parameters_.size(); index-- > 0;) {
     if (anywhere.data<bool>()[index]) order.push_back(index);
   }
-  adopt(plan_layout(parameters_, order, options_.bucket_bytes));
+  choose_transport(order);
+  adopt(plan_layout(parameters_, order, bucket_bytes_));
 }
 
 void Reducer::begin(std::optional<double> count) {
@@ -118,10 +123,11 @@ Reducer::Sealed Reducer::seal_next_bucket() {
       entry.slot.fill_(0);
     }
   }
-  ++stats_.collectives;
   const GradientBucket& bucket = buckets_[sent_++];
   activity_.count_sent(sent_);
-  return {&bucket, backend_of(bucket.flat.device()).record()};
+  const bool travels = !is_compressed(bucket.flat);
+  if (travels) ++stats_.collectives;
+  return {travels ? &bucket : nullptr, backend_of(bucket.flat.device()).record()};
 }
 
 void Reducer::submit(std::function<void()> job) {
@@ -138,11 +144,12 @@ void Reducer::submit(std::function<void()> job) {
 }
 
 void Reducer::send_next_bucket() {
-  submit([this, bucket = seal_next_bucket()] { exchange(bucket, {}); });
+  const Sealed sealed = seal_next_bucket();
+  if (sealed.bucket != nullptr) submit([this, sealed] { exchange(sealed, {}); });
 }
 
 void Reducer::send_ready_buckets() {
-  while (sent_ + 1 < buckets_.size() && pending_[sent_] == 0) {
+  while (overlaps_ && sent_ + 1 < buckets_.size() && pending_[sent_] == 0) {
     send_next_bucket();
     ++stats_.sent_during_backward;
   }

@@ -12,14 +12,20 @@
 #include <lockstep/reducer/buffer_averager.h>
 #include <lockstep/reducer/layout.h>
 #include <lockstep/reducer/ledger.h>
+#include <lockstep/reducer/power_sgd.h>
 #include <lockstep/reducer/step_stats.h>
+#include <lockstep/reducer/wire.h>
 
 namespace lockstep::detail {
 
+/// As in DdpOptions, and the same on all ranks.
 struct ReducerOptions {
-  std::size_t bucket_bytes;
+  std::size_t bucket_bytes;  ///< 0 leaves it to the Reducer.
   std::int64_t checksum_interval;
   BucketHook hook;
+  Wire wire = Wire::float32;
+  int powersgd_rank = 4;
+  bool overlap = true;
 };
 
 /// Sums each parameter's gradients over the passes since the last synchronisation, and then takes
@@ -67,6 +73,7 @@ class Reducer {
   void restore_history(const std::map<std::string, Array>&);  ///< A collective.
 
   const Group& group() const { return group_; }
+  const ReducerOptions& options() const { return options_; }
   StepStats last_step() const { return stats_; }
 
  private:
@@ -102,7 +109,8 @@ class Reducer {
     std::optional<std::string> failure;
   };
 
-  /// A bucket, or none, and the point in its device's work at which it is complete.
+  /// A bucket, and the point in its device's work at which it is complete. It is null if there is
+  /// none, or if it waits to be compressed.
   struct Sealed {
     const GradientBucket* bucket = nullptr;
     EventHandle ready;
@@ -110,6 +118,9 @@ class Reducer {
 
   bool can_use_slot(const Entry& entry) const {
     return entry.bucket != no_bucket && entry.bucket >= sent_;
+  }
+  bool is_compressed(const Array& gradients) const {
+    return power_sgd_ && PowerSgd::carries(gradients);
   }
   Sealed seal_next_bucket();
   void send_next_bucket();
@@ -125,6 +136,11 @@ class Reducer {
   void revise_layout(const Ledger&);
   void adopt(Layout);
 
+  // In reducer_wire.cpp
+  void choose_transport(std::span<const std::size_t> trainable);
+  void fit_buckets_to_link(std::span<const std::size_t> with_slots);
+  void exchange_compressed(const Ledger&, const EventHandle& ready);
+
   std::vector<NamedArray> parameters_;
   ReducerActivity activity_;
   Group group_;
@@ -135,6 +151,13 @@ class Reducer {
   std::vector<GradientBucket> buckets_;
   std::int64_t synchronisations_ = 0;
   bool follows_arrival_order_ = false;
+
+  bool all_on_host_ = true;  ///< Whether no rank has its parameters on a GPU.
+  bool overlaps_ = true;
+  bool measures_link_ = false;
+  std::size_t bucket_bytes_ = 0;
+  std::optional<Dtype> travels_as_;
+  std::optional<PowerSgd> power_sgd_;
 
   Passes passes_;
   std::size_t sums_held_ = 0;

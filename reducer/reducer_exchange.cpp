@@ -28,11 +28,20 @@ void Reducer::exchange(const Sealed& sealed, std::vector<Segment> riders) {
                : "ledger";
   });
   const bool hooked = bucket != nullptr && options_.hook;
-  if (bucket != nullptr && !hooked)
-    riders.push_back({.array = bucket->flat, .weighted = true, .ready = sealed.ready});
+  // The step's first exchange shows that the ranks are in step, and its last has riders.
+  std::optional<double> settled_count;
+  if (riders.empty() && bucket != nullptr && bucket->index > 0 && all_on_host_ && !power_sgd_) {
+    settled_count = total_count_;
+  }
+  if (bucket != nullptr && !hooked) {
+    riders.push_back({.array = bucket->flat,
+                      .weighted = true,
+                      .ready = sealed.ready,
+                      .travels_as = travels_as_});
+  }
   const bool total_is_unknown = hooked && bucket->index == 0;
   if (!riders.empty() || total_is_unknown) {
-    total_count_ = all_reduce_segments(group_, riders, passes_.weight());
+    total_count_ = all_reduce_segments(group_, riders, passes_.weight(), settled_count);
   }
   if (!hooked) return;
   const Array& flat = bucket->flat;
@@ -49,6 +58,7 @@ void Reducer::finish(const Sealed& last, const Ledger& ledger) {
   if (fault_) return;
 
   exchange_late(ledger);
+  exchange_compressed(ledger, last.ready);
   buffers_.unpack(ledger);
   means_.assign(entries_.size(), {});
   for (std::size_t index = 0; total_count_ > 0 && index < entries_.size(); ++index) {
@@ -70,7 +80,7 @@ void Reducer::exchange_late(const Ledger& ledger) {
     const Array& like = parameters_[index].values;
     Array& side = entries_[index].side;
     if (!side.defined()) side = Array::zeros(like.shape(), like.dtype(), like.device());
-    segments.push_back({.array = side, .weighted = true});
+    segments.push_back({.array = side, .weighted = true, .travels_as = travels_as_});
   }
   if (!segments.empty()) ++stats_.collectives;
   append(segments, buffers_.pack_unexpected(ledger));
@@ -94,8 +104,8 @@ void Reducer::revise_layout(const Ledger& ledger) {
     changes = changes || wants_slot[index] != has_slot;
     any_used = any_used || is_used;
   }
-  if (any_used && !std::exchange(follows_arrival_order_, true)) changes = true;
-  if (!changes) return;
+  const bool first_order = any_used && !std::exchange(follows_arrival_order_, true);
+  if (!changes && !first_order) return;
 
   std::vector<std::uint64_t> arrivals(entries_.size());
   // Subtracting 1 turns "never" into the latest time of all.
@@ -107,7 +117,8 @@ void Reducer::revise_layout(const Ledger& ledger) {
   std::erase_if(order, [&](std::size_t index) { return !wants_slot[index]; });
   std::ranges::stable_sort(order, {}, [&](std::size_t index) { return arrivals[index]; });
 
-  Layout layout = plan_layout(parameters_, order, options_.bucket_bytes);
+  if (first_order) fit_buckets_to_link(order);
+  Layout layout = plan_layout(parameters_, order, bucket_bytes_);
   if (layout == layout_) return;
   // The means move out first, so that the old buckets and the new never need room at once.
   for (Array& mean : means_) {
@@ -132,6 +143,9 @@ void Reducer::adopt(Layout layout) {
       entry.bucket = bucket.index;
       entry.slot = bucket.slots[place].gradient;
     }
+  }
+  for (std::size_t index = 0; power_sgd_ && index < entries_.size(); ++index) {
+    if (entries_[index].bucket == no_bucket) power_sgd_->forget(index);
   }
 }
 

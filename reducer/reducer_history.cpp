@@ -1,5 +1,5 @@
-// What the Reducer has learnt from earlier steps. It never changes a mean, but it can change the
-// order of a sum, so a run resumes with the same bits only if it is restored.
+// What the Reducer has learnt from earlier steps. It can change the order of a sum, and under
+// PowerSGD the sum itself, so a run resumes with the same bits only if it is restored.
 #include <lockstep/array/fail.h>
 #include <lockstep/reducer/reducer.h>
 
@@ -17,6 +17,9 @@ enum Column : std::uint8_t {
   patience,
   column_count
 };
+
+/// Only in the state of a Reducer that measured its link.
+constexpr const char* measured_size = "bucket_bytes";
 
 using Numbers = std::vector<std::int64_t>;
 
@@ -71,9 +74,16 @@ std::map<std::string, Array> Reducer::history() const {
   const Numbers counters{synchronisations_, follows_arrival_order_,
                          static_cast<std::int64_t>(arrivals_)};
   const Numbers expectations = buffers_.expectations();
-  return {{"parameters", Array::from_vector(table, {std::ssize(entries_), column_count})},
-          {"buffers", Array::from_vector(expectations, {std::ssize(expectations)})},
-          {"counters", Array::from_vector(counters, {3})}};
+  std::map<std::string, Array> state{
+      {"parameters", Array::from_vector(table, {std::ssize(entries_), column_count})},
+      {"buffers", Array::from_vector(expectations, {std::ssize(expectations)})},
+      {"counters", Array::from_vector(counters, {3})}};
+  if (measures_link_) {
+    state[measured_size] =
+        Array::from_vector(Numbers{static_cast<std::int64_t>(bucket_bytes_)}, {});
+  }
+  if (power_sgd_) power_sgd_->save(state);
+  return state;
 }
 
 void Reducer::restore_history(const std::map<std::string, Array>& state) {
@@ -81,6 +91,8 @@ void Reducer::restore_history(const std::map<std::string, Array>& state) {
   Numbers expectations;
   Numbers counters;
   Layout layout;
+  std::size_t bucket_bytes = bucket_bytes_;
+  std::optional<PowerSgd> power_sgd;
   std::string complaint;
   try {
     if (sums_held_ > 0) fail("some gradients have not been synchronised");
@@ -88,13 +100,17 @@ void Reducer::restore_history(const std::map<std::string, Array>& state) {
     expectations = numbers_of(state, "buffers", {static_cast<std::int64_t>(buffers_.size())});
     counters = numbers_of(state, "counters", {3});
     layout = layout_from(table, parameters_);
+    if (measures_link_ && state.contains(measured_size)) {
+      bucket_bytes = numbers_of(state, measured_size, {})[0];
+    }
+    if (power_sgd_) power_sgd = power_sgd_->restored_from(state);
   } catch (const Error& error) {
     complaint = error.what();
   }
   if (const auto fault = first_complaint(group_, complaint, "cannot load it")) {
     fail("DistributedDataParallel::load_state_dict: {}", *fault);
   }
-  std::vector<std::string> lines;
+  std::vector<std::string> lines{fmt::format("buckets of {} bytes", bucket_bytes)};
   for (const auto& members : layout) {
     for (const std::size_t member : members) {
       lines.push_back(
@@ -116,6 +132,8 @@ void Reducer::restore_history(const std::map<std::string, Array>& state) {
   synchronisations_ = counters[0];
   follows_arrival_order_ = counters[1] != 0;
   arrivals_ = counters[2];
+  bucket_bytes_ = bucket_bytes;
+  power_sgd_ = std::move(power_sgd);
   if (layout != layout_) adopt(std::move(layout));
 }
 

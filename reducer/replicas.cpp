@@ -7,6 +7,7 @@
 #include <lockstep/autograd/node.h>
 #include <lockstep/autograd/replay.h>
 #include <lockstep/autograd/scatter_gather.h>
+#include <lockstep/comm/parts.h>
 #include <lockstep/nn/module_access.h>
 #include <lockstep/reducer/ddp.h>
 #include <lockstep/reducer/followers.h>
@@ -60,7 +61,7 @@ Replicas::Forward::Forward(Replicas& replicas, const std::vector<Tensors>& batch
   const auto parts = std::clamp<std::int64_t>(length, 1, std::ssize(replicas.devices_));
   devices_.assign(replicas.devices_.begin(), replicas.devices_.begin() + parts);
   for (std::int64_t part = 0; part < parts; ++part) {
-    rows_.push_back(length / parts + (part < length % parts ? 1 : 0));
+    rows_.push_back(even_part(length, parts, part).length());
   }
 
   // Catching up is no part of a checkpoint's segment: its second run must find the replicas as the

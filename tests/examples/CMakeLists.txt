@@ -4,7 +4,7 @@ add_executable(tiny tiny.cpp)
 target_link_libraries(tiny PRIVATE lockstep::lockstep)
 target_compile_options(tiny PRIVATE -O0)
 
-foreach(name results failures output install lessons same_bits interruptions doctor)
+foreach(name results failures output install lessons same_bits interruptions doctor wire)
   add_test(NAME examples.${name}
     COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_${name}.py)
   set_tests_properties(examples.${name} PROPERTIES
