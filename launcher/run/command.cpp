@@ -83,6 +83,7 @@ void add_machine_flags(CLI::App& run, RunFlags& flags) {
   run.option_defaults()->group("");
   run.add_option(both_spellings("--rdzv-backend"))->check(CLI::IsMember({"c10d", "static"}));
   run.add_option(both_spellings("--monitor-interval"));
+  run.add_option("--tee");
   run.add_flag(both_spellings("--no-python"));
 }
 

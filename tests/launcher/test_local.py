@@ -59,6 +59,10 @@ class Starting(LaunchTest):
         program = ("-n", 3, TINY, "--steps", 3)
         self.expect(self.start(*program, variables={"PATH": str(self.scratch)}), 0, "step 3/3")
 
+    def test_a_lone_rank_trains_under_one_of_several_slurm_tasks(self):
+        task = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "3"}
+        self.expect(self.start(TINY, "--steps", 3, variables=task), 0, "step 3/3")
+
     def test_bad_commands_are_refused(self):
         for code, text, *words in [
             (127, "'no-such-program' was not found", "no-such-program"),
@@ -116,10 +120,12 @@ class Failures(LaunchTest):
 
     def test_a_verdict_overrules_the_order_of_the_endings(self):
         script = """
+            touch $RANK; until [ -e 0 ] && [ -e 1 ]; do sleep 0.05; done
             if [ $RANK = 0 ]; then echo rank 1 broke > $LOCKSTEP_VERDICT_FILE; exit 9; fi
             until [ -s $LOCKSTEP_VERDICT_FILE ]; do sleep 0.05; done; sleep 0.1; exit 4
         """
-        self.expect(self.start("-n", 2, "sh", "-c", script), 4, "First cause: rank 1 broke")
+        launch = self.start("-n", 2, "sh", "-c", script, cwd=self.scratch)
+        self.expect(launch, 4, "First cause: rank 1 broke")
 
     def test_a_rank_that_dies_of_a_signal(self):
         launch = self.start("-n", 2, "sh", "-c", "[ $RANK = 0 ] || kill -SEGV $$")

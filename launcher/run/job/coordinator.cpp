@@ -134,7 +134,7 @@ void Coordinator::open() {
     roster_.find(id)->line.send(order);
     world.set_machine(world.machine() + 1);
   }
-  world_ = World{std::move(machines), Inquest(ranks)};
+  world_ = World{std::move(machines), Inquest(ranks, world.ranks_size() > 1)};
   waiting_since_.reset();
   announced_size_ = 0;
 }

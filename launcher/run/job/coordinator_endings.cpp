@@ -43,6 +43,7 @@ void Coordinator::supervise() {
         now());
   }
   if (inquest.is_complete(now())) return close();
+  if (const auto remark = inquest.remark(now())) roster_.announce(*remark);
 
   const int wanted = std::min(roster_.size(), settings.max_machines);
   const bool has_settled =

@@ -12,8 +12,10 @@ namespace {
 
 /// How long the other ranks get, after one has failed, to say what they saw.
 constexpr Seconds time_for_last_words{1.5};
-/// And after one has stopped on request, to do the same.
+/// And after one has stopped on request or finished, to do the same.
 constexpr Seconds time_to_follow{10};
+/// A machine that goes down may lose its ranks a moment before its agent.
+constexpr Seconds time_for_a_machine_to_die{0.5};
 
 bool is_failure(const launch::RankEnded& ending) {
   return ending.request() != launch::RankEnded::TO_END && ending.code() != 0 &&
@@ -36,6 +38,7 @@ std::optional<int> first_rank_named(std::string_view text) {
 void Inquest::add(const launch::RankEnded& report, const std::string& machine, Seconds now) {
   endings_.push_back({report, machine});
   if (is_failure(report)) {
+    if (!first_blow_ && spans_machines_) earliest_end_ = now + time_for_a_machine_to_die;
     if (!first_blow_) first_blow_ = failure_of(endings_.back());
     wait_at_most(time_for_last_words, now);
   } else if (report.code() == exit_code::saved) {
@@ -43,12 +46,18 @@ void Inquest::add(const launch::RankEnded& report, const std::string& machine, S
   } else if (report.request() == launch::RankEnded::TO_END) {
     if (!first_blow_) first_blow_ = {Outcome::Kind::interrupted};
     wait_at_most(2 * time_for_last_words, now);
+  } else if (endings_.size() == 1) {
+    remark_time_ = now + time_to_follow;
   }
 }
 
 void Inquest::add_trouble(int code, const std::string& text, Seconds now) {
-  if (!first_blow_) first_blow_ = {Outcome::Kind::failed, code, text};
-  wait_at_most(time_for_last_words / 3, now);
+  if (!first_blow_) {
+    const std::string before =
+        endings_.empty() ? "" : describe(endings_.front()) + " before the others were done; then ";
+    first_blow_ = {Outcome::Kind::failed, code, before + text};
+  }
+  wait_at_most(time_for_a_machine_to_die, now);
 }
 
 void Inquest::add_verdict(const std::string& text) {
@@ -59,7 +68,17 @@ void Inquest::wait_at_most(Seconds more, Seconds now) {
   deadline_ = std::min(deadline_, now + more);
 }
 
-bool Inquest::is_complete(Seconds now) const { return has_heard_all() || now > deadline_; }
+bool Inquest::is_complete(Seconds now) const {
+  return (has_heard_all() && now >= earliest_end_) || now > deadline_;
+}
+
+std::optional<std::string> Inquest::remark(Seconds now) {
+  if (now < remark_time_) return std::nullopt;
+  remark_time_ = Seconds::max();
+  return fmt::format("{} {} s ago; still waiting for {} of the {} ranks",
+                     describe(endings_.front()), time_to_follow.count(),
+                     ranks_ - std::ssize(endings_), ranks_);
+}
 
 Outcome Inquest::conclude() const {
   const auto any = [&](const auto& holds) {
@@ -90,14 +109,20 @@ const Inquest::Ending* Inquest::culprit() const {
   return found != endings_.end() ? &*found : nullptr;
 }
 
+std::string Inquest::describe(const Ending& ending) {
+  const launch::RankEnded& report = ending.report;
+  return fmt::format("rank {} (process {} on {}) {}", report.rank(), report.process(),
+                     ending.machine,
+                     report.signal() != 0 ? "was killed by " + signal_name(report.signal())
+                                          : fmt::format("exited with code {}", report.code()));
+}
+
 Outcome Inquest::failure_of(const Ending& ending) {
   const launch::RankEnded& report = ending.report;
-  std::string cause =
-      fmt::format("rank {} (process {} on {}) {}", report.rank(), report.process(), ending.machine,
-                  report.signal() != 0 ? "was killed by " + signal_name(report.signal())
-                                       : fmt::format("exited with code {}", report.code()));
+  std::string cause = describe(ending);
   if (report.signal() == SIGKILL) cause += ", perhaps for lack of memory";
-  if (report.signal() == 0 && !report.last_error().empty()) cause += ": " + report.last_error();
+  const bool chose_to_end = report.signal() == 0 || report.signal() == SIGABRT;
+  if (chose_to_end && !report.last_error().empty()) cause += ": " + report.last_error();
   return {Outcome::Kind::failed, report.code(), cause};
 }
 

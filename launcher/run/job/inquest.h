@@ -25,7 +25,7 @@ struct Outcome {
 /// Hears how the ranks of one world end, and tells the first cause of a failure from its echoes.
 class Inquest {
  public:
-  explicit Inquest(int ranks) : ranks_(ranks) {}
+  Inquest(int ranks, bool spans_machines) : ranks_(ranks), spans_machines_(spans_machines) {}
 
   void add(const launch::RankEnded&, const std::string& machine, Seconds now);
   void add_trouble(int code, const std::string& text, Seconds now);
@@ -36,6 +36,8 @@ class Inquest {
   bool has_heard_all() const { return std::ssize(endings_) == ranks_; }
   /// Whether there is nothing more to wait for.
   bool is_complete(Seconds now) const;
+  /// Once, if a rank has finished and others go on for long: they may be waiting for it.
+  std::optional<std::string> remark(Seconds now);
   Outcome conclude() const;
 
  private:
@@ -45,13 +47,17 @@ class Inquest {
   };
 
   void wait_at_most(Seconds more, Seconds now);
+  static std::string describe(const Ending&);
   static Outcome failure_of(const Ending&);
   const Ending* culprit() const;
 
   int ranks_;
+  bool spans_machines_;
   std::vector<Ending> endings_;
   std::optional<Outcome> first_blow_;
   std::string verdict_;
+  Seconds remark_time_ = Seconds::max();
+  Seconds earliest_end_{0};
   Seconds deadline_ = Seconds::max();
 };
 

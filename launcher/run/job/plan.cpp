@@ -50,6 +50,10 @@ launch::Plan plan_ranks(const Settings& settings, const launch::World& world,
   plan.mutable_words()->Add(settings.program.begin(), settings.program.end());
   plan.set_directory(std::filesystem::current_path());
   for (const char* name : {"TMPDIR", "PWD", WorldFiles::variable}) plan.add_unset(name);
+  if (first_rank(world, world.ranks_size()) == 1) {
+    // They count launchers, and would make a lone rank think that it had lost its peers.
+    for (const char* name : {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}) plan.add_unset(name);
+  }
 
   Environment variables = shared_variables(world, scratch, mpi, of_user);
   const int fair_share = std::max(1, detail::allowed_cores() / settings.ranks);

@@ -3,6 +3,7 @@
 
 #include <csignal>
 #include <system_error>
+#include <thread>
 
 #include <lockstep/array/process.h>
 #include <lockstep/launcher/run/job/open_mpi.h>
@@ -104,6 +105,8 @@ int stand_in_for_rank() {
   files.send(note);
   // On any other code mpirun would kill the rest at once, while they save or say what they saw.
   while (ending.code() != 0) pause();
+  // mpirun objects to a rank that never started MPI only if another has started it by then.
+  std::this_thread::sleep_for(std::chrono::seconds(3));
   return 0;
 }
 

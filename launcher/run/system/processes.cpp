@@ -105,7 +105,7 @@ std::optional<std::filesystem::path> find_program(const std::string& name) {
   }
   std::istringstream folders(detail::environment_text("PATH").value_or("/usr/bin:/bin"));
   for (std::string folder; std::getline(folders, folder, ':');) {
-    const auto path = std::filesystem::path(folder.empty() ? "." : folder) / name;
+    auto path = std::filesystem::path(folder.empty() ? "." : folder) / name;
     if (std::filesystem::is_regular_file(path, ignored) && access(path.c_str(), X_OK) == 0) {
       return path;
     }
