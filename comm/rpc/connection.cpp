@@ -47,6 +47,8 @@ std::shared_ptr<grpc::Channel> connect_rpc(const std::string& address, const Sec
   grpc::ChannelArguments arguments;
   arguments.SetSslTargetNameOverride(TlsIdentity::name);
   arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  // Messages are small, so measuring the bandwidth would only double the wake-ups.
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
   arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
   arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 1000);
   // Despite its name, this is how long one attempt to connect may take.
