@@ -73,9 +73,8 @@ std::optional<Endpoint> choose_endpoint(const RunFlags& flags, int max_machines)
   if (flags.endpoint.empty() && flags.master_address.empty()) {
     fail("--nnodes {} needs --rdzv-endpoint HOST:PORT, the same on each machine", flags.machines);
   }
-  const Endpoint endpoint = flags.endpoint.empty()
-                                ? Endpoint{flags.master_address, flags.master_port}
-                                : read_endpoint(flags.endpoint);
+  Endpoint endpoint = flags.endpoint.empty() ? Endpoint{flags.master_address, flags.master_port}
+                                             : read_endpoint(flags.endpoint);
   if (endpoint.port != 0) return endpoint;
   if (max_machines > 1) fail("--rdzv-endpoint: the other machines cannot find port 0");
   return std::nullopt;
