@@ -3,6 +3,7 @@
 #include <grpcpp/generic/generic_stub.h>
 #include <grpcpp/server_builder.h>
 
+#include <limits>
 #include <map>
 #include <mutex>
 #include <utility>
@@ -145,6 +146,9 @@ EventLoop::EventLoop() : state_(std::make_unique<State>()) {
 EventLoop::EventLoop(const std::string& address, const Secret& secret, OnCall on_call)
     : state_(std::make_unique<State>()) {
   state_->server = serve_rpc(address, secret, [&](grpc::ServerBuilder& builder) {
+    // The watchdog's own limits say when a silent peer is lost, so gRPC is to send no pings.
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, std::numeric_limits<int>::max());
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_BDP_PROBE, 0);
     builder.RegisterAsyncGenericService(&state_->service);
     state_->queue = builder.AddCompletionQueue();
   });

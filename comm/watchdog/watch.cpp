@@ -3,21 +3,19 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cstdio>
 #include <cstdlib>
+#include <list>
 #include <memory>
 #include <mutex>
-#include <sstream>
 
 #include <lockstep/array/scoped.h>
 #include <lockstep/comm/mpi_calls.h>
 #include <lockstep/comm/watchdog/addresses.h>
-#include <lockstep/comm/watchdog/registry.h>
+#include <lockstep/comm/watchdog/founding.h>
 #include <lockstep/comm/watchdog/verdict.h>
 #include <lockstep/comm/watchdog/vitals.h>
 #include <lockstep/comm/watchdog/watch.h>
-#include <lockstep/comm/watchdog/watchdog.h>
 
 namespace lockstep::detail::watchdog {
 namespace {
@@ -58,128 +56,21 @@ Kennel::Kennel() {
   on_exit(close_kennel, nullptr);
 }
 
-/// Needs the kennel's lock.
-void keep(std::unique_ptr<Watchdog> watchdog, const Listing& listing, int rank, bool tidies) {
-  watchdog->begin_watching();
-  kennel().watchdogs.push_back(std::move(watchdog));
-  try {
-    if (tidies) list_jobs();
-    kennel().registrations.emplace_back(listing, rank);
-  } catch (const Error& error) {
-    if (tidies) warn(fmt::format("`lockstep status` will not find this job: {}", error.what()));
-  }
+void warn_of_no_status(const Error& error) {
+  warn(fmt::format("`lockstep status` will not find this job: {}", error.what()));
 }
 
-/// What each rank tells all the others first.
-struct Arrival {
-  std::uint64_t nonce;
-  std::uint64_t latest_job;
-  std::uint64_t machine;
-};
-
-/// One rank's side of setting up a watchdog. It keeps to the order of MPI's collectives whatever
-/// goes wrong, so that no other rank is left waiting.
-class Founding {
- public:
-  Founding(MPI_Comm communicator, int rank, std::vector<Arrival> arrivals)
-      : communicator_(communicator), rank_(rank), arrivals_(std::move(arrivals)) {}
-
-  /// The job, or 0.
-  std::uint64_t carry_out() {
-    const auto size = static_cast<int>(arrivals_.size());
-    Terms terms{arrivals_[0].nonce, {}, Limits::from_environment(), size};
-    attempt([&] { terms.secret = Secret::fresh(); });
-    share(terms, 0);
-
-    // The deputy should outlive rank 0's machine.
-    const int remote = lowest_rank([&](int other) { return !are_neighbours(other, 0); });
-    const int deputy = remote < size ? remote : 1;
-    std::string own_addresses;
-    attempt([&] { own_addresses = start(terms, rank_ == 0 || rank_ == deputy, remote < size); });
-    Listing listing{job_name(terms.job), terms.secret};
-    std::vector<Post> posts;
-    for (const int coordinator : {0, deputy}) {
-      const Post post = learn_post(coordinator, own_addresses);
-      listing.addresses.insert(listing.addresses.end(), post.addresses.begin(),
-                               post.addresses.end());
-      if (coordinator != rank_) posts.push_back(post);
-    }
-    if (!all_is_well()) return 0;
-    attempt([&] { watchdog_->connect(posts); });
-    if (!all_is_well()) return 0;
-
-    const bool tidies =
-        rank_ == lowest_rank([&](int other) { return are_neighbours(other, rank_); });
-    const std::scoped_lock lock(kennel().mutex);
-    keep(std::move(watchdog_), listing, rank_, tidies);
-    return terms.job;
+/// Needs the kennel's lock.
+void keep(Founded founded) {
+  founded.watchdog->begin_watching();
+  kennel().watchdogs.push_back(std::move(founded.watchdog));
+  try {
+    if (founded.is_first_on_machine) list_jobs();  // Which clears away those that were killed.
+    kennel().registrations.emplace_back(founded.listing, founded.rank);
+  } catch (const Error& error) {
+    if (founded.is_first_on_machine) warn_of_no_status(error);
   }
-
- private:
-  bool are_neighbours(int one, int other) const {
-    return arrivals_[one].machine == arrivals_[other].machine;
-  }
-
-  /// The number of ranks if there is none.
-  int lowest_rank(const std::function<bool(int)>& fits) const {
-    int rank = 0;
-    while (rank < std::ssize(arrivals_) && !fits(rank)) ++rank;
-    return rank;
-  }
-
-  template <class T>
-  void share(T& value, int root) const {
-    check_mpi("MPI_Bcast", MPI_Bcast(&value, sizeof value, MPI_BYTE, root, communicator_));
-  }
-
-  void attempt(const std::function<void()>& step) {
-    try {
-      if (!obstacle_) step();
-    } catch (const Error& error) {
-      obstacle_ = error.what();
-    }
-  }
-
-  /// A coordinator returns its addresses, with spaces between them.
-  std::string start(const Terms& terms, bool coordinates, bool spans_machines) {
-    const Hosts hosts = coordinates && spans_machines ? hosts_for_other_machines() : Hosts();
-    watchdog_ = std::make_unique<Watchdog>(
-        terms, rank_, coordinates ? std::optional(hosts.to_listen_on) : std::nullopt);
-    std::string addresses;
-    for (const std::string& host : hosts.to_call) {
-      addresses += fmt::format("{}:{} ", host, watchdog_->port());
-    }
-    return addresses;
-  }
-
-  Post learn_post(int coordinator, const std::string& own_addresses) {
-    std::array<char, 1024> text{};
-    own_addresses.copy(text.data(), text.size() - 1);
-    share(text, coordinator);
-    Post post{coordinator};
-    std::istringstream words(text.data());
-    for (std::string address; words >> address;) post.addresses.push_back(address);
-    if (!are_neighbours(coordinator, rank_)) attempt([&] { drop_own_addresses(post.addresses); });
-    return post;
-  }
-
-  bool all_is_well() const {
-    const auto size = static_cast<int>(arrivals_.size());
-    int first = obstacle_ ? rank_ : size;
-    check_mpi("MPI_Allreduce",
-              MPI_Allreduce(MPI_IN_PLACE, &first, 1, MPI_INT, MPI_MIN, communicator_));
-    if (first == rank_) {
-      warn(fmt::format("this job runs without a watchdog, since rank {} {}", rank_, *obstacle_));
-    }
-    return first == size;
-  }
-
-  MPI_Comm communicator_;
-  int rank_;
-  std::vector<Arrival> arrivals_;
-  std::unique_ptr<Watchdog> watchdog_;
-  std::optional<std::string> obstacle_;
-};
+}
 
 std::uint64_t latest_job() {
   const std::scoped_lock lock(kennel().mutex);
@@ -193,9 +84,9 @@ void start_lone_watchdog() {
     const Terms terms{random_id(), Secret::fresh(), {never, never}};
     auto watchdog = std::make_unique<Watchdog>(terms, 0, loopback);
     const std::string address = fmt::format("{}:{}", loopback, watchdog->port());
-    keep(std::move(watchdog), {job_name(terms.job), terms.secret, {address}}, 0, true);
+    keep({std::move(watchdog), {job_name(terms.job), terms.secret, {address}}});
   } catch (const Error& error) {
-    warn(fmt::format("`lockstep status` will not find this job: {}", error.what()));
+    warn_of_no_status(error);
   }
 }
 
@@ -219,7 +110,12 @@ Watch watch_over(MPI_Comm communicator) {
       std::ranges::count(arrivals, own.latest_job, &Arrival::latest_job) == size) {
     return {network, own.latest_job};
   }
-  return {network, Founding(communicator, rank, std::move(arrivals)).carry_out()};
+  std::optional<Founded> founded = found_job(communicator, rank, arrivals);
+  if (!founded) return {network};
+  const Watch watch{network, founded->watchdog->job()};
+  const std::scoped_lock lock(kennel().mutex);
+  keep(std::move(*founded));
+  return watch;
 }
 
 void watch_alone() {

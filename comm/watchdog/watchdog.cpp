@@ -133,7 +133,7 @@ bool Watchdog::is_time_to_report() const {
 }
 
 void Watchdog::report(bool urgent) {
-  const double elapsed = std::exchange(since_report_, {}).elapsed().count();
+  const double elapsed = std::max(1e-6, std::exchange(since_report_, {}).elapsed().count());
   const double blocked = time_blocked();
   const double share = std::min(1.0, (blocked - std::exchange(blocked_before_, blocked)) / elapsed);
   const double weight = 1 - std::exp(-elapsed / std::min(memory_of_waiting, clock_.now() / 2));

@@ -84,6 +84,9 @@ case_early_exit() {
 case_timeout() {
   LOCKSTEP_TIMEOUT=0.5 job fails 2 stall
   expect 1 '^lockstep: waited 0.5 s: rank 1 is alive but has not joined barrier'
+  LOCKSTEP_TIMEOUT=1 job fails 3 stall_at_the_end_of_a_chain
+  expect 1 '^lockstep: waited 1 s: rank 2 is alive but has not joined barrier'
+  expect 0 '^lockstep: .*rank [01]'
 }
 
 case_one_message() {

@@ -96,6 +96,16 @@ void stall() {
   Group::world().barrier();
 }
 
+/// Rank 0 waits for rank 1, which waits for rank 2.
+void stall_at_the_end_of_a_chain() {
+  const Group world = Group::world();
+  const Group lower = world.split(world.rank() == 2 ? 1 : 0);
+  const Group upper = world.split(world.rank() == 0 ? 0 : 1);
+  if (world.rank() == 2) std::this_thread::sleep_for(60s);
+  upper.barrier();
+  lower.barrier();
+}
+
 void fail_differently() { throw Error(Group::world().rank() == 1 ? "no labels" : "no images"); }
 
 void fail_alone() {
@@ -123,6 +133,7 @@ int main(int argc, char** argv) {
       {"return_early", return_early},
       {"finish_alone", finish_alone},
       {"stall", stall},
+      {"stall_at_the_end_of_a_chain", stall_at_the_end_of_a_chain},
       {"fail_alike", [] { throw Error("bad flag"); }},
       {"fail_differently", fail_differently},
       {"fail_alone", fail_alone},

@@ -79,14 +79,17 @@ class PatientTest(JobTest):
         finally:
             if job.process.poll() is None:
                 # The ranks first, so that mpirun clears up after them.
-                signal_all(descendants(job.process.pid) if ranks else [job.process.pid], signal.SIGKILL)
+                signal_all(
+                    descendants(job.process.pid) if ranks else [job.process.pid], signal.SIGKILL
+                )
                 job.finish()
 
-    def side_by_side(self, check, cases):
-        with ThreadPoolExecutor(6) as pool:
-            outcomes = [(case, pool.submit(check, *case)) for case in cases]
-        for case, outcome in outcomes:
-            with self.subTest(case):
+    def side_by_side(self, *cases):
+        """Each case is a function and its arguments."""
+        with ThreadPoolExecutor(8) as pool:
+            outcomes = [(case, pool.submit(*case)) for case in cases]
+        for (check, *arguments), outcome in outcomes:
+            with self.subTest(check.__name__, arguments=arguments):
                 outcome.result()
 
     def struck(self, job):

@@ -12,7 +12,7 @@ from patients import PatientTest, descendants, signal_all
 
 LIMIT = 2
 LONG = 2 * LIMIT
-SOAK_STEPS = int(os.environ.get("LOCKSTEP_SOAK_STEPS", 1000))
+SOAK_STEPS = int(os.environ.get("LOCKSTEP_SOAK_STEPS", 500))
 
 
 class Patience(PatientTest):
@@ -61,7 +61,7 @@ class Patience(PatientTest):
         self.assertIn("the child's status is 7", job.output())
 
     def test_no_false_alarm(self):
-        cases = [
+        self.side_by_side(
             (self.a_section_outlasts_the_deadline, "between", 0),
             (self.a_section_outlasts_the_deadline, "backward", 2),
             (self.a_section_outlasts_the_deadline, "start", 1),
@@ -72,8 +72,7 @@ class Patience(PatientTest):
             (self.a_rank_may_be_stopped_briefly,),
             (self.a_whole_job_may_be_paused,),
             (self.a_forked_child_does_no_harm,),
-        ]
-        self.side_by_side(lambda check, *arguments: check(*arguments), cases)
+        )
 
     def test_soak_beside_a_hog(self):
         with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as hog:

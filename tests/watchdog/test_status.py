@@ -41,7 +41,9 @@ class Status(PatientTest):
             waiting = [[1], [], [1]]
             seen = self.status_when(job, lambda s: [r["waits_for"] for r in s["ranks"]] == waiting)
             table = status(job.runtime_dir).stdout
-        self.assertEqual((seen["program"], seen["slowest"], seen["held_up_by"]), ("patient", 1, [1]))
+        self.assertEqual(
+            (seen["program"], seen["slowest"], seen["held_up_by"]), ("patient", 1, [1])
+        )
         healthy, stuck = seen["ranks"][:2]
         self.assertEqual((stuck["pid"], stuck["step"]), (self.struck(job)[0], 3))
         self.assertEqual((healthy["phase"], stuck["phase"]), ("synchronising", "backward"))
@@ -141,7 +143,9 @@ class Status(PatientTest):
         no_certificate.set_alpn_protocols(["h2"])
         with (
             suppress(ssl.SSLError, ConnectionError),
-            no_certificate.wrap_socket(socket.create_connection((host, port), timeout=5)) as stranger,
+            no_certificate.wrap_socket(
+                socket.create_connection((host, port), timeout=5)
+            ) as stranger,
         ):
             stranger.sendall(preface)
             self.assertEqual(stranger.recv(1), b"")
