@@ -1,3 +1,4 @@
+#include <absl/synchronization/mutex.h>
 #include <grpcpp/alarm.h>
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/generic/generic_stub.h>
@@ -21,6 +22,9 @@ struct EventLoop::State {
     Completion completion;
     std::shared_ptr<Stream> stream;  ///< Kept alive until then.
   };
+
+  // Debian's Abseil would otherwise look for deadlocks at each of gRPC's locks, at great cost.
+  State() { absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore); }
 
   void* tag(Completion completion, std::shared_ptr<Stream> stream) {
     auto entry = std::make_unique<Pending>(Pending{std::move(completion), std::move(stream)});

@@ -18,7 +18,8 @@ set(LOCKSTEP_MPIRUN_ENVIRONMENT
 if(LOCKSTEP_SANITIZE)
   # Open MPI leaks from plug-ins that it has unloaded, which no suppression can name, and its
   # hooks on mmap collide with the sanitizers' own.
-  list(APPEND LOCKSTEP_MPIRUN_ENVIRONMENT ASAN_OPTIONS=detect_leaks=0 OMPI_MCA_memory=^patcher)
+  list(APPEND LOCKSTEP_MPIRUN_ENVIRONMENT ASAN_OPTIONS=detect_leaks=0 OMPI_MCA_memory=^patcher
+       "TSAN_OPTIONS=suppressions='${CMAKE_CURRENT_LIST_DIR}/tsan.supp'")
 endif()
 
 # Runs the tests of distributed_tests that FILTER selects under mpirun, as one test of ctest,

@@ -28,7 +28,7 @@ def listening_hosts(pid):
     own = set()
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(OSError):
-            own.add(os.readlink(descriptor))
+            own.add(str(descriptor.readlink()))
     tables = [Path(f"/proc/{pid}/net/{name}") for name in ["tcp", "tcp6"]]
     lines = [line for table in tables if table.exists() for line in table.read_text().splitlines()]
     rows = [line.split() for line in lines]
