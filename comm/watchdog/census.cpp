@@ -16,7 +16,8 @@ namespace lockstep::detail::watchdog {
 namespace {
 
 const char* name_of(Mark mark) {
-  return mark == Mark::starting ? "lockstep-starting" : "lockstep-section";
+  constexpr std::array names{"lockstep-starting", "lockstep-section", "lockstep-verdict"};
+  return names.at(static_cast<std::size_t>(mark));
 }
 
 std::filesystem::path proc_of(int pid) { return fmt::format("/proc/{}", pid); }
@@ -76,7 +77,8 @@ Sighting look_at(int pid) {
           .is_stopped = state == 'T' || state == 't',
           .is_loading = (state == 'R' || state == 'D') && cpu_seconds < 0.5,
           .is_starting = shows(pid, Mark::starting),
-          .is_in_section = shows(pid, Mark::section)};
+          .is_in_section = shows(pid, Mark::section),
+          .has_given_verdict = shows(pid, Mark::verdict)};
 }
 
 }  // namespace

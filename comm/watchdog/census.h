@@ -7,7 +7,7 @@
 
 namespace lockstep::detail::watchdog {
 
-enum class Mark { starting, section };
+enum class Mark { starting, section, verdict };
 
 /// Shows in a census for as long as it is open. Nothing is left of it when a process dies.
 [[nodiscard]] Descriptor put_up(Mark);
@@ -18,6 +18,7 @@ struct Sighting {
   bool is_loading = false;  ///< It wants to run, and has hardly had the chance yet.
   bool is_starting = false;
   bool is_in_section = false;
+  bool has_given_verdict = false;
 };
 
 /// The ranks that this process's launcher has started on this machine, itself included.

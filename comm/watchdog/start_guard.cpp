@@ -49,59 +49,75 @@ void StartGuard::keep_watch(const std::future<void>& over) {
   AwakeClock clock(between_censuses.count());
   while (over.wait_for(between_censuses) == std::future_status::timeout && !standing_verdict()) {
     clock.advance();
-    examine(clock.now());
+    std::map<int, Sighting> census = take_census();
+    std::erase_if(census, [&](const auto& seen) {
+      return !members_.empty() && std::ranges::count(members_, seen.first) == 0;
+    });
+    for (const auto& [rank, seen] : census) {
+      if (seen.has_given_verdict) return accept_verdict("the job was given up at start-up");
+    }
+    examine(find_absences(census, clock.now()), clock.now());
   }
 }
 
 bool StartGuard::all_are_here() const { return world_size_ > 0 && local_size_ == world_size_; }
 
-void StartGuard::examine(double now) {
-  std::map<int, Sighting> census = take_census();
-  if (!members_.empty()) {
-    std::erase_if(census,
-                  [&](const auto& seen) { return std::ranges::count(members_, seen.first) == 0; });
-  }
-  std::vector<std::string> frozen;
-  std::vector<std::string> late;
-  std::vector<std::string> excused;
-  std::optional<int> speaker;
+StartGuard::Absences StartGuard::find_absences(const std::map<int, Sighting>& census, double now) {
+  Absences absences;
   for (const auto& [rank, seen] : census) {
-    if (!seen.is_stopped) last_seen_running_[rank] = now;
-    if (now - last_seen_running_[rank] > limits_.silence) {
-      frozen.push_back(say_of_newcomer(rank, seen.pid, "is frozen at start-up"));
+    History& history = histories_[rank];
+    if (!seen.is_stopped) history.last_ran = now;
+    if (now - history.last_ran > limits_.silence) {
+      absences.frozen.push_back(say_of_newcomer(rank, seen.pid, "is frozen at start-up"));
     }
-    if (seen.is_starting && !seen.is_stopped) {
-      speaker = speaker.value_or(rank);
-    } else if (!seen.is_loading || now >= time_for_mpi_to_start) {
-      (seen.is_in_section ? excused : late)
-          .push_back(say_of_newcomer(rank, seen.pid, "has not joined at start-up"));
-    }
+    if (seen.is_starting && !seen.is_stopped && rank < rank_) absences.speaks = false;
+    history.has_arrived |= seen.is_starting;
+    const bool is_on_its_way = seen.is_loading && now < time_for_mpi_to_start;
+    if (is_on_its_way || (history.has_arrived && !seen.is_stopped)) continue;
+    // Missed only once, it may have come and gone ahead between two censuses.
+    if (++history.times_missed < 2) continue;
+    (seen.is_in_section ? absences.excused : absences.late)
+        .push_back(say_of_newcomer(rank, seen.pid, "has not joined at start-up"));
   }
-  for (const int rank : all_are_here() && speaker ? members_ : std::vector<int>()) {
-    if (!census.contains(rank))
-      late.push_back(say_of_newcomer(rank, 0, "has ended before start-up"));
+  if (!all_are_here() || !rank_ || !census.contains(*rank_)) return absences;
+  for (const int rank : members_) {
+    if (census.contains(rank) || ++histories_[rank].times_missed < 2) continue;
+    absences.late.push_back(say_of_newcomer(rank, 0, "has ended before start-up"));
   }
-  if (late.empty() && !excused.empty()) excused_ = now;
+  return absences;
+}
 
-  const bool speaks = !speaker || speaker == rank_;
-  const auto end_with = speaks ? pronounce_verdict : accept_verdict;
-  if (!frozen.empty()) {
-    return end_with(join_sentences(frozen) + ". LOCKSTEP_HEARTBEAT_TIMEOUT sets the limit");
+void StartGuard::examine(const Absences& absences, double now) {
+  if (!absences.frozen.empty()) {
+    return conclude(join_sentences(absences.frozen) + ". LOCKSTEP_HEARTBEAT_TIMEOUT sets the limit",
+                    absences.speaks, now);
   }
-  const std::vector<std::string>& missing = late.empty() ? excused : late;
-  const std::string cause =
-      !missing.empty() ? join_sentences(missing)
-      : all_are_here() ? "all ranks are there, but MPI has not finished starting"
-                       : "a rank on another machine has not joined at start-up, or is out of reach";
-  const double limit =
-      missing.empty() ? std::max(limits_.wait + time_for_a_better_witness, time_for_mpi_to_start)
-                      : limits_.wait;
+  if (absences.late.empty() && !absences.excused.empty()) excused_ = now;
+  const std::vector<std::string>& missing =
+      absences.late.empty() ? absences.excused : absences.late;
+  std::string cause = join_sentences(missing);
+  double limit = limits_.wait;
+  if (missing.empty()) {
+    cause = all_are_here()
+                ? "all ranks are there, but MPI has not finished starting"
+                : "a rank on another machine has not joined at start-up, or is out of reach";
+    limit = std::max(limit + time_for_a_better_witness, time_for_mpi_to_start);
+  }
   if (now - excused_ >= limit) {
-    end_with(fmt::format("waited {} s: {}. LOCKSTEP_TIMEOUT sets the limit", limit, cause));
+    conclude(fmt::format("waited {} s: {}. LOCKSTEP_TIMEOUT sets the limit", limit, cause),
+             absences.speaks, now);
   } else if (now >= next_warning_ && (!missing.empty() || now >= time_for_mpi_to_start)) {
     next_warning_ = 2 * now;
-    if (speaks) warn(fmt::format("still waiting after {:.0f} s: {}", now, cause));
+    if (absences.speaks) warn(fmt::format("still waiting after {:.0f} s: {}", now, cause));
   }
+}
+
+// The lowest rank may have come much later than this one, and so be far from its own deadline.
+void StartGuard::conclude(const std::string& verdict, bool speaks, double now) {
+  overdue_since_ = std::min(overdue_since_, now);
+  if (!speaks && now - overdue_since_ < time_for_a_better_witness) return;
+  mark_of_verdict_ = put_up(Mark::verdict);
+  pronounce_verdict(verdict);
 }
 
 }  // namespace lockstep::detail::watchdog

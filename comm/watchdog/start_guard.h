@@ -3,6 +3,7 @@
 #include <future>
 #include <map>
 #include <optional>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -20,8 +21,23 @@ class StartGuard {
   ~StartGuard();
 
  private:
+  struct History {
+    double last_ran = 0;
+    bool has_arrived = false;
+    int times_missed = 0;
+  };
+  /// A sentence for each rank that holds up the others.
+  struct Absences {
+    std::vector<std::string> frozen;
+    std::vector<std::string> late;
+    std::vector<std::string> excused;
+    bool speaks = true;  ///< No lower rank of this machine is waiting too.
+  };
+
   void keep_watch(const std::future<void>& over);
-  void examine(double now);
+  Absences find_absences(const std::map<int, Sighting>& census, double now);
+  void examine(const Absences&, double now);
+  void conclude(const std::string& verdict, bool speaks, double now);
   bool all_are_here() const;
 
   const Limits limits_ = Limits::from_environment();
@@ -30,8 +46,10 @@ class StartGuard {
   const int local_size_;
   std::vector<int> members_;
   const Descriptor mark_ = put_up(Mark::starting);
-  std::map<int, double> last_seen_running_;
+  Descriptor mark_of_verdict_;
+  std::map<int, History> histories_;
   double excused_ = 0;
+  double overdue_since_ = never;
   double next_warning_ = limits_.long_wait();
   std::promise<void> over_;
   std::thread thread_;
