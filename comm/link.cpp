@@ -42,6 +42,7 @@ std::string Link::name_of(int rank) const {
 
 void Link::begin_collective(Call& call) {
   op_ = detail::name_of(call.kind);
+  throw_if_mpi_has_ended();  // That is this rank's own mistake, whichever peers have gone too.
   call.sequence = ++sequence_;
   vitals_.enter(call);
   // Peers that have given up leave their side of the handshake behind, and it would pass.
@@ -134,6 +135,10 @@ void Link::throw_if_broken() const {
     throw watchdog::PeerGone(gone);
   }
   if (reason_) fail<GroupError>("{}: {}", op_, *reason_);
+  throw_if_mpi_has_ended();
+}
+
+void Link::throw_if_mpi_has_ended() const {
   if (network_ && network_->exiting()) {
     fail<GroupError>("{}: MPI has ended on {}", op_, name_of(rank_));
   }

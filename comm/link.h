@@ -59,6 +59,7 @@ class Link {
 
  private:
   void throw_if_broken() const;
+  void throw_if_mpi_has_ended() const;
   void read_notices();
 
   std::shared_ptr<Network> network_;

@@ -135,7 +135,8 @@ std::string Judge::describe(const Chain& chain, double now) const {
     for (const auto& [rank, link] : chain.roots) {
       if (roster_.report_of(rank).section.empty() == in_section) continue;
       const char* state = roster_.is_silent(rank, now) ? "is silent and" : "is alive but";
-      sentences.push_back(say_of(rank, fmt::format("{} has not joined {}", state, link->call)));
+      const char* lapse = link->all_have_come ? "does not do its part in" : "has not joined";
+      sentences.push_back(say_of(rank, fmt::format("{} {} {}", state, lapse, link->call)));
     }
     if (!sentences.empty()) return join_sentences(sentences);
   }

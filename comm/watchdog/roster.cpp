@@ -63,6 +63,7 @@ void Roster::find_missing(Standstill& standstill, double now) const {
       idle.push_back(rank);
     }
   }
+  standstill.all_have_come = standstill.missing.empty() && !idle.empty();
   if (standstill.missing.empty()) standstill.missing = idle.empty() ? unheard : idle;
 }
 

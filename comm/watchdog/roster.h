@@ -22,6 +22,7 @@ struct Standstill {
   std::vector<int> waiting;
   std::vector<int> blocked;  ///< Those of them that can do nothing else meanwhile.
   std::vector<int> missing;  ///< Those that have not come; or else those that do not do their part.
+  bool all_have_come = false;
 };
 
 /// Where the waits that start in one collective lead.

@@ -15,8 +15,9 @@ namespace {
 constexpr Seconds between_censuses{0.5};
 /// Whoever is better placed to name the culprit has spoken by then.
 constexpr double time_for_a_better_witness = 1;
-/// However short the limits are, MPI gets this long to start when no rank is seen to be missing.
-constexpr double time_for_mpi_to_start = 10;
+// However short the limits are, a start that is merely slow gets this long.
+constexpr double time_for_other_machines = 10;
+constexpr double time_for_a_crowded_machine = 60;
 
 int count_from(const char* variable) {
   return static_cast<int>(environment_number(variable).value_or(0));
@@ -72,7 +73,7 @@ StartGuard::Absences StartGuard::find_absences(const std::map<int, Sighting>& ce
     }
     if (seen.is_starting && !seen.is_stopped && rank < rank_) absences.speaks = false;
     history.has_arrived |= seen.is_starting;
-    const bool is_on_its_way = seen.is_loading && now < time_for_mpi_to_start;
+    const bool is_on_its_way = seen.is_loading && now < time_for_a_crowded_machine;
     if (is_on_its_way || (history.has_arrived && !seen.is_stopped)) continue;
     // Missed only once, it may have come and gone ahead between two censuses.
     if (++history.times_missed < 2) continue;
@@ -101,12 +102,13 @@ void StartGuard::examine(const Absences& absences, double now) {
     cause = all_are_here()
                 ? "all ranks are there, but MPI has not finished starting"
                 : "a rank on another machine has not joined at start-up, or is out of reach";
-    limit = std::max(limit + time_for_a_better_witness, time_for_mpi_to_start);
+    limit = std::max(limit + time_for_a_better_witness,
+                     all_are_here() ? time_for_a_crowded_machine : time_for_other_machines);
   }
   if (now - excused_ >= limit) {
     conclude(fmt::format("waited {} s: {}. LOCKSTEP_TIMEOUT sets the limit", limit, cause),
              absences.speaks, now);
-  } else if (now >= next_warning_ && (!missing.empty() || now >= time_for_mpi_to_start)) {
+  } else if (now >= next_warning_ && (!missing.empty() || now >= time_for_other_machines)) {
     next_warning_ = 2 * now;
     if (absences.speaks) warn(fmt::format("still waiting after {:.0f} s: {}", now, cause));
   }

@@ -19,6 +19,14 @@ LOCKSTEP = BUILD / "bin/lockstep"
 ENDLESS = 10**9
 
 
+def crowding():
+    return max(1, os.getloadavg()[0] / os.cpu_count())
+
+
+# The shortest timeout that a healthy job is sure to meet.
+LIMIT = 2 * round(min(crowding(), 4))
+
+
 def descendants(pid):
     found = []
     for task in Path(f"/proc/{pid}/task").glob("*/children"):
@@ -104,8 +112,7 @@ class PatientTest(JobTest):
         self.assertNotEqual(code, 0, job.output())
         self.assertGreater(taken, deadline, job.output())
         # The promise is for a machine that lets the job run.
-        crowding = max(1, os.getloadavg()[0] / os.cpu_count())
-        self.assertLess(taken, deadline + 5 * crowding, job.output())
+        self.assertLess(taken, deadline + 5 * crowding(), job.output())
 
     def assert_healthy(self, job):
         self.assertEqual(job.finish(), 0, job.output())

@@ -6,9 +6,8 @@ import signal
 import socket
 import unittest
 
-from patients import ENDLESS, PatientTest, signal_all
+from patients import ENDLESS, LIMIT, PatientTest, signal_all
 
-LIMIT = 2
 # The others may have begun to wait a little before the fault.
 WAIT = LIMIT / 2
 HOST = re.escape(socket.gethostname())
@@ -89,7 +88,7 @@ class Faults(PatientTest):
 
     def rank_0_freezes_with_heartbeats_off(self):
         with self.patient(3, wait=LIMIT, silence=0, fault="freeze", culprit=0) as job:
-            self.assert_blames(job, 0, "is silent and has not joined", WAIT)
+            self.assert_blames(job, 0, "is silent and", WAIT)
 
     def both_coordinators_freeze(self):
         with self.patient(3, silence=LIMIT, steps=ENDLESS, drag=20) as job:

@@ -8,9 +8,8 @@ import sys
 import time
 import unittest
 
-from patients import PatientTest, descendants, signal_all
+from patients import LIMIT, PatientTest, descendants, signal_all
 
-LIMIT = 2
 LONG = 2 * LIMIT
 SOAK_STEPS = int(os.environ.get("LOCKSTEP_SOAK_STEPS", 500))
 
