@@ -97,7 +97,11 @@ void Coordinator::judge() {
   const Finding finding = judge_.examine(clock_.now());
   if (rank_ != 0 && !roster_.is_silent(0, clock_.now())) return;
   for (const std::string& warning : finding.warnings) warn(warning);
-  if (finding.verdict) pronounce_unless_given_up(*finding.verdict, rank_, terms_.limits, clock_);
+  if (!finding.verdict) return;
+  const auto has_hung_up = [](const Roster::Entry& entry) { return entry.hung_up.has_value(); };
+  if (std::ranges::none_of(roster_.entries(), has_hung_up))
+    return pronounce_verdict(*finding.verdict);
+  pronounce_unless_given_up(*finding.verdict, rank_, terms_.limits, clock_);
 }
 
 void Coordinator::send_orders(int rank) {
@@ -110,8 +114,10 @@ void pronounce_unless_given_up(const std::string& verdict, int rank, const Limit
                                const AwakeClock& clock) {
   const double pause = clock.recent_pause();
   if (pause < std::min(limits.wait, limits.silence)) return pronounce_verdict(verdict);
-  accept_verdict(fmt::format("rank {} was stopped for {:.0f} s, and the job has ended meanwhile",
-                             rank, pause));
+  const std::string echo =
+      fmt::format("rank {} was stopped for {:.0f} s, and the job has ended meanwhile", rank, pause);
+  warn(echo);
+  accept_verdict(echo);
 }
 
 }  // namespace lockstep::detail::watchdog

@@ -89,6 +89,7 @@ class StreamOf : public Stream, public std::enable_shared_from_this<Stream> {
       if (is_over_) return;
       if (ok) return (this->*step)();
       // What has arrived is still to be read, and the read will fail in its turn.
+      // NOLINTNEXTLINE(bugprone-compare-pointer-to-member-virtual-function): no step is virtual.
       if (step == &StreamOf::write) return;
       cancel();
       if (handlers_.on_close) handlers_.on_close();

@@ -33,6 +33,7 @@ std::string phase_of(const Report& report) {
 
 std::string name_parameters(const ReducerReport& reducer) {
   std::vector<std::string> names;
+  names.reserve(reducer.awaited_parameters.size());
   for (const std::string& name : reducer.awaited_parameters) names.push_back("'" + name + "'");
   return abridge(names, reducer.awaited_count, 4, ", ");
 }
