@@ -24,7 +24,7 @@ struct BenchFlags {
 /// Replaces this process with a job whose ranks run the benchmark.
 [[noreturn]] void become_bench_job(const BenchFlags& flags) {
   const std::string self = std::filesystem::read_symlink("/proc/self/exe");
-  std::vector<std::string> words{self, "run", "-n", std::to_string(flags.ranks)};
+  std::vector<std::string> words{self, "run", "--no-labels", "-n", std::to_string(flags.ranks)};
   words.insert(words.end(), {self, "bench", "allreduce"});
   words.push_back(fmt::format("--min-bytes={}", flags.bench.min_bytes));
   words.push_back(fmt::format("--max-bytes={}", flags.bench.max_bytes));
