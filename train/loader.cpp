@@ -1,6 +1,7 @@
 #include <utility>
 
 #include <lockstep/array/fail.h>
+#include <lockstep/reducer/tree_sum.h>
 #include <lockstep/train/batch_prefetcher.h>
 #include <lockstep/train/loader.h>
 
@@ -39,11 +40,8 @@ Batch Loader::load(std::int64_t step) { return load_shards(step, group_.size()).
 std::vector<Batch> Loader::load_shards(std::int64_t step, int shards) {
   if (step < 0) detail::fail("Loader: there is no step {}", step);
   if (shards < 1) detail::fail("Loader: a batch cannot have {} shards", shards);
-  const auto first_of = [&](std::int64_t rank) {
-    return static_cast<int>(shards * rank / group_.size());
-  };
-  std::vector<Batch> batches =
-      prefetcher_->take({step, shards, first_of(group_.rank()), first_of(group_.rank() + 1)});
+  const auto [first, end] = detail::shards_of_rank(shards, group_.rank(), group_.size());
+  std::vector<Batch> batches = prefetcher_->take({step, shards, first, end});
   // Not on the worker, so that a device's stream gets its work in the same order in every run.
   for (Batch& batch : batches) {
     if (batch.inputs.defined()) batch.inputs = batch.inputs.to(device_);

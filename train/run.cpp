@@ -6,6 +6,7 @@
 #include <lockstep/array/files/safetensors.h>
 #include <lockstep/comm/activity.h>
 #include <lockstep/nn/schedule.h>
+#include <lockstep/reducer/tree_sum.h>
 #include <lockstep/train/process_status.h>
 #include <lockstep/train/rank_zero.h>
 #include <lockstep/train/report.h>
@@ -183,7 +184,7 @@ class Run::State {
 
   void backward_in_shards(int count, const std::function<ShardLoss(const Batch&)>& loss_of) {
     const std::vector<Batch> shards = loader_.load_shards(step(), count);
-    const std::int64_t first = std::int64_t{count} * group_.rank() / group_.size();
+    const int first = detail::shards_of_rank(count, group_.rank(), group_.size()).begin;
     const double loss =
         wrapper_.backward_in_shards({count, options_.seed, step()}, [&](int number) {
           const Batch& shard = shards.at(number - first);
