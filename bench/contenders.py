@@ -26,7 +26,7 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Layout:
-    """With a `rate`, such as "1gbit", each rank has a host and a link of its own. That needs root."""
+    """With a `rate`, such as "1gbit", each rank has a host and a link of its own. Needs root."""
 
     ranks: int = 2
     threads: int = 1
@@ -121,7 +121,9 @@ class Contenders:
             sys.exit(f"{path} is not built: run scripts/test, or pass --build")
         return path
 
-    def lockstep(self, workload: str, layout: Layout, *flags: object, overlap: bool = True) -> Report:
+    def lockstep(
+        self, workload: str, layout: Layout, *flags: object, overlap: bool = True
+    ) -> Report:
         program: list[object] = (
             [self.program(f"examples/{workload}")]
             if workload in EXAMPLES
