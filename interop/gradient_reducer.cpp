@@ -12,7 +12,6 @@ namespace {
 using detail::NamedArray;
 using Named = GradientReducer::Named;
 
-constexpr std::size_t default_bucket_bytes = std::size_t{1} << 20;
 /// Nobody says which parameters are frozen. One that has had no gradient for this many steps is
 /// taken to be, and so leaves its bucket.
 constexpr int steps_until_frozen = 32;
@@ -152,9 +151,8 @@ GradientReducer::GradientReducer(std::vector<Named> parameters, const Group& gro
   for (Named& buffer : buffers) buffer_arrays.push_back(std::move(buffer.values));
   state_ = std::make_unique<State>(
       std::move(named), buffer_arrays, group,
-      detail::ReducerOptions{
-          .bucket_bytes = options.bucket_bytes > 0 ? options.bucket_bytes : default_bucket_bytes,
-          .checksum_interval = options.checksum_interval});
+      detail::ReducerOptions{.bucket_bytes = options.bucket_bytes,
+                             .checksum_interval = options.checksum_interval});
 }
 
 GradientReducer::~GradientReducer() {

@@ -1,7 +1,6 @@
 // The only file that includes CLI11, which is slow to compile.
 #include <CLI/CLI.hpp>
 
-#include <array>
 #include <charconv>
 #include <cmath>
 #include <limits>
@@ -54,12 +53,11 @@ ScheduleKind to_schedule(const std::string& text) {
   return text == "cosine" ? ScheduleKind::cosine : ScheduleKind::constant;
 }
 
-constexpr std::array<std::string_view, 4> wire_names{"float32", "bfloat16", "float16", "powersgd"};
-
 Wire to_wire(const std::string& text) {
-  const auto* name = std::ranges::find(wire_names, text);
-  if (name == wire_names.end()) fail("'{}' is not float32, bfloat16, float16 or powersgd", text);
-  return static_cast<Wire>(name - wire_names.begin());
+  for (const Wire wire : {Wire::float32, Wire::bfloat16, Wire::float16, Wire::powersgd}) {
+    if (text == to_string(wire)) return wire;
+  }
+  fail("'{}' is not float32, bfloat16, float16 or powersgd", text);
 }
 
 std::filesystem::path to_path(const std::string& text) {
@@ -139,7 +137,7 @@ void add_flags(CLI::App& app, Options& options) {
       ->default_str(text_if(options.shards));
   add(app, "--wire", "NAME", options.wire, to_wire,
       "Between machines: float32, bfloat16, float16 or powersgd")
-      ->default_str(std::string(wire_names.at(static_cast<std::size_t>(options.wire))));
+      ->default_str(to_string(options.wire));
   add(app, "--trace", "FILE", options.trace, to_path, "Write a timeline of all ranks (Perfetto)");
   app.set_version_flag("--version", fmt::format("lockstep {}\n", version()));
 }

@@ -116,7 +116,8 @@ Environment OpenMpi::daemon_variables() const {
       {"OMPI_ALLOW_RUN_AS_ROOT", "1"},
       {"OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"},
       {"OMPI_MCA_oob_tcp_if_include", interface_},
-      {"PRTE_MCA_prte_if_include", interface_},
+      // Version 5 refuses loopback on a machine that has another interface.
+      {"PRTE_MCA_prte_if_include", interface_ == "lo" ? "" : interface_},
   });
   variables["TMPDIR"] = variables[WorldFiles::variable] = files.folder;
   // Daemons that know their machines by one name take each other's ranks for their own.
