@@ -35,6 +35,11 @@ class Layout:
     def on_hosts(self, how: str) -> list[object]:
         return [ROOT / "scripts/hosts", "--rate", self.rate, how, self.ranks]
 
+    def mpirun(self) -> list[object]:
+        return (
+            self.on_hosts("mpirun") if self.rate else [ROOT / "scripts/mpirun", "-np", self.ranks]
+        )
+
 
 @dataclass(frozen=True)
 class Report:
@@ -129,12 +134,11 @@ class Contenders:
             if workload in EXAMPLES
             else [self.program("bench/model_bench"), workload]
         )
-        local: list[object] = [ROOT / "scripts/mpirun", "-np", layout.ranks]
-        launcher = layout.on_hosts("mpirun") if layout.rate else local
         report = self.scratch / "report.json"
         flags = (*AS_THE_PEER, "--threads", layout.threads, *flags, "--report", report)
         began = time.monotonic()
-        output_of(*launcher, *program, *flags, variables={"LOCKSTEP_OVERLAP": str(int(overlap))})
+        variables = {"LOCKSTEP_OVERLAP": str(int(overlap))}
+        output_of(*layout.mpirun(), *program, *flags, variables=variables)
         return Report.parse(report.read_text(), began)
 
     def pytorch(self, workload: str, layout: Layout, *flags: object) -> Report:

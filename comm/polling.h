@@ -21,6 +21,7 @@ class Stopwatch {
 /// after that a sleep adds little to it, and the rank that is late may need this very core.
 inline void pause_between_polls(Seconds waited, bool urgent) {
   using namespace std::chrono_literals;
+  if (urgent && waited < 3us) return;  // Even a yield would take longer than most of these.
   if (urgent && waited < 10ms) {
     std::this_thread::yield();
   } else {
