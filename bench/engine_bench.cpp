@@ -1,5 +1,5 @@
 // Prints what backward spends on each node of a long chain of scalars, in nanoseconds.
-// peer/engine.py is its twin.
+// peer/engine_bench.py is its twin.
 #include <algorithm>
 #include <chrono>
 #include <iostream>
