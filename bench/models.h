@@ -16,6 +16,7 @@ constexpr int classes = 10;
 
 struct Model : nn::Module {
   virtual Tensor forward(const Tensor& images) = 0;
+  virtual std::size_t bucket_bytes() const { return 0; }
 };
 
 struct Mlp : Model {
@@ -119,6 +120,8 @@ struct Sleeper : Model {
     for (const Tensor& weight : weights) x = apply<Nap>({x, weight})[0];
     return x;
   }
+  /// A layer in each, alone as on a network, so that its trace shows when each is ready.
+  std::size_t bucket_bytes() const override { return 1; }
 
   Tensors weights;
 };
