@@ -38,6 +38,8 @@ def listening_hosts(pid):
 class Status(PatientTest):
     def test_a_job_that_is_stuck_in_backward(self):
         with self.patient(3, fault="stall", place="backward", culprit=1) as job:
+            # A wait that has only just begun to show may be missing from the next answer.
+            self.status_when(job, lambda s: (s["ranks"][2]["waited_seconds"] or 0) > 2)
             waiting = [[1], [], [1]]
             seen = self.status_when(job, lambda s: [r["waits_for"] for r in s["ranks"]] == waiting)
             table = status(job.runtime_dir).stdout
