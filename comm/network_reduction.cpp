@@ -28,9 +28,11 @@ NetworkReduction::NetworkReduction(GroupState& group)
 }
 
 std::vector<Part> NetworkReduction::cut(std::int64_t length, Packing packing) const {
+  if (length == 0) return {};
   const auto units = static_cast<std::int64_t>(message_bytes_ / packing.unit_bytes());
-  const std::int64_t step =
-      std::max<std::int64_t>(units, 1) * tree_.first_cut() * packing.unit_length();
+  const std::int64_t longest = std::max<std::int64_t>(units, 1) * tree_.first_cut();
+  const std::int64_t total = divide_up(length, packing.unit_length());
+  const std::int64_t step = divide_up(total, divide_up(total, longest)) * packing.unit_length();
   std::vector<Part> pieces;
   for (std::int64_t begin = 0; begin < length; begin += step) {
     pieces.push_back({begin, std::min(begin + step, length)});
