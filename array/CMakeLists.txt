@@ -5,8 +5,8 @@ lockstep_add_layer(array
           threads.cpp timeline.cpp transfer.cpp version.cpp views.cpp
           cpu/attention.cpp cpu/backend.cpp cpu/convert.cpp cpu/gemm.cpp cpu/index.cpp cpu/map.cpp
           cpu/normalize.cpp cpu/onednn.cpp cpu/optimizers.cpp cpu/parallel.cpp cpu/pooling.cpp
-          cpu/random.cpp cpu/reduce.cpp cpu/softmax.cpp cpu/tiles.cpp cpu/windows.cpp
-          cpu/winograd.cpp cpu/worker.cpp
+          cpu/random.cpp cpu/reduce.cpp cpu/softmax.cpp cpu/tiles.cpp cpu/vectorized.cpp
+          cpu/windows.cpp cpu/winograd.cpp cpu/worker.cpp
           cuda/loader.cpp
   LIBRARIES lockstep_dnnl OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 

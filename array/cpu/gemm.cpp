@@ -11,12 +11,13 @@ namespace {
 /// Multiplications that are worth giving to another thread.
 constexpr std::int64_t grain_multiplications = std::int64_t{1} << 18;
 
-/// Tiles are ahead of oneDNN with AVX2. It also knows wider vectors and other processors, and is
-/// better at a few rows or one column, but has no float64.
+/// Tiles are ahead of oneDNN with AVX2 and AVX-512. It also knows other processors, and is better
+/// at a few rows or one column, but has no float64.
 template <class T>
 void multiply_fastest(const Product<T>& p) {
   if constexpr (std::is_same_v<T, float>) {
-    if (!uses_widest_vectors() || p.m < 4 || p.n == 1) return multiply_with_onednn(p);
+    if (widest_vectors() == Vectors::baseline || p.m < 4 || p.n == 1)
+      return multiply_with_onednn(p);
   }
   multiply(p);
 }
@@ -55,7 +56,7 @@ void multiply(const Product<T>& p) {
   std::int64_t width = p.n;
   for (std::int64_t down = 1; down <= threads; ++down) {
     const std::int64_t rows = divide_up(divide_up(p.m, down), 2) * 2;
-    const std::int64_t columns = divide_up(divide_up(p.n, threads / down), 16) * 16;
+    const std::int64_t columns = divide_up(divide_up(p.n, threads / down), 32) * 32;
     const auto cost = [](std::int64_t m, std::int64_t n) { return (m + 8) * (n + 8); };
     if (cost(rows, columns) >= cost(height, width)) continue;
     height = rows;

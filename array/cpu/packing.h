@@ -9,14 +9,11 @@
 
 namespace lockstep::detail::cpu {
 
-/// A tile of the result is two vectors wide, and a strip of b is as wide as a tile.
-template <class T>
-constexpr std::int64_t strip_width = 2 * vector_width<T>;
-
-/// Eight rows of four floats, `pitch` apart, become four rows of eight in a strip.
-inline void transpose_into_strip(const float* from, std::int64_t pitch, float* to) {
+/// Eight rows of four floats, `pitch` apart, become four rows of eight in a strip `step` wide.
+template <std::int64_t step>
+void transpose_into_strip(const float* from, std::int64_t pitch, float* to) {
   using Four [[gnu::vector_size(16), gnu::aligned(4), gnu::may_alias]] = float;
-  using Eight = Vector<float>;
+  using Eight = Vector<float, 8>;
   const auto row = [=](int i) -> Four { return *reinterpret_cast<const Four*>(from + i * pitch); };
   const Eight r0 = __builtin_shufflevector(row(0), row(4), 0, 1, 2, 3, 4, 5, 6, 7);
   const Eight r1 = __builtin_shufflevector(row(1), row(5), 0, 1, 2, 3, 4, 5, 6, 7);
@@ -26,20 +23,24 @@ inline void transpose_into_strip(const float* from, std::int64_t pitch, float* t
   const Eight low23 = __builtin_shufflevector(r2, r3, 0, 8, 1, 9, 4, 12, 5, 13);
   const Eight high01 = __builtin_shufflevector(r0, r1, 2, 10, 3, 11, 6, 14, 7, 15);
   const Eight high23 = __builtin_shufflevector(r2, r3, 2, 10, 3, 11, 6, 14, 7, 15);
-  constexpr std::int64_t step = strip_width<float>;
-  vector_at(to).lanes = __builtin_shufflevector(low01, low23, 0, 1, 8, 9, 4, 5, 12, 13);
-  vector_at(to + step).lanes = __builtin_shufflevector(low01, low23, 2, 3, 10, 11, 6, 7, 14, 15);
-  vector_at(to + 2 * step).lanes =
+  vector_at<8>(to).lanes = __builtin_shufflevector(low01, low23, 0, 1, 8, 9, 4, 5, 12, 13);
+  vector_at<8>(to + step).lanes = __builtin_shufflevector(low01, low23, 2, 3, 10, 11, 6, 7, 14, 15);
+  vector_at<8>(to + 2 * step).lanes =
       __builtin_shufflevector(high01, high23, 0, 1, 8, 9, 4, 5, 12, 13);
-  vector_at(to + 3 * step).lanes =
+  vector_at<8>(to + 3 * step).lanes =
       __builtin_shufflevector(high01, high23, 2, 3, 10, 11, 6, 7, 14, 15);
 }
 
 /// Rows `first` to `depth` of one strip, of which `width` columns exist. The rest are zeros.
-template <class T>
+template <std::int64_t step, class T>
 void pack_edge(Matrix<T> b, std::int64_t first, std::int64_t depth, std::int64_t width, T* strip) {
-  constexpr std::int64_t step = strip_width<T>;
   if (width < step) std::fill(strip + first * step, strip + depth * step, T{0});
+  if (b.column_stride == 1) {
+    for (std::int64_t row = first; row < depth; ++row) {
+      std::copy_n(b.at(row, 0), width, strip + row * step);
+    }
+    return;
+  }
   for (std::int64_t column = 0; first < depth && column < width; ++column) {
     for (std::int64_t row = first; row < depth; ++row) {
       strip[row * step + column] = *b.at(row, column);
@@ -47,18 +48,17 @@ void pack_edge(Matrix<T> b, std::int64_t first, std::int64_t depth, std::int64_t
   }
 }
 
-/// [depth, width] of b, as contiguous strips one after another.
-template <class T>
+/// [depth, width] of b, as contiguous strips of two vectors, `step` elements, one after another.
+template <std::int64_t step, class T>
 void pack_strips(Matrix<T> b, std::int64_t depth, std::int64_t width, T* strips) {
-  constexpr std::int64_t step = strip_width<T>;
   const std::int64_t whole = width / step * step;
   std::int64_t packed_rows = 0;
   if (b.column_stride == 1) {
     for (; packed_rows + 4 <= depth; packed_rows += 4) {
       for (std::int64_t column = 0; column < whole; column += step) {
         for (std::int64_t row = packed_rows; row < packed_rows + 4; ++row) {
-          copy_vectors<step>(b.first + row * b.row_stride + column,
-                             strips + column * depth + row * step);
+          copy_vectors<step, step / 2>(b.first + row * b.row_stride + column,
+                                       strips + column * depth + row * step);
         }
       }
     }
@@ -67,13 +67,13 @@ void pack_strips(Matrix<T> b, std::int64_t depth, std::int64_t width, T* strips)
     for (std::int64_t column = 0; column < whole; column += 8) {
       T* out = strips + column / step * step * depth + column % step;
       for (std::int64_t row = 0; row < packed_rows; row += 4) {
-        transpose_into_strip(b.at(0, column) + row, b.column_stride, out + row * step);
+        transpose_into_strip<step>(b.at(0, column) + row, b.column_stride, out + row * step);
       }
     }
   }
   for (std::int64_t column = 0; column < width; column += step) {
-    pack_edge(b.from(0, column), column < whole ? packed_rows : 0, depth,
-              std::min(step, width - column), strips + column * depth);
+    pack_edge<step>(b.from(0, column), column < whole ? packed_rows : 0, depth,
+                    std::min(step, width - column), strips + column * depth);
   }
 }
 

@@ -2,6 +2,7 @@
 // first, then passes over it strip by strip, with a tile of c in registers. Meanwhile the next
 // block is fetched, which matters when b is a layer's weights and a has few rows.
 #include <array>
+#include <utility>
 
 #include <lockstep/array/cpu/packing.h>
 #include <lockstep/array/cpu/product.h>
@@ -11,7 +12,24 @@
 namespace lockstep::detail::cpu {
 namespace {
 
-constexpr std::int64_t band_rows = 6;  // Twelve of sixteen registers then hold sums.
+/// A tile is some rows of two vectors. Its sums take 12 of AVX2's 16 registers, or 16 of AVX-512's
+/// 32: more rows of a than that would evict one another from the cache.
+template <class T, int vector_bytes>
+struct Tiling {
+  static constexpr int lanes = vector_bytes / sizeof(T);
+  static constexpr std::int64_t strip_width = std::int64_t{2} * lanes;
+  static constexpr std::int64_t band_rows = vector_bytes == 64 ? 8 : 6;
+
+  template <class Loop>
+  static void vectorize(const Loop& loop) {
+    if constexpr (vector_bytes == 64) {
+      run_with_avx512(loop);
+    } else {
+      narrowly_vectorized(loop);
+    }
+  }
+};
+
 constexpr std::int64_t deepest_block = 256;
 constexpr std::int64_t block_bytes = 128 << 10;
 /// An operand that spans no more than this is read where it lies.
@@ -22,10 +40,11 @@ std::int64_t even_part(std::int64_t total, std::int64_t most, std::int64_t unit)
   return divide_up(divide_up(total, divide_up(total, most)), unit) * unit;
 }
 
-/// Tiles of fewer than four rows wait for their own sums, so eight rows are four and four.
-constexpr std::int64_t next_band(std::int64_t rows_left) {
+/// Tiles of fewer than four rows wait for their own sums, so eight are four and four, not six and
+/// two.
+constexpr std::int64_t next_band(std::int64_t rows_left, std::int64_t band_rows) {
   if (rows_left < 4) return 1;
-  return rows_left < band_rows || rows_left == 8 || rows_left == 9 ? 4 : band_rows;
+  return rows_left < band_rows || (band_rows == 6 && rows_left / 2 == 4) ? 4 : band_rows;
 }
 
 /// Some of a times a block of b, whose strips begin `strip_step` elements apart.
@@ -38,83 +57,112 @@ struct Part : Product<T> {
   std::int64_t strip_step;
 };
 
-template <class T, int rows, bool a_by_rows>
-void multiply_tile(const Part<T>& band, T* strip, std::int64_t column) {
-  constexpr std::int64_t half = vector_width<T>;
+/// Some rows of a times `vectors` of a strip, for `c` = `start` + that.
+template <int lanes, int rows, int vectors, bool a_by_rows, class T>
+void multiply_tile(const Part<T>& band, T* strip, Matrix<T> start, Matrix<T> c) {
   const std::int64_t down = a_by_rows ? band.a.row_stride : 1;
   const std::int64_t along = a_by_rows ? 1 : band.a.column_stride;
-  T* c = band.c.first + column;
-  for (int i = 0; i < rows; ++i) __builtin_prefetch(c + i * band.c.row_stride + 2 * half - 1, 1);
+  for (int i = 0; i < rows; ++i) {
+    for (int j = vectors * lanes - 1; j >= 0; j -= 64 / sizeof(T)) {
+      __builtin_prefetch(c.first + i * c.row_stride + j, 1);
+    }
+  }
 
-  std::array<std::array<Vector<T>, 2>, rows> sums{};
+  std::array<std::array<Vector<T, lanes>, vectors>, rows> sums{};
   const std::int64_t depth = band.k;
 #pragma GCC unroll 4
   for (std::int64_t l = 0; l < depth; ++l) {
-    const Vector<T> left = vector_at(strip + l * band.b.row_stride).lanes;
-    const Vector<T> right = vector_at(strip + l * band.b.row_stride + half).lanes;
-#pragma GCC unroll 6
+    std::array<Vector<T, lanes>, vectors> of_b;
+#pragma GCC unroll 2
+    for (int j = 0; j < vectors; ++j) {
+      of_b[j] = vector_at<lanes>(strip + l * band.b.row_stride + j * lanes).lanes;
+    }
+#pragma GCC unroll 8
     for (int i = 0; i < rows; ++i) {
       const T factor = band.a.first[i * down + l * along];
-      sums[i][0] += factor * left;
-      sums[i][1] += factor * right;
+#pragma GCC unroll 2
+      for (int j = 0; j < vectors; ++j) sums[i][j] += factor * of_b[j];
     }
   }
-#pragma GCC unroll 6
+#pragma GCC unroll 8
   for (int i = 0; i < rows; ++i) {
-    if (band.start.first != nullptr) {
-      T* start = band.start.first + i * band.start.row_stride + column;
-      sums[i][0] += vector_at(start).lanes;
-      sums[i][1] += vector_at(start + half).lanes;
+#pragma GCC unroll 2
+    for (int j = 0; j < vectors; ++j) {
+      if (start.first != nullptr) {
+        sums[i][j] += vector_at<lanes>(start.first + i * start.row_stride + j * lanes).lanes;
+      }
+      vector_at<lanes>(c.first + i * c.row_stride + j * lanes).lanes = sums[i][j];
     }
-    vector_at(c + i * band.c.row_stride).lanes = sums[i][0];
-    vector_at(c + i * band.c.row_stride + half).lanes = sums[i][1];
   }
 }
 
-/// For a width of whole strips.
-template <class T, int rows, bool a_by_rows>
+/// c = start + sums for fewer than twice `lanes` elements, in ever narrower vectors.
+template <int lanes, class T>
+void finish_row(T* sums, T* start, T* c, std::int64_t count, std::int64_t done = 0) {
+  if (count - done >= lanes) {
+    Vector<T, lanes> sum = vector_at<lanes>(sums + done).lanes;
+    if (start != nullptr) sum += vector_at<lanes>(start + done).lanes;
+    vector_at<lanes>(c + done).lanes = sum;
+    done += lanes;
+  }
+  if constexpr (lanes > 1) finish_row<lanes / 2>(sums, start, c, count, done);
+}
+
+/// The columns of c that are left after the whole strips. Their tile may jut out of it.
+template <class Tiles, int rows, bool a_by_rows, class T>
+void multiply_edge(const Part<T>& edge) {
+  constexpr int lanes = Tiles::lanes;
+  if (edge.n == lanes) {
+    return multiply_tile<lanes, rows, 1, a_by_rows>(edge, edge.b.first, edge.start, edge.c);
+  }
+  std::array<T, rows * Tiles::strip_width> spare;
+  const Matrix<T> sums{spare.data(), Tiles::strip_width};
+  if (edge.n < lanes) {
+    multiply_tile<lanes, rows, 1, a_by_rows>(edge, edge.b.first, {}, sums);
+  } else {
+    multiply_tile<lanes, rows, 2, a_by_rows>(edge, edge.b.first, {}, sums);
+  }
+#pragma GCC unroll 1
+  for (int i = 0; i < rows; ++i) {
+    finish_row<lanes>(sums.at(i, 0), edge.start.first != nullptr ? edge.start.at(i, 0) : nullptr,
+                      edge.c.at(i, 0), edge.n);
+  }
+}
+
+template <class Tiles, int rows, bool a_by_rows, class T>
 [[gnu::noinline]] void multiply_strips(const Part<T>& given, Prefetcher& next_block) {
-  vectorized([&] {
+  Tiles::vectorize([&] {
     const Part<T> band = given;
-    for (std::int64_t strip = 0; strip < band.n / strip_width<T>; ++strip) {
+    T* strip = band.b.first;
+    for (std::int64_t column = 0; column < band.n; column += Tiles::strip_width) {
       next_block.advance();
-      multiply_tile<T, rows, a_by_rows>(band, band.b.first + strip * band.strip_step,
-                                        strip * strip_width<T>);
+      Part<T> rest{band.part(0, column, rows, band.n - column), 0};
+      rest.b.first = std::exchange(strip, strip + band.strip_step);
+      if (rest.n < Tiles::strip_width) return multiply_edge<Tiles, rows, a_by_rows>(rest);
+      multiply_tile<Tiles::lanes, rows, 2, a_by_rows>(band, rest.b.first, rest.start, rest.c);
     }
   });
 }
 
-template <class T, int rows>
+template <class Tiles, int rows, class T>
 void multiply_band(const Part<T>& band, Prefetcher& next_block) {
-  constexpr std::int64_t step = strip_width<T>;
-  const auto multiply =
-      band.a.column_stride == 1 ? multiply_strips<T, rows, true> : multiply_strips<T, rows, false>;
-  const std::int64_t whole = band.n / step * step;
-  if (whole > 0) multiply(band, next_block);
-  if (whole == band.n) return;
-
-  // The last tile juts out of c.
-  std::array<T, rows * step> spare;
-  const Matrix<T> strip{band.b.first + whole / step * band.strip_step, band.b.row_stride};
-  multiply({{band.a, strip, {spare.data(), step}, rows, step, band.k}, 0}, next_block);
-  for (std::int64_t column = whole; column < band.n; ++column) {
-    for (int i = 0; i < rows; ++i) {
-      const T sum = spare[i * step + column - whole];
-      *band.c.at(i, column) = band.start.first != nullptr ? sum + *band.start.at(i, column) : sum;
-    }
+  if (band.a.column_stride == 1) {
+    multiply_strips<Tiles, rows, true>(band, next_block);
+  } else {
+    multiply_strips<Tiles, rows, false>(band, next_block);
   }
 }
 
-template <class T>
+template <class Tiles, class T>
 [[gnu::noinline]] void multiply_bands(const Part<T>& part, Prefetcher& next_block) {
   for (std::int64_t row = 0; row < part.m;) {
-    const Part<T> band = part.rows(row, next_band(part.m - row));
-    if (band.m == band_rows) {
-      multiply_band<T, band_rows>(band, next_block);
+    const Part<T> band = part.rows(row, next_band(part.m - row, Tiles::band_rows));
+    if (band.m == Tiles::band_rows) {
+      multiply_band<Tiles, Tiles::band_rows>(band, next_block);
     } else if (band.m == 4) {
-      multiply_band<T, 4>(band, next_block);
+      multiply_band<Tiles, 4>(band, next_block);
     } else {
-      multiply_band<T, 1>(band, next_block);
+      multiply_band<Tiles, 1>(band, next_block);
     }
     row += band.m;
   }
@@ -125,37 +173,36 @@ bool is_compact(std::int64_t runs, std::int64_t pitch) {
   return runs * pitch <= compact_bytes / std::int64_t{sizeof(T)};
 }
 
-template <class T>
+template <class Tiles, class T>
 void multiply_block(const Part<T>& block, Prefetcher& next_block) {
   if (block.a.column_stride == 1 || is_compact<T>(block.k, block.a.column_stride)) {
-    return multiply_bands(block, next_block);
+    return multiply_bands<Tiles>(block, next_block);
   }
   // Columns that lie far apart evict one another, so a few bands at a time are copied together.
-  constexpr std::int64_t most_rows = 4 * band_rows;
+  constexpr std::int64_t most_rows = 4 * Tiles::band_rows;
   alignas(64) std::array<T, most_rows * deepest_block> columns;
   for (std::int64_t row = 0; row < block.m; row += most_rows) {
     Part<T> part = block.rows(row, std::min(most_rows, block.m - row));
     // The last copy reaches back, so that all are equally long.
     const std::int64_t back = std::min(row, most_rows - part.m);
-    vectorized([from = block.a.from(row - back, 0), to = columns.data(), m = block.m, k = block.k] {
+    const Matrix<T> from = block.a.from(row - back, 0);
+    Tiles::vectorize([from, to = columns.data(), m = block.m, k = block.k] {
       for (std::int64_t l = 0; l < k; ++l) {
         if (m >= most_rows) {
-          copy_vectors<most_rows>(from.at(0, l), to + l * most_rows);
+          copy_vectors<most_rows, Tiles::lanes>(from.at(0, l), to + l * most_rows);
         } else {
           std::copy_n(from.at(0, l), m, to + l * most_rows);
         }
       }
     });
     part.a = {columns.data() + back, 1, most_rows};
-    multiply_bands(part, next_block);
+    multiply_bands<Tiles>(part, next_block);
   }
 }
 
-}  // namespace
-
-template <class T>
-void multiply_in_tiles(const Product<T>& p) {
-  constexpr std::int64_t step = strip_width<T>;
+template <class Tiles, class T>
+[[gnu::noinline]] void multiply_blocks(const Product<T>& p) {
+  constexpr std::int64_t step = Tiles::strip_width;
   constexpr std::int64_t capacity = block_bytes / sizeof(T);
   const std::int64_t depth = even_part(p.k, deepest_block, 4);
   const std::int64_t width = even_part(p.n, capacity / depth / step * step, step);
@@ -170,8 +217,8 @@ void multiply_in_tiles(const Product<T>& p) {
       if (front > 0) block.start = block.c;
       if (p.b.column_stride != 1 || block.n % step != 0 ||
           !is_compact<T>(block.k, p.b.row_stride)) {
-        vectorized([b = block.b, k = block.k, n = block.n, to = strips.data()] {
-          pack_strips(b, k, n, to);
+        Tiles::vectorize([b = block.b, k = block.k, n = block.n, to = strips.data()] {
+          pack_strips<Tiles::strip_width>(b, k, n, to);
         });
         block.b = {strips.data(), step};
         block.strip_step = step * block.k;
@@ -179,15 +226,26 @@ void multiply_in_tiles(const Product<T>& p) {
 
       const std::int64_t next_front = front + depth < p.k ? front + depth : 0;
       const std::int64_t next_column = next_front > 0 ? column : column + width;
-      const std::int64_t tiles = divide_up(p.m, band_rows) * divide_up(block.n, step);
+      const std::int64_t tiles = divide_up(p.m, Tiles::band_rows) * divide_up(block.n, step);
       Prefetcher next_block =
           next_column < p.n
               ? Prefetcher(p.b.from(next_front, next_column), std::min(depth, p.k - next_front),
                            std::min(width, p.n - next_column), tiles)
               : Prefetcher(Matrix<T>{p.ahead.data(), 0}, p.ahead.empty() ? 0 : 1,
                            std::ssize(p.ahead), tiles);
-      multiply_block(block, next_block);
+      multiply_block<Tiles>(block, next_block);
     }
+  }
+}
+
+}  // namespace
+
+template <class T>
+void multiply_in_tiles(const Product<T>& p) {
+  if (widest_vectors() == Vectors::avx512) {
+    multiply_blocks<Tiling<T, 64>>(p);
+  } else {
+    multiply_blocks<Tiling<T, 32>>(p);
   }
 }
 

@@ -10,9 +10,11 @@
 
 namespace lockstep::detail::cpu::winograd {
 
+constexpr int channel_lanes = 8;
+
 /// Eight channels at each of some places.
 template <std::size_t count>
-using Line = std::array<Vector<float>, count>;
+using Line = std::array<Vector<float, channel_lanes>, count>;
 
 constexpr auto pixels = [](const Line<4>& d) {
   return Line<4>{d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]};
@@ -38,14 +40,14 @@ template <std::size_t side, class Map, class From, class To>
 void transform(Map map, std::int64_t channels, From from, To to) {
   using Mapped = decltype(map(Line<side>()));
   constexpr std::size_t mapped_side = std::tuple_size_v<Mapped>;
-  for (std::int64_t channel = 0; channel < channels; channel += vector_width<float>) {
+  for (std::int64_t channel = 0; channel < channels; channel += channel_lanes) {
     std::array<Line<side>, mapped_side> rows;
 #pragma GCC unroll 4
     for (std::size_t j = 0; j < side; ++j) {
       Line<side> column;
 #pragma GCC unroll 4
       for (std::size_t i = 0; i < side; ++i)
-        column[i] = vector_at(from(i * side + j) + channel).lanes;
+        column[i] = vector_at<channel_lanes>(from(i * side + j) + channel).lanes;
       const Mapped mapped = map(column);
 #pragma GCC unroll 4
       for (std::size_t i = 0; i < mapped_side; ++i) rows[i][j] = mapped[i];
@@ -55,7 +57,7 @@ void transform(Map map, std::int64_t channels, From from, To to) {
       const Mapped mapped = map(rows[i]);
 #pragma GCC unroll 4
       for (std::size_t j = 0; j < mapped_side; ++j) {
-        vector_at(to(i * mapped_side + j) + channel).lanes = mapped[j];
+        vector_at<channel_lanes>(to(i * mapped_side + j) + channel).lanes = mapped[j];
       }
     }
   }

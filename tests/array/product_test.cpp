@@ -86,8 +86,8 @@ template <class T>
 void expect_plain_results_at_every_edge(void (*multiply)(const Product<T>&)) {
   const detail::OnExit restore([before = num_threads()] { set_num_threads(before); });
   set_num_threads(1);
-  for (std::int64_t m = 1; m <= 15; ++m) {
-    for (const int n : {1, 7, 16, 17, 48}) {
+  for (std::int64_t m = 1; m <= 19; ++m) {
+    for (const int n : {1, 7, 16, 17, 32, 33, 40, 63}) {
       for (const int k : {1, 4, 11}) expect_plain_results(multiply, m, n, k);
     }
   }
