@@ -93,4 +93,11 @@ Array gradient_buffer(const Function& function, std::size_t input) {
   return Array::empty(spec.shape, spec.dtype, spec.device);
 }
 
+Tensor hand_over(const Function& function, std::size_t input, Tensor gradient) {
+  const Edge& edge = node_of(function).edges[input];
+  const bool has_gone =
+      current_task != nullptr && current_task->deliver_at_once(function, edge, gradient);
+  return has_gone ? Tensor() : std::move(gradient);
+}
+
 }  // namespace lockstep::detail

@@ -41,4 +41,9 @@ bool is_pruned(const Function& function, const Edge& edge);
 /// can, it is the very place where the gradient will end, such as a slot in a bucket.
 Array gradient_buffer(const Function& function, std::size_t input);
 
+/// For the backward of `function` to pass on an input's finished gradient, so that its bucket can
+/// leave while the others are computed. It returns what backward must return for that input:
+/// nothing if the gradient has gone on, or else the gradient.
+Tensor hand_over(const Function& function, std::size_t input, Tensor gradient);
+
 }  // namespace lockstep::detail

@@ -3,10 +3,12 @@
 #include <lockstep/array/compute.h>
 #include <lockstep/array/fail.h>
 #include <lockstep/array/scoped.h>
+#include <lockstep/autograd/anomaly.h>
 #include <lockstep/autograd/autocast.h>
 #include <lockstep/autograd/evaluate.h>
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/node.h>
+#include <lockstep/autograd/observers.h>
 #include <lockstep/autograd/ops.h>
 #include <lockstep/autograd/replay.h>
 #include <lockstep/autograd/task.h>
@@ -139,6 +141,7 @@ void Task::deliver(const Edge& edge, Tensor gradient) {
   const auto found = visits_.find(edge.function.get());
   if (found == visits_.end() || !found->second.matters()) return;
   Visit& visit = found->second;
+  if (visit.dependencies == 0) return;  // It had its gradient from deliver_at_once().
   visit.gradients.resize(node_of(*visit.function).outputs.size());
   if (gradient.defined()) add_gradient(visit.gradients[edge.output], std::move(gradient));
   if (--visit.dependencies == 0) ready_.push(&visit);
@@ -213,7 +216,8 @@ bool Task::is_pruned(const Function& function, const Edge& edge) const {
   return next == visits_.end() || !next->second.matters();
 }
 
-Array Task::destination(const Function& function, const Edge& edge) const {
+/// The sink of the leaf that gets all of its gradient through `edge`, with nothing in between.
+std::shared_ptr<GradientSink> Task::direct_sink(const Function& function, const Edge& edge) const {
   const Node& next = node_of(*edge.function);
   if (running_ != &function || !next.leaf.defined() || request_.wanted || request_.create_graph ||
       weighted_) {
@@ -223,8 +227,21 @@ Array Task::destination(const Function& function, const Edge& edge) const {
   const Visit& visit = visits_.at(edge.function.get());
   const bool only_source = visit.dependencies == 1 && visit.gradients.empty();
   const bool watched = node_of(function).hooks || next.hooks || !impl_of(next.leaf).hooks.empty();
-  const auto sink = impl_of(next.leaf).sink.lock();
-  return sink && visit.runs && only_source && !watched ? sink->destination() : Array();
+  return visit.runs && only_source && !watched ? impl_of(next.leaf).sink.lock() : nullptr;
+}
+
+Array Task::destination(const Function& function, const Edge& edge) const {
+  const auto sink = direct_sink(function, edge);
+  return sink ? sink->destination() : Array();
+}
+
+bool Task::deliver_at_once(const Function& function, const Edge& edge, const Tensor& gradient) {
+  if (has_observers() || detecting_anomalies() || !direct_sink(function, edge)) return false;
+  Visit& visit = visits_.at(edge.function.get());
+  visit.dependencies = 0;
+  visit.gradients = {gradient};
+  process(visit);
+  return true;
 }
 
 }  // namespace lockstep::detail

@@ -23,6 +23,8 @@ class Task {
   bool is_pruned(const Function& function, const Edge& edge) const;
   /// The sink's own memory, if `edge` brings a leaf all of its gradient and it may go straight in.
   Array destination(const Function& function, const Edge& edge) const;
+  /// Runs the leaf behind `edge` now, if it has a sink and nobody could tell the difference.
+  bool deliver_at_once(const Function& function, const Edge& edge, const Tensor& gradient);
 
  private:
   struct Visit {
@@ -46,6 +48,7 @@ class Task {
   void process_leaf(Visit&, Tensors& gradients);
   Tensors call_weighted(Function&, Tensors& grad_outputs);
   void notify_listeners() const;
+  std::shared_ptr<GradientSink> direct_sink(const Function&, const Edge&) const;
 
   const Request& request_;
   Pass& pass_;

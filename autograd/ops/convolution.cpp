@@ -2,6 +2,7 @@
 // others.
 #include <algorithm>
 
+#include <lockstep/autograd/engine.h>
 #include <lockstep/autograd/ops/convolution_parts.h>
 #include <lockstep/autograd/ops/images.h>
 
@@ -36,12 +37,12 @@ class Convolution final : public Builtin {
 
   Tensors backward(const Tensors& grads) override {
     Tensors results(part_count);
-    for (const Part part : {input_part, weight_part, output_part}) {
+    for (const Part part : {weight_part, input_part, output_part}) {
       if (!needs_input_grad(part)) continue;
       Tensors others = saved_tensors();
       others[wanted_] = grads[0];
       others[part] = {};
-      results[part] = apply<Convolution>(others, op(), part, geometry_)[0];
+      results[part] = hand_over(*this, part, apply<Convolution>(others, op(), part, geometry_)[0]);
     }
     return results;
   }

@@ -69,9 +69,11 @@ struct Linear final : Product {
     const Tensors saved = saved_tensors();
     const Tensor& grad = grads[0];
     Tensors results(3);
+    if (needs_input_grad(2)) results[2] = hand_over(*this, 2, grad.sum(0));
+    if (needs_input_grad(1)) {
+      results[1] = hand_over(*this, 1, gradient_product(1, grad.transpose(0, 1), saved[0]));
+    }
     if (needs_input_grad(0)) results[0] = gradient_product(0, grad, saved[1]);
-    if (needs_input_grad(1)) results[1] = gradient_product(1, grad.transpose(0, 1), saved[0]);
-    if (needs_input_grad(2)) results[2] = grad.sum(0);
     return results;
   }
 };
