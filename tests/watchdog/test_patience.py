@@ -46,7 +46,7 @@ class Patience(PatientTest):
 
     def a_whole_job_may_be_paused(self):
         with self.patient(3, wait=LIMIT, silence=LIMIT, steps=60, drag=20) as job:
-            job.wait_for("peaks at")
+            job.wait_until(lambda: job.output().count("peaks at") >= 3)
             ranks = descendants(job.process.pid)
             signal_all(ranks, signal.SIGSTOP)
             time.sleep(LONG)
