@@ -29,11 +29,19 @@ string(JOIN : engine_tests Anomaly.* Checkpoint.* CpuDevices.* DeviceScatter.* D
        Engine.* Function.* Grad* Hooks.* InPlace.* Inspect.* Observer.* Reentrance.*)
 lockstep_add_unit_tests(engine ${engine_tests})
 lockstep_add_unit_tests(unit -${engine_tests})
+# Those use the widest vectors that the processor has. The others have kernels of their own.
+string(JOIN : kernel_tests Product.* Fused* BatchNormInOnePass.* Convolution3x3.* Optimizers.*
+       SpecialValues.* Table/LargeOp.*)
+foreach(vectors avx2 baseline)
+  lockstep_add_unit_tests(kernels.${vectors} ${kernel_tests})
+  set_tests_properties(kernels.${vectors} PROPERTIES ENVIRONMENT LOCKSTEP_VECTORS=${vectors})
+endforeach()
 
 add_executable(distributed_tests support/distributed_main.cpp)
 lockstep_compile_by_folder(distributed_tests)
 target_link_libraries(distributed_tests PRIVATE test_support)
 include(support/distributed.cmake)
+include(support/python.cmake)
 
 set(folders cuda/host cuda cuda/nccl hosts array files autograd ops nn devices comm reducer train
             interop manual)

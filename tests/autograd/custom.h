@@ -8,6 +8,8 @@
 
 #include <lockstep/lockstep.h>
 
+#include "support/reentrant.h"
+
 namespace lockstep::test {
 
 using Values = std::vector<double>;
@@ -46,23 +48,5 @@ inline Tensors copies(const Tensors& tensors) {
 inline Tensor with_backward(const Tensor& x, Code backward_code) {
   return apply<Custom>({x}, copies, std::move(backward_code))[0];
 }
-
-/// The checkpoint that people write themselves: a backward inside backward.
-struct Reentrant : Function {
-  explicit Reentrant(std::function<Tensor(const Tensor&)> code) : segment(std::move(code)) {}
-  std::string name() const override { return "Reentrant"; }
-  Tensors forward(const Tensors& inputs) override {
-    save_for_backward(inputs);
-    return {segment(inputs[0])};
-  }
-  Tensors backward(const Tensors& grads) override {
-    const Tensor input = saved_tensors()[0].detach().requires_grad_();
-    const EnableGrad recording;
-    segment(input).backward(grads[0]);
-    return {input.grad()};
-  }
-
-  std::function<Tensor(const Tensor&)> segment;
-};
 
 }  // namespace lockstep::test

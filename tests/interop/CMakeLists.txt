@@ -27,11 +27,7 @@ if(TARGET lockstep_fortran)
 endif()
 
 if(LOCKSTEP_EXAMPLES)
-  find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
-  add_test(NAME interop.examples
-           COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_examples.py)
-  set_tests_properties(interop.examples PROPERTIES TIMEOUT 600 ENVIRONMENT
-    "LOCKSTEP_BUILD=${PROJECT_BINARY_DIR};PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/examples")
+  lockstep_add_python_test(interop.examples test_examples.py)
 endif()
 
 if(TARGET lockstep_libtorch)

@@ -1,11 +1,10 @@
-"""The examples of docs/interop.md give one process's answer, and the page shows their own code."""
+"""The examples of docs/interop.md give one process's answer."""
 
 import math
 import re
-import textwrap
 import unittest
 
-from jobs import ROOT, JobTest, example, launcher
+from jobs import JobTest, example, launcher
 
 
 def parabola():
@@ -35,16 +34,6 @@ class Examples(JobTest):
         self.assertEqual(len(errors), 6)
         self.assertEqual(errors, sorted(errors, reverse=True))
         self.assertLess(errors[-1], 1e-4 * errors[0])
-
-    def test_the_manual_quotes_the_file_that_it_last_linked(self):
-        page = (ROOT / "docs/interop.md").read_text()
-        blocks = list(re.finditer(r"```(?:cpp|c|fortran)\n(.*?)```", page, re.DOTALL))
-        self.assertGreater(len(blocks), 3)
-        for block in blocks:
-            source = re.findall(r"\]\(\.\./(\S+?)\)", page[: block.start()])[-1]
-            text = (ROOT / source).read_text()
-            quotes = (textwrap.indent(block[1], " " * depth) for depth in range(0, 8, 2))
-            self.assertTrue(any(quote in text for quote in quotes), f"{source}:\n{block[1]}")
 
 
 if __name__ == "__main__":

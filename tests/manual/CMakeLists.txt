@@ -1,5 +1,3 @@
-find_package(Python3 3.10 REQUIRED COMPONENTS Interpreter)
-
 file(GLOB pages CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/README.md ${PROJECT_SOURCE_DIR}/docs/*.md)
 add_custom_command(OUTPUT snippets.cpp
   COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/snippets.py snippets.cpp
@@ -10,4 +8,4 @@ target_link_libraries(manual_snippets PRIVATE test_support)
 # A snippet may leave a variable unused, or reuse a name of the context.
 target_compile_options(manual_snippets PRIVATE -Wno-unused -Wno-shadow)
 
-add_test(NAME manual COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/test_manual.py)
+lockstep_add_python_test(manual test_manual.py)

@@ -11,6 +11,7 @@
 
 #include "comm/layouts.h"
 #include "support/devices.h"
+#include "support/reentrant.h"
 
 namespace lockstep::test {
 
@@ -21,29 +22,6 @@ inline const Device home = [] {
   return device(rank != nullptr ? std::stoi(rank) % 2 : 0);
 }();
 inline const TensorOptions float64{.dtype = Dtype::float64, .device = home};
-
-/// A checkpoint as a user would write it. Its backward runs another, so the weights that the
-/// segment uses are in no graph until then.
-class Reentrant final : public Function {
- public:
-  using Segment = std::function<Tensor(const Tensor&)>;
-  explicit Reentrant(Segment segment) : segment_(std::move(segment)) {}
-
-  std::string name() const override { return "Reentrant"; }
-  Tensors forward(const Tensors& inputs) override {
-    save_for_backward(inputs);
-    return {segment_(inputs[0]).clone()};
-  }
-  Tensors backward(const Tensors& grad_outputs) override {
-    const EnableGrad recording;
-    const Tensor input = saved_tensors()[0].detach().requires_grad_();
-    segment_(input).backward(grad_outputs[0]);
-    return {input.grad()};
-  }
-
- private:
-  Segment segment_;
-};
 
 inline Tensor reentrant_checkpoint(const Reentrant::Segment& segment, const Tensor& input) {
   return apply<Reentrant>({input}, segment)[0];
