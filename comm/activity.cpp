@@ -60,19 +60,13 @@ void ReducerActivity::expect(std::size_t parameter, int more) {
   count.store(count.load(std::memory_order_relaxed) + more, std::memory_order_relaxed);
 }
 
-void ReducerActivity::begin_waiting() {
-  waiting_since_ = Clock::now();
-  phase_ = ReducerPhase::synchronising;
-}
-
 void ReducerActivity::end_synchronisation() {
-  waited_ = waited_.load() + (Clock::now() - waiting_since_);
   ++synchronisations_;
   phase_ = ReducerPhase::idle;
 }
 
 ReducerSnapshot ReducerActivity::snapshot() const {
-  ReducerSnapshot now{phase_, synchronisations_, layout_.size(), sent_, {}, waited_.load()};
+  ReducerSnapshot now{phase_, synchronisations_, layout_.size(), sent_, {}};
   if (now.phase != ReducerPhase::backward || now.sent >= now.buckets) return now;
   for (const std::size_t parameter : layout_[now.sent]) {
     if (expected_[parameter] > 0) now.awaited.push_back(names_[parameter]);

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <atomic>
-#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -20,8 +19,6 @@ struct ReducerSnapshot {
   std::size_t buckets = 0;
   std::size_t sent = 0;
   std::vector<std::string> awaited;  ///< The parameters that the next bucket still waits for.
-  /// In all, after its backwards had ended. It grows least on the slowest rank.
-  std::chrono::duration<double> waited{};
 };
 
 struct Activity {
@@ -47,12 +44,11 @@ class ReducerActivity {
   /// Adds to the number of gradients that are on their way for a parameter.
   void expect(std::size_t parameter, int more);
   void count_sent(std::size_t buckets) { sent_ = buckets; }
-  void begin_waiting();
+  void begin_waiting() { phase_ = ReducerPhase::synchronising; }
   void end_synchronisation();
   void end_local_backward() { phase_ = ReducerPhase::idle; }
 
  private:
-  using Clock = std::chrono::steady_clock;
   friend Activity current_activity();
 
   ReducerSnapshot snapshot() const;
@@ -63,8 +59,6 @@ class ReducerActivity {
   std::atomic<ReducerPhase> phase_ = ReducerPhase::idle;
   std::atomic<std::size_t> sent_ = 0;
   std::atomic<std::int64_t> synchronisations_ = 0;
-  std::atomic<Clock::duration> waited_{};
-  Clock::time_point waiting_since_;
 };
 
 }  // namespace lockstep::detail

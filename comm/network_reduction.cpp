@@ -27,6 +27,7 @@ NetworkReduction::NetworkReduction(GroupState& group)
   own_node_ = static_cast<int>(std::ranges::find(ranks_, link_.rank()) - ranks_.begin());
 }
 
+/// Evenly: a short message behind a full one can stall for a long time under TCP's BBR.
 std::vector<Part> NetworkReduction::cut(std::int64_t length, Packing packing) const {
   if (length == 0) return {};
   const auto units = static_cast<std::int64_t>(message_bytes_ / packing.unit_bytes());

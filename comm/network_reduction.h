@@ -33,7 +33,6 @@ class NetworkReduction {
   /// Half of that: each node is left with a share of every piece. Call deliver() next.
   void reduce_scatter(const Lane& lane) { run({&lane, 1}, tree_.height()); }
   /// For every rank. Gives rank r the part wanted[r] of an array of `length`, in its `result`.
-
   void deliver(const Array& own_lane, std::int64_t length, std::span<const Part> wanted,
                const Array& result);
 

@@ -22,8 +22,8 @@ namespace lockstep::libtorch {
 struct DdpOptions {
   /// A bucket is full once it holds this much, so no parameter is split. 0: chosen by the library.
   std::size_t bucket_bytes = 0;
-  std::vector<torch::Tensor> local =
-      {};  ///< Parameters and buffers that each rank keeps to itself.
+  /// Parameters and buffers that each rank keeps to itself.
+  std::vector<torch::Tensor> local = {};
   /// Every this many synchronisations, check that the replicas are identical. 0: never.
   std::int64_t checksum_interval = 50;
 };

@@ -1,6 +1,6 @@
 lockstep_expose(launcher launcher_include)
 
-add_executable(lockstep_command bench_command.cpp main.cpp)
+add_executable(lockstep_command bench_command.cpp doctor_command.cpp main.cpp)
 lockstep_compile_by_folder(lockstep_command)
 file(RELATIVE_PATH libraries_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(lockstep_command PROPERTIES
@@ -16,8 +16,6 @@ target_link_libraries(lockstep_command PRIVATE
 install(TARGETS lockstep_command)
 
 add_subdirectory(bench)
+add_subdirectory(doctor)
 add_subdirectory(run)
 add_subdirectory(status)
-
-target_sources(lockstep_command PRIVATE doctor_command.cpp)
-add_subdirectory(doctor)

@@ -2,7 +2,6 @@
 #include <unistd.h>
 
 #include <cerrno>
-#include <filesystem>
 #include <memory>
 #include <string>
 #include <system_error>
@@ -12,6 +11,7 @@
 #include <lockstep/array/process.h>
 #include <lockstep/launcher/bench/allreduce.h>
 #include <lockstep/launcher/commands.h>
+#include <lockstep/launcher/run/system/processes.h>
 
 namespace lockstep::launcher {
 namespace {
@@ -23,7 +23,7 @@ struct BenchFlags {
 
 /// Replaces this process with a job whose ranks run the benchmark.
 [[noreturn]] void become_bench_job(const BenchFlags& flags) {
-  const std::string self = std::filesystem::read_symlink("/proc/self/exe");
+  const std::string self = own_program();
   std::vector<std::string> words{self, "run", "--no-labels", "-n", std::to_string(flags.ranks)};
   words.insert(words.end(), {self, "bench", "allreduce"});
   words.push_back(fmt::format("--min-bytes={}", flags.bench.min_bytes));

@@ -9,8 +9,8 @@
 namespace lockstep {
 
 struct ShardedStep {
-  int shards =
-      1;  ///< Into how many fixed parts the global batch is cut. At least one for each rank.
+  /// Into how many fixed parts the global batch is cut. At least one for each rank.
+  int shards = 1;
   /// With the shard's number, these two key the default generator.
   std::uint64_t seed = 0;
   std::int64_t step = 0;

@@ -7,6 +7,7 @@
 #include <lockstep/comm/activity.h>
 #include <lockstep/nn/schedule.h>
 #include <lockstep/reducer/tree_sum.h>
+#include <lockstep/train/outputs.h>
 #include <lockstep/train/process_status.h>
 #include <lockstep/train/rank_zero.h>
 #include <lockstep/train/report.h>
@@ -47,25 +48,6 @@ optim::Schedule schedule_for(const Options& options, std::int64_t steps) {
   return optim::cosine_schedule(options.lr, std::max<std::int64_t>(steps, 1));
 }
 
-void require_writable_outputs(const Options& options) {
-  for (const fs::path& path : {options.save, options.report, options.trace}) {
-    if (!path.empty()) detail::require_writable(path);
-  }
-  const auto resolved = [](const fs::path& path) {
-    std::error_code ignored;
-    return fs::weakly_canonical(fs::absolute(path), ignored);
-  };
-  const auto keep_apart = [&](const fs::path& one, const fs::path& other, const char* harm) {
-    if (one.empty() || other.empty() || resolved(one) != resolved(other)) return;
-    detail::fail("{}: {}", one.string(), harm);
-  };
-  for (const fs::path& weights : {options.init, options.save}) {
-    keep_apart(options.report, weights, "the report would overwrite the weights");
-    keep_apart(options.trace, weights, "the trace would overwrite the weights");
-  }
-  keep_apart(options.trace, options.report, "the trace would overwrite the report");
-}
-
 void load_weights(nn::Module& model, const fs::path& path) {
   const auto weights = load_safetensors(path);
   detail::naming_file(path, [&] { model.load_state_dict(weights); });
@@ -88,7 +70,7 @@ class Run::State {
               data->size()},
         schedule_(schedule_for(options, plan_.steps)),
         saved_(options.checkpoint_dir, {.keep = options.checkpoint_keep}, group) {
-    detail::on_rank_zero(group, [&] { require_writable_outputs(options); });
+    detail::on_rank_zero(group, [&] { detail::require_writable_outputs(options); });
     if (!options.init.empty() && !saved_.has_state()) load_weights(model, options.init);
 
     saved_.add("model", model);
