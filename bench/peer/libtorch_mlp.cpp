@@ -22,7 +22,12 @@ namespace {
 namespace nn = torch::nn;
 using nn::functional::cross_entropy;
 
-/// Times `backward(loss)` and all else of each step, and prints the median and the last loss.
+double median_ms(std::vector<double> seconds) {
+  std::ranges::sort(seconds);
+  return 1000 * seconds[seconds.size() / 2];
+}
+
+/// Prints the median times of a step and of its `backward(loss)`, and the last loss.
 void train(nn::Sequential& model, int steps, const auto& backward) {
   int rank = 0;
   int ranks = 1;
@@ -31,7 +36,8 @@ void train(nn::Sequential& model, int steps, const auto& backward) {
   torch::optim::AdamW optimizer(model->parameters(), torch::optim::AdamWOptions(1e-3));
   torch::manual_seed(1 + rank);
 
-  std::vector<double> seconds;
+  std::vector<double> step_seconds;
+  std::vector<double> backward_seconds;
   torch::Tensor loss;
   for (int step = 0; step < steps; ++step) {
     const auto inputs = torch::rand({128 / ranks, 784});
@@ -39,14 +45,15 @@ void train(nn::Sequential& model, int steps, const auto& backward) {
     const double began = MPI_Wtime();
     optimizer.zero_grad();
     loss = cross_entropy(model->forward(inputs), targets);
+    const double backward_began = MPI_Wtime();
     backward(loss);
+    backward_seconds.push_back(MPI_Wtime() - backward_began);
     optimizer.step();
-    seconds.push_back(MPI_Wtime() - began);
+    step_seconds.push_back(MPI_Wtime() - began);
   }
-  std::ranges::sort(seconds);
   if (rank > 0) return;
-  std::printf("{\"step_ms\": %.3f, \"loss\": %.7f}\n", 1000 * seconds[seconds.size() / 2],
-              loss.item<double>());
+  std::printf("{\"step_ms\": %.3f, \"backward_ms\": %.3f, \"loss\": %.7f}\n",
+              median_ms(step_seconds), median_ms(backward_seconds), loss.item<double>());
 }
 
 void train_by_hand(nn::Sequential& model, int steps) {
