@@ -21,6 +21,7 @@ const std::map<std::string_view, MakeModel> models{
     {"mlp-10x", make<bench::Mlp, 3936>},
     {"tensors-1000", make<bench::SmallTensors, 1000>},
     {"tensors-10000", make<bench::SmallTensors, 10'000>},
+    {"tensors-100000", make<bench::SmallTensors, 100'000>},
     {"sleeper", make<bench::Sleeper, 8>}};
 
 void train_model(bench::Model& model, const train::Options& options) {

@@ -86,11 +86,7 @@ void Module::require_free(const char* op, const std::string& name) const {
     fail("{}: '{}' comes too late, since DistributedDataParallel already wraps the module", op,
          name);
   }
-  const auto has_name = [&](const auto& entry) { return entry.name == name; };
-  if (std::ranges::any_of(parameters_, has_name) || std::ranges::any_of(buffers_, has_name) ||
-      std::ranges::any_of(children_, has_name)) {
-    fail("{}: the module already has a '{}'", op, name);
-  }
+  if (names_.contains(name)) fail("{}: the module already has a '{}'", op, name);
 }
 
 Tensor Module::register_parameter(std::string name, Tensor tensor) {
@@ -99,6 +95,7 @@ Tensor Module::register_parameter(std::string name, Tensor tensor) {
   if (!is_floating(tensor.dtype())) {
     fail("register_parameter: '{}' is {}, not floating-point", name, tensor.dtype());
   }
+  names_.insert(name);
   parameters_.push_back({std::move(name), tensor.requires_grad_()});
   return tensor;
 }
@@ -106,12 +103,14 @@ Tensor Module::register_parameter(std::string name, Tensor tensor) {
 Tensor Module::register_buffer(std::string name, Tensor tensor) {
   require_free("register_buffer", name);
   require_leaf("register_buffer", name, tensor);
+  names_.insert(name);
   buffers_.push_back({std::move(name), tensor});
   return tensor;
 }
 
 void Module::adopt(std::string name, std::unique_ptr<Module> child) {
   require_free("add", name);
+  names_.insert(name);
   children_.push_back({std::move(name), std::move(child)});
 }
 

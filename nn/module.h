@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <utility>
 #include <vector>
@@ -80,6 +81,7 @@ class Module {
   std::vector<NamedTensor> parameters_;
   std::vector<NamedTensor> buffers_;
   std::vector<Child> children_;
+  std::set<std::string> names_;  ///< Of all three.
   std::weak_ptr<const void> seal_;
   bool training_ = true;
 };
