@@ -10,10 +10,9 @@ lockstep_add_layer(array
           cuda/loader.cpp
   LIBRARIES lockstep_dnnl OpenMP::OpenMP_CXX ${CMAKE_DL_LIBS})
 
-# Loops with a square root or a branch vectorise only without errno and traps. No value changes.
 # Integers wrap around, as in PyTorch.
 target_compile_options(lockstep_array PRIVATE
-  "$<$<COMPILE_LANGUAGE:CXX>:-fno-math-errno;-fno-trapping-math;-fwrapv>")
+  "$<$<COMPILE_LANGUAGE:CXX>:${LOCKSTEP_VECTOR_OPTIONS};-fwrapv>")
 
 set_source_files_properties(version.cpp PROPERTIES
   COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")

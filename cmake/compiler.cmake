@@ -31,6 +31,14 @@ elseif(CMAKE_CXX_COMPILER_ID MATCHES Clang)
   add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-Wno-pass-failed>)
 endif()
 
+# For sources that call vectorized(). Loops with a square root or a branch vectorise only without
+# errno and traps. No value changes.
+set(LOCKSTEP_VECTOR_OPTIONS -fno-math-errno -fno-trapping-math)
+if(CMAKE_CXX_COMPILER_ID MATCHES Clang)
+  # Its `flatten` goes only one call deep, and what it leaves out gets no wide vectors.
+  list(APPEND LOCKSTEP_VECTOR_OPTIONS -mllvm -inline-threshold=3000)
+endif()
+
 if(LOCKSTEP_SANITIZE)
   add_compile_options(-fsanitize=${LOCKSTEP_SANITIZE} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)

@@ -10,9 +10,8 @@ lockstep_add_layer(comm
           transfers.cpp world.cpp
   LIBRARIES MPI::MPI_CXX Threads::Threads)
 
-# Loops with a branch vectorise only without traps. No value changes.
 set_source_files_properties(combine.cpp narrowing.cpp
-  PROPERTIES COMPILE_OPTIONS -fno-trapping-math)
+  PROPERTIES COMPILE_OPTIONS "${LOCKSTEP_VECTOR_OPTIONS}")
 
 add_subdirectory(nccl)
 add_subdirectory(rpc)
