@@ -26,7 +26,11 @@ T fold_in_lanes(std::int64_t count, T neutral, Combine combine, Term term) {
       lanes[lane] = combine(lanes[lane], lanes[lane + half]);
     }
   }
-  for (; index < count; ++index) lanes[0] = combine(lanes[0], term(index));
+  for (; index < count; ++index) {
+    lanes[0] = combine(lanes[0], term(index));
+    // Keeps it scalar. In vectors of some widths, a product and its sum would not be fused.
+    asm volatile("");
+  }
   return lanes[0];
 }
 
