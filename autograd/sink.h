@@ -45,6 +45,8 @@ class GradientSink {
   virtual void announce(Pass& pass, bool nested) = 0;
   /// Memory that the gradient may be computed straight into, or an undefined array.
   virtual Array destination() = 0;
+  /// Whether destination() or receive() may write to the memory that `array` shows.
+  virtual bool may_overwrite(const Array& array) = 0;
   /// The task's whole gradient; undefined if nothing flowed.
   virtual void receive(const Tensor& gradient) = 0;
   /// The user has set or cleared `.grad`.

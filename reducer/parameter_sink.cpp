@@ -17,6 +17,11 @@ void ParameterSink::announce(Pass& pass, bool nested) {
 
 Array ParameterSink::destination() { return owner_.reducer().destination(index_); }
 
+bool ParameterSink::may_overwrite(const Array& array) {
+  return array.shares_memory_with(destination()) ||
+         array.shares_memory_with(owner_.reducer().local_sum(index_));
+}
+
 void ParameterSink::receive(const Tensor& gradient) {
   if (!owner_.is_in_pass()) fail("AccumulateGrad: '{}' got a gradient outside backward", name_);
   has_history_ = has_history_ || gradient.requires_grad();

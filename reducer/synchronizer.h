@@ -22,6 +22,7 @@ class ParameterSink final : public GradientSink {
 
   void announce(Pass&, bool nested) override;
   Array destination() override;
+  bool may_overwrite(const Array&) override;
   void receive(const Tensor& gradient) override;
   void gradient_replaced() override;
   void require_complete() const override;

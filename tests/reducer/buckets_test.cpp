@@ -66,6 +66,32 @@ TEST_F(Reducer, GradientsAreWrittenStraightIntoTheirBucket) {
   }
 }
 
+TEST_F(Reducer, AnEarlierGradMayBeTheInputOfItsOwnLayer) {
+  const auto gradients = [](bool wrapped) {
+    nn::Module module;
+    const Tensor w = module.register_parameter("w", waves({300, 300}, 0) / 20);
+    const Tensor bias = module.register_parameter("bias", waves({300}, 1));
+    std::optional<Ddp> ddp;
+    if (wrapped) ddp.emplace(module);
+    const Tensor data = waves({300, 300}, 2);
+    Tensors kept;
+    for (const bool uses_bias : {false, true}) {
+      for (int step = 0; step < 2; ++step) {
+        module.zero_grad();
+        tanh(linear(data, w, bias)).mean().backward();
+      }
+      const Tensor input = uses_bias ? bias.grad().expand({300, 300}) : w.grad();
+      (linear(input, w, bias) * data).sum().backward();
+      kept.push_back(w.grad().clone());
+    }
+    return kept;
+  };
+  const Tensors expected = gradients(false);
+  const Tensors found = gradients(true);
+  EXPECT_TRUE(near(found[0], expected[0]));
+  EXPECT_TRUE(near(found[1], expected[1]));
+}
+
 TEST_F(Reducer, AFrozenBackboneHasNoBucket) {
   Mlp mlp;
   const Tensors parameters = mlp.parameters();
