@@ -25,10 +25,10 @@ std::string describe(const Shape& shape) {
 }  // namespace
 
 const char* name_of(Call::Kind kind) {
-  constexpr std::array names{"all_reduce",     "broadcast", "reduce",         "all_gather",
-                             "gather",         "scatter",   "reduce_scatter", "all_to_all",
-                             "barrier",        "split",     "duplicate",      "start",
-                             "allocate_shared"};
+  constexpr std::array names{
+      "all_reduce", "broadcast",      "reduce",          "all_gather",    "gather",
+      "scatter",    "reduce_scatter", "all_to_all",      "barrier",       "split",
+      "duplicate",  "start",          "allocate_shared", "Sharded::step", "Sharded::state_dict"};
   return names.at(static_cast<std::size_t>(kind));
 }
 

@@ -24,6 +24,8 @@ struct Call {
     duplicate,
     start,
     allocate_shared,
+    sharded_step,
+    sharded_state,
   };
   /// In a shape, the length that may differ between ranks.
   static constexpr std::int64_t any_length = -1;

@@ -120,7 +120,8 @@ Array slice_of_rank(const Array& flat, int ranks, int rank) {
                     std::min(part.end * slice_alignment, flat.numel()));
 }
 
-void gather_in_place(const Group& group, std::span<const Array> flats) {
+void gather_in_place(const Group& group, std::span<const Array> flats, Call::Kind kind,
+                     std::uint64_t contents) {
   std::map<Dtype, std::vector<Array>> by_dtype;
   for (const Array& flat : flats) by_dtype[flat.dtype()].push_back(flat);
 
@@ -128,9 +129,9 @@ void gather_in_place(const Group& group, std::span<const Array> flats) {
   for (const auto& [dtype, alike] : by_dtype) {
     const bool uses_scratch = state.node.node_count() == 1 && alike.front().device() == Device() &&
                               state.options.chunk_bytes >= 2 * size_of(dtype);
-    std::uint64_t layout = digest_with(0, uses_scratch ? 1 : 0);
+    std::uint64_t layout = digest_with(contents, uses_scratch ? 1 : 0);
     for (const Array& flat : alike) layout = digest_with(layout, flat.numel());
-    const Call call{.kind = Call::Kind::all_gather, .dtype = dtype, .layout = layout};
+    const Call call{.kind = kind, .dtype = dtype, .layout = layout};
     (uses_scratch ? gather_through_scratch : gather_through_group)(group, alike, call);
   }
 }

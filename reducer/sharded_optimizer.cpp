@@ -1,3 +1,6 @@
+#include <bit>
+#include <functional>
+
 #include <lockstep/array/fail.h>
 #include <lockstep/autograd/tensor_impl.h>
 #include <lockstep/comm/gather_in_place.h>
@@ -21,38 +24,56 @@ Array flattened(const Array& array) { return array.reshape({array.numel()}); }
 }  // namespace
 
 OptimizerSlices::OptimizerSlices(const DistributedDataParallel& wrapper, optim::ShardOver ranks)
-    : group_(dividing_ranks(wrapper.synchronizer_->group(), ranks)) {
+    : group_(dividing_ranks(wrapper.synchronizer_->group(), ranks)),
+      wrapper_(wrapper.synchronizer_) {
   for (const ParameterSink& sink : wrapper.synchronizer_->sinks()) {
     const Tensor& parameter = sink.parameter();
     const bool is_worth_it =
         group_.size() > 1 && parameter.numel() >= shortest_slice * group_.size();
     if (!is_worth_it || !array_of(parameter).is_contiguous()) continue;
+    numbers_.emplace(&impl_of(parameter), replicated_.size());
     replicated_.push_back(parameter);
-    divided_.insert(&impl_of(parameter));
   }
 }
 
 bool OptimizerSlices::divides(const Tensor& parameter) const {
-  return divided_.contains(&impl_of(parameter));
+  return numbers_.contains(&impl_of(parameter));
 }
 
 Array OptimizerSlices::own_slice(const Array& array) const {
   return slice_of_rank(flattened(array), group_.size(), group_.rank());
 }
 
-std::pair<Tensor, Tensor> OptimizerSlices::take(const Tensor& parameter, const Tensor& grad) {
+std::pair<Tensor, Tensor> OptimizerSlices::take(const Tensor& parameter, const Tensor& grad,
+                                                double lr, std::int64_t step) {
   if (!divides(parameter)) return {parameter, grad};
-  if (impl_of(parameter).sink.expired()) {
+  if (wrapper_.expired()) {
     fail("Sharded: its DistributedDataParallel is gone, so the ranks' gradients may differ");
   }
-  updated_.push_back(flattened(array_of(parameter)));
+  // Slices that took different steps would still make identical replicas, so no checksum would
+  // tell.
+  const std::uint64_t contents =
+      digest_with(step, std::bit_cast<std::uint32_t>(static_cast<float>(lr)));
+  updated_.emplace(numbers_.at(&impl_of(parameter)),
+                   Divided{flattened(array_of(parameter)), contents});
   return {Tensor(own_slice(array_of(parameter))), Tensor(own_slice(array_of(grad)))};
 }
 
-void OptimizerSlices::share() { gather_in_place(group_, std::exchange(updated_, {})); }
+void OptimizerSlices::complete(const DividedArrays& arrays, bool is_state) const {
+  std::vector<Array> flats;
+  std::uint64_t contents = 0;
+  for (const auto& [number, array] : arrays) {
+    flats.push_back(array.flat);
+    contents = digest_with(digest_with(contents, number), array.contents);
+  }
+  gather_in_place(group_, flats, is_state ? Call::Kind::sharded_state : Call::Kind::sharded_step,
+                  contents);
+}
+
+void OptimizerSlices::share() { complete(std::exchange(updated_, {}), /*is_state=*/false); }
 
 OptimizerSlices::Arrays OptimizerSlices::join(Arrays state, const Tensors& parameters) const {
-  std::vector<Array> wholes;
+  DividedArrays wholes;
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     if (!divides(parameters[index])) continue;
     const Shape slice_shape = own_slice(array_of(parameters[index])).shape();
@@ -60,10 +81,12 @@ OptimizerSlices::Arrays OptimizerSlices::join(Arrays state, const Tensors& param
       if (array.shape() != slice_shape) continue;
       const Array whole = Array::empty(parameters[index].shape(), array.dtype(), array.device());
       own_slice(whole).copy_(std::exchange(array, whole));
-      wholes.push_back(flattened(whole));
+      const std::uint64_t contents =
+          std::hash<std::string>()(name.substr(state_prefix(index).size()));
+      wholes.emplace(numbers_.at(&impl_of(parameters[index])), Divided{flattened(whole), contents});
     }
   }
-  gather_in_place(group_, wholes);
+  complete(wholes, /*is_state=*/true);
   return state;
 }
 

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
 #include <map>
+#include <memory>
 #include <string>
-#include <unordered_set>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -26,7 +29,8 @@ class OptimizerSlices {
   OptimizerSlices(const DistributedDataParallel&, optim::ShardOver);
 
   /// What to update here of a parameter and its gradient. The others get it from share().
-  std::pair<Tensor, Tensor> take(const Tensor& parameter, const Tensor& grad);
+  std::pair<Tensor, Tensor> take(const Tensor& parameter, const Tensor& grad, double lr,
+                                 std::int64_t step);
   void share();
 
   /// Between an optimizer's state for the slices, and that for the whole parameters.
@@ -34,13 +38,23 @@ class OptimizerSlices {
   Arrays cut(Arrays state, const Tensors& parameters) const;
 
  private:
+  /// An array of which each rank has a slice, and a digest of what it must be on all.
+  struct Divided {
+    Array flat;
+    std::uint64_t contents;
+  };
+  /// By the parameter's number in the wrapper, which is the same on all ranks.
+  using DividedArrays = std::multimap<std::size_t, Divided>;
+
   bool divides(const Tensor& parameter) const;
   Array own_slice(const Array&) const;
+  void complete(const DividedArrays&, bool is_state) const;
 
   Group group_;
+  std::weak_ptr<const Synchronizer> wrapper_;
   Tensors replicated_;
-  std::unordered_set<const void*> divided_;
-  std::vector<Array> updated_;
+  std::unordered_map<const void*, std::size_t> numbers_;
+  DividedArrays updated_;
 };
 
 }  // namespace detail
@@ -67,7 +81,7 @@ class Sharded final : public Base {
 
  private:
   void update(const typename Base::Update& whole) override {
-    const auto [parameter, grad] = slices_.take(whole.parameter, whole.grad);
+    const auto [parameter, grad] = slices_.take(whole.parameter, whole.grad, whole.lr, whole.step);
     Base::update({parameter, grad, whole.group, whole.lr, whole.step, whole.state});
   }
   void finish_step() override {

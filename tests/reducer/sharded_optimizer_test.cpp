@@ -107,6 +107,45 @@ TEST_F(ReducerShardedOptimizer, RefusesToOutliveItsWrapper) {
   ddp.reset();
   model.forward(full({1, 128}, rank)).sum().backward();
   EXPECT_ERROR(optimizer.step(), "Sharded", "is gone");
+  ddp.emplace(model, world.split(rank));
+  model.forward(full({1, 128}, rank)).sum().backward();
+  EXPECT_ERROR(optimizer.step(), "Sharded", "is gone");
+}
+
+/// Two weights of one size, with the gradients 1 and 2.
+struct Twins : nn::Module {
+  explicit Twins(const Group& group) : ddp(*this, group) { (a + 2 * b).sum().backward(); }
+
+  Tensor a = register_parameter("a", full({8192}, 10, float64));
+  Tensor b = register_parameter("b", full({8192}, 20, float64));
+  DistributedDataParallel ddp;
+};
+
+TEST_F(ReducerShardedOptimizer, RanksMayListTheParametersInAnyOrder) {
+  const Twins twins(world);
+  const Tensors listed = rank == 0 ? Tensors{twins.a, twins.b} : Tensors{twins.b, twins.a};
+  optim::Sharded<optim::Sgd> optimizer(twins.ddp, listed, {.lr = 1, .momentum = 0.5});
+  optimizer.step();
+  EXPECT_TRUE(near(twins.a, 9));
+  EXPECT_TRUE(near(twins.b, 18));
+  EXPECT_TRUE(
+      near(Tensor(optimizer.state_dict().at("0.state.momentum_buffer")), rank == 0 ? 1 : 2));
+}
+
+TEST_F(ReducerShardedOptimizer, AStateTakenOnOneRankNeverPairsWithAStep) {
+  if (size == 1) GTEST_SKIP();
+  const Twins twins(world.duplicate());
+  optim::Sharded<optim::Sgd> optimizer(twins.ddp, twins.parameters(), {.lr = 1, .momentum = 0.5});
+  optimizer.step();
+  const auto save_or_step = [&] { rank == 0 ? void(optimizer.state_dict()) : optimizer.step(); };
+  EXPECT_GROUP_ERROR(save_or_step(), "Sharded::state_dict(", "Sharded::step(");
+}
+
+TEST_F(ReducerShardedOptimizer, RefusesRatesThatDifferByRank) {
+  if (size == 1) GTEST_SKIP();
+  const Twins twins(world.duplicate());
+  optim::Sharded<optim::Sgd> optimizer(twins.ddp, twins.parameters(), {.lr = rank + 1.0});
+  EXPECT_GROUP_ERROR(optimizer.step(), "the ranks disagree", "Sharded::step(");
 }
 
 }  // namespace
