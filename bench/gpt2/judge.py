@@ -45,7 +45,7 @@ def main() -> None:
     verdicts.append(agree("our saved weights, first batch", tuned["losses"][0], reloaded))
 
     print(f"\n{'':32}{'Lockstep':>10}{'PyTorch':>10}{'PyTorch / Lockstep':>20}")
-    for label, key in [("median step (ms)", "step_ms"), ("peak memory a rank (MB)", "peak_rss_mb")]:
+    for label, key in [("median step (ms)", "step_ms"), ("memory a rank (MiB)", "peak_rss_mb")]:
         print(f"{label:32}{ours[key]:10.0f}{theirs[key]:10.0f}{theirs[key] / ours[key]:20.2f}")
     sys.exit(0 if all(verdicts) else 1)
 

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Fetches a GPT-2, turns a text into its token ids, and prints the model's folder.
 
-It needs: pip install huggingface_hub numpy tokenizers
+It needs: pip install huggingface_hub numpy 'tokenizers<1'
 """
 
 import argparse
