@@ -40,7 +40,7 @@ void replicate(const std::vector<Named>& parameters, const std::vector<Named>& b
   }
   lines.push_back(fmt::format("bucket_bytes {} and checksum_interval {}", options.bucket_bytes,
                               options.checksum_interval));
-  detail::require_same_model(group, lines, problem);
+  detail::require_same_model("GradientReducer", group, lines, problem);
   for (const Array& array : arrays) group.broadcast(array, 0);
 }
 

@@ -63,9 +63,8 @@ std::optional<std::string> first_complaint(const Group& group, const std::string
   return fmt::format("rank {} {}: {}", found - texts.begin(), verb, *found);
 }
 
-void require_same_model(const Group& group, const std::vector<std::string>& lines,
-                        const std::string& problem) {
-  constexpr const char* op = "DistributedDataParallel";
+void require_same_model(std::string_view op, const Group& group,
+                        const std::vector<std::string>& lines, const std::string& problem) {
   if (const auto complaint = first_complaint(group, problem, "cannot wrap its module")) {
     fail("{}: {}", op, *complaint);
   }

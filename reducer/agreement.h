@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include <lockstep/reducer/layout.h>
@@ -18,7 +19,7 @@ std::optional<std::string> first_complaint(const Group&, const std::string& own,
 
 /// A collective. Unless all ranks give the same lines and none has a problem, it throws on every
 /// rank a plain Error that shows the first difference.
-void require_same_model(const Group&, const std::vector<std::string>& lines,
+void require_same_model(std::string_view op, const Group&, const std::vector<std::string>& lines,
                         const std::string& problem);
 
 /// Of the bits of all the arrays.

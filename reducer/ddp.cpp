@@ -103,7 +103,7 @@ DistributedDataParallel::DistributedDataParallel(nn::Module& module, Group group
   if (options.powersgd_rank < 1) {
     shared.problem = fmt::format("powersgd_rank must be at least 1, not {}", options.powersgd_rank);
   }
-  detail::require_same_model(group, shared.description, shared.problem);
+  detail::require_same_model("DistributedDataParallel", group, shared.description, shared.problem);
   for (const auto& [name, tensor] : shared.parameters) group.broadcast(array_of(tensor), 0);
   for (const Array& buffer : shared.buffers) group.broadcast(buffer, 0);
 

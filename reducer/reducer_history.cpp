@@ -117,7 +117,7 @@ void Reducer::restore_history(const std::map<std::string, Array>& state) {
           fmt::format("'{}' in bucket {}", parameters_[member].name, &members - layout.data()));
     }
   }
-  require_same_model(group_, lines, "");
+  require_same_model("DistributedDataParallel::load_state_dict", group_, lines, "");
 
   for (std::size_t index = 0; index < entries_.size(); ++index) {
     const std::int64_t* row = &table[index * column_count];
