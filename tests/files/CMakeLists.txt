@@ -5,7 +5,7 @@ target_sources(unit_tests PRIVATE
 lockstep_add_fixture(files fixtures)
 target_link_libraries(unit_tests PRIVATE rapidcheck ZLIB::ZLIB)
 
-# libFuzzer comes with Clang. docs/files.md shows how to run these.
+# libFuzzer comes with Clang. docs/development.md shows how to run these.
 if(LOCKSTEP_SANITIZE MATCHES fuzzer-no-link)
   foreach(format idx npy safetensors)
     add_executable(fuzz_${format} fuzz.cpp)
