@@ -25,5 +25,7 @@ Findings check_network();
 int examine();
 /// One rank of the job that check_mpi() starts. Rank 0 writes the thread level to `answer`.
 int act_as_patient(const std::string& answer);
+/// What check_mpi() tries in one process when its job has failed.
+int start_and_end_mpi();
 
 }  // namespace lockstep::launcher::doctor

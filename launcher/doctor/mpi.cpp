@@ -11,6 +11,7 @@
 #include <lockstep/comm/group.h>
 #include <lockstep/comm/polling.h>
 #include <lockstep/launcher/doctor/doctor.h>
+#include <lockstep/launcher/run/job/open_mpi.h>
 #include <lockstep/launcher/run/system/processes.h>
 #include <lockstep/launcher/run/system/scratch.h>
 #include <lockstep/launcher/run/system/text_files.h>
@@ -53,27 +54,45 @@ std::string indented(const std::string& text) {
   return result;
 }
 
+/// Runs it, and returns how it failed and what it said. Nothing if it succeeded.
+std::optional<std::string> failure_of(Command command, const std::filesystem::path& log) {
+  const detail::Descriptor output = open_file(log, O_WRONLY | O_CREAT);
+  const pid_t process = spawn(std::move(command),
+                              {{STDOUT_FILENO, output.number()}, {STDERR_FILENO, output.number()}});
+  int status = 0;
+  const bool ended = detail::poll_for(
+      longest_trial, [&] { return waitpid(process, &status, WNOHANG) == process; });
+  if (!ended) {
+    kill(process, SIGKILL);
+    waitpid(process, &status, 0);
+  }
+  if (status == 0) return std::nullopt;
+  return fmt::format("{}:{}", ended ? "failed" : "did not end", indented(read_text(log)));
+}
+
+/// The mpirun of Open MPI 4 often loses the help that it prints for its ranks. A process that has
+/// no mpirun prints its own.
+Findings explain_failed_job(const std::string& failure, const Scratch& scratch) {
+  const std::string cure =
+      "Mend what it says. Stale OMPI_MCA_* or LOCKSTEP_* variables are a common cause.";
+  Findings findings{
+      {Health::problem, "job", fmt::format("a job of {} ranks {}", patients, failure), cure}};
+  const Command alone{{own_program(), "doctor", "--start-mpi"},
+                      variables_without_mpirun(current_environment())};
+  if (const auto too = failure_of(alone, scratch.folder() / "alone")) {
+    findings.push_back({Health::problem, "MPI alone", "one process with no mpirun " + *too, cure});
+  }
+  return findings;
+}
+
 Findings run_trial(const Scratch& scratch) {
   const std::string self = own_program();
   const std::filesystem::path answer = scratch.folder() / "answer";
-  const std::filesystem::path log = scratch.folder() / "log";
-  const detail::Descriptor output = open_file(log, O_WRONLY | O_CREAT);
-  const pid_t job =
-      spawn({{self, "run", "-n", std::to_string(patients), self, "doctor", "--patient", answer},
-             current_environment()},
-            {{STDOUT_FILENO, output.number()}, {STDERR_FILENO, output.number()}});
-  int status = 0;
-  const bool ended =
-      detail::poll_for(longest_trial, [&] { return waitpid(job, &status, WNOHANG) == job; });
-  if (!ended) {
-    kill(job, SIGKILL);
-    waitpid(job, &status, 0);
-  }
-  if (status != 0) {
-    return {{Health::problem, "job",
-             fmt::format("a job of {} ranks {}:{}", patients, ended ? "failed" : "did not end",
-                         indented(read_text(log))),
-             "Mend what it says. Stale OMPI_MCA_* or LOCKSTEP_* variables are a common cause."}};
+  const Command job{
+      {self, "run", "-n", std::to_string(patients), self, "doctor", "--patient", answer},
+      current_environment()};
+  if (const auto failure = failure_of(job, scratch.folder() / "job")) {
+    return explain_failed_job(*failure, scratch);
   }
 
   Findings findings{
@@ -116,6 +135,11 @@ int act_as_patient(const std::string& answer) {
   MPI_Query_thread(&level);
   if (world.rank() == 0) detail::save_text(answer, level == MPI_THREAD_MULTIPLE ? any_thread : "");
   return 0;
+}
+
+int start_and_end_mpi() {
+  MPI_Init(nullptr, nullptr);
+  return MPI_Finalize();
 }
 
 }  // namespace lockstep::launcher::doctor

@@ -27,6 +27,25 @@ class Doctor(JobTest):
         done = run(*DOCTOR, env=os.environ | {"OMPI_MCA_pml": "imaginary"})
         self.assertEqual(done.returncode, 1)
         self.assertRegex(done.stdout, r"(?s)PROBLEM +job .*imaginary")
+        self.assertRegex(done.stdout, r"\| lockstep: the job failed")
+
+    def test_the_cause_is_shown_even_if_mpirun_loses_it(self):
+        printed = self.examine_with_a_mute_mpirun({"OMPI_MCA_pml": "imaginary"})
+        self.assertRegex(printed, r"(?s)PROBLEM +MPI alone .*Component: imaginary")
+
+    def test_mpi_itself_is_not_blamed_for_a_fault_of_mpirun(self):
+        printed = self.examine_with_a_mute_mpirun({"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self"})
+        self.assertNotIn("MPI alone", printed)
+
+    def examine_with_a_mute_mpirun(self, variables):
+        mpirun = self.scratch / "mpirun"
+        mpirun.write_text("#!/bin/sh\nexit 1\n")
+        mpirun.chmod(0o755)
+        path = {"PATH": f"{self.scratch}:{os.environ['PATH']}"}
+        done = run(*DOCTOR, env=os.environ | path | variables)
+        self.assertEqual(done.returncode, 1)
+        self.assertRegex(done.stdout, r"PROBLEM +job ")
+        return done.stdout
 
     def test_a_small_dev_shm_is_a_warning(self):
         small = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs -o size=64m x /dev/shm && "$@"']

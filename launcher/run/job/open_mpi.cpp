@@ -67,6 +67,14 @@ std::string open_mpi_version(const Scratch& scratch) {
   return line.substr(line.rfind(' ') + 1);
 }
 
+Environment variables_without_mpirun(Environment of_user) {
+  std::erase_if(of_user, [](const auto& variable) {
+    return is_from_outer_launcher(variable.first) || variable.first.starts_with("SLURM_");
+  });
+  of_user["OMPI_MCA_ess_singleton_isolated"] = "1";
+  return of_user;
+}
+
 int machine_of_alias(const std::string& alias) {
   if (!alias.starts_with(alias_prefix)) detail::fail("'{}' is not a machine of this job", alias);
   return std::stoi(alias.substr(alias_prefix.size()));

@@ -15,6 +15,8 @@ namespace lockstep::launcher {
 std::filesystem::path find_mpirun();
 /// As in "4.1.4".
 std::string open_mpi_version(const Scratch&);
+/// For a process that is to start MPI as a world of one, with no daemon.
+Environment variables_without_mpirun(Environment of_user);
 
 /// Open MPI is given made-up names for the machines, so their real ones may be equal or unknown.
 int machine_of_alias(const std::string& alias);
