@@ -28,6 +28,10 @@ void store(const Array& sum, const Array& gradient, double scale, bool adds) {
   }
 }
 
+std::unique_ptr<Array> room_for(const Array& sum) {
+  return std::make_unique<Array>(Array::empty(sum.shape(), sum.dtype(), sum.device()));
+}
+
 std::vector<std::string> names_of(const std::vector<NamedArray>& parameters) {
   std::vector<std::string> names(parameters.size());
   std::ranges::transform(parameters, names.begin(), &NamedArray::name);
@@ -93,7 +97,7 @@ void Reducer::announce(std::size_t parameter, bool nested) {
 
 Array Reducer::destination(std::size_t parameter) const {
   const Entry& entry = entries_[parameter];
-  return can_use_slot(entry) && !entry.slot_filled ? entry.slot : Array();
+  return can_use_slot(entry) && !entry.slot_filled ? *entry.slot : Array();
 }
 
 void Reducer::receive(std::size_t parameter, const Array& gradient) {
@@ -105,12 +109,12 @@ void Reducer::receive(std::size_t parameter, const Array& gradient) {
   entry.last_arrival = ++arrivals_;
   if (!entry.has_sum()) ++sums_held_;
   if (can_use_slot(entry)) {
-    store(entry.slot, gradient, scale_, std::exchange(entry.slot_filled, true));
+    store(*entry.slot, gradient, scale_, std::exchange(entry.slot_filled, true));
     return;
   }
-  const bool adds = entry.side.defined();
-  if (!adds) entry.side = Array::empty(gradient.shape(), gradient.dtype(), gradient.device());
-  store(entry.side, gradient, scale_, adds);
+  const bool adds = entry.side != nullptr;
+  if (!adds) entry.side = room_for(gradient);
+  store(*entry.side, gradient, scale_, adds);
 }
 
 /// From here until wait(), the bucket belongs to the group's thread.
@@ -118,9 +122,9 @@ Reducer::Sealed Reducer::seal_next_bucket() {
   for (const std::size_t member : layout_[sent_]) {
     const Entry& entry = entries_[member];
     if (entry.slot_filled) {
-      entry.slot.mark_changed();
+      entry.slot->mark_changed();
     } else {
-      entry.slot.fill_(0);
+      entry.slot->fill_(0);
     }
   }
   const GradientBucket& bucket = buckets_[sent_++];
@@ -171,7 +175,7 @@ Ledger Reducer::write_ledger(const std::vector<bool>& trainable) {
   for (std::size_t index = 0; index < entries_.size(); ++index) {
     Entry& entry = entries_[index];
     ledger.set(Ledger::Mark::used, index, entry.has_sum());
-    ledger.set(Ledger::Mark::late, index, entry.side.defined());
+    ledger.set(Ledger::Mark::late, index, entry.side != nullptr);
     ledger.set(Ledger::Mark::trainable, index, trainable[index]);
     testimony_.steps = std::max(testimony_.steps, std::exchange(entry.steps, 0));
   }
@@ -221,7 +225,7 @@ std::vector<Array> Reducer::wait() {
 void Reducer::forget_sums() {
   for (Entry& entry : entries_) {
     entry.slot_filled = false;
-    entry.side = {};
+    entry.side.reset();
   }
   sums_held_ = 0;
   sent_ = 0;
@@ -230,16 +234,15 @@ void Reducer::forget_sums() {
 
 Array Reducer::local_sum(std::size_t parameter) const {
   const Entry& entry = entries_[parameter];
-  return entry.slot_filled ? entry.slot : entry.side;
+  if (entry.slot_filled) return *entry.slot;
+  return entry.side ? *entry.side : Array();
 }
 
 void Reducer::set_local_sum(std::size_t parameter, const Array& sum) {
   Entry& entry = entries_[parameter];
   if (entry.has_sum()) --sums_held_;
   entry.slot_filled = sum.defined() && entry.bucket != no_bucket;
-  entry.side = sum.defined() && !entry.slot_filled
-                   ? Array::empty(sum.shape(), sum.dtype(), sum.device())
-                   : Array();
+  entry.side = sum.defined() && !entry.slot_filled ? room_for(sum) : nullptr;
   if (sum.defined()) {
     ++sums_held_;
     store(local_sum(parameter), sum, 1, false);

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -79,13 +80,14 @@ class Reducer {
  private:
   static constexpr std::size_t no_bucket = SIZE_MAX;
 
+  /// Its arrays are elsewhere, since every step goes over all entries several times.
   struct Entry {
-    bool has_sum() const { return slot_filled || side.defined(); }
+    bool has_sum() const { return slot_filled || side; }
 
     std::size_t bucket = no_bucket;
-    Array slot;
-    bool slot_filled = false;  ///< Otherwise it holds whatever the last step left.
-    Array side;                ///< Takes what cannot go into the slot.
+    const Array* slot = nullptr;  ///< In that bucket.
+    bool slot_filled = false;     ///< Otherwise it holds whatever the last step left.
+    std::unique_ptr<Array> side;  ///< Takes what cannot go into the slot.
 
     // Nested backwards announce themselves late, so as many are expected as there were lately.
     int nested_guess = 0;

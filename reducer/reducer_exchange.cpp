@@ -64,10 +64,11 @@ void Reducer::finish(const Sealed& last, const Ledger& ledger) {
   for (std::size_t index = 0; total_count_ > 0 && index < entries_.size(); ++index) {
     const Entry& entry = entries_[index];
     if (!ledger.get(Mark::used, index)) continue;
-    if (entry.slot.defined() && entry.side.defined()) {
-      map_into("Reducer", entry.slot, functor::Add{}, entry.slot, entry.side);
+    if (entry.slot != nullptr && entry.side) {
+      map_into("Reducer", *entry.slot, functor::Add{}, *entry.slot, *entry.side);
     }
-    means_[index] = entry.slot.defined() ? entry.slot : entry.side;
+    // A rank that used it and has no slot for it has called it late, so all have a side.
+    means_[index] = entry.slot != nullptr ? *entry.slot : *entry.side;
   }
   revise_layout(ledger);
 }
@@ -78,9 +79,10 @@ void Reducer::exchange_late(const Ledger& ledger) {
   for (std::size_t index = 0; index < entries_.size(); ++index) {
     if (!ledger.get(Mark::late, index)) continue;
     const Array& like = parameters_[index].values;
-    Array& side = entries_[index].side;
-    if (!side.defined()) side = Array::zeros(like.shape(), like.dtype(), like.device());
-    segments.push_back({.array = side, .weighted = true, .travels_as = travels_as_});
+    std::unique_ptr<Array>& side = entries_[index].side;
+    if (!side)
+      side = std::make_unique<Array>(Array::zeros(like.shape(), like.dtype(), like.device()));
+    segments.push_back({.array = *side, .weighted = true, .travels_as = travels_as_});
   }
   if (!segments.empty()) ++stats_.collectives;
   append(segments, buffers_.pack_unexpected(ledger));
@@ -130,7 +132,7 @@ void Reducer::revise_layout(const Ledger& ledger) {
 void Reducer::adopt(Layout layout) {
   for (Entry& entry : entries_) {
     entry.bucket = no_bucket;
-    entry.slot = {};
+    entry.slot = nullptr;
   }
   layout_.clear();
   buckets_.clear();
@@ -141,7 +143,7 @@ void Reducer::adopt(Layout layout) {
     for (std::size_t place = 0; place < bucket.slots.size(); ++place) {
       Entry& entry = entries_[layout_[bucket.index][place]];
       entry.bucket = bucket.index;
-      entry.slot = bucket.slots[place].gradient;
+      entry.slot = &bucket.slots[place].gradient;
     }
   }
   for (std::size_t index = 0; power_sgd_ && index < entries_.size(); ++index) {

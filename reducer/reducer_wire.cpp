@@ -57,12 +57,12 @@ void Reducer::exchange_compressed(const Ledger& ledger, const EventHandle& ready
   for (std::size_t index = 0; index < entries_.size(); ++index) {
     if (!ledger.get(Ledger::Mark::used, index)) continue;
     const Entry& entry = entries_[index];
-    if (entry.side.defined()) step.others.push_back(entry.side);
-    if (!entry.slot.defined()) continue;
-    if (is_compressed(entry.slot)) {
-      step.gradients.push_back({index, entry.slot});
+    if (entry.side) step.others.push_back(*entry.side);
+    if (entry.slot == nullptr) continue;
+    if (is_compressed(*entry.slot)) {
+      step.gradients.push_back({index, *entry.slot});
     } else {
-      step.others.push_back(entry.slot);
+      step.others.push_back(*entry.slot);
     }
   }
   power_sgd_->reduce(step);
