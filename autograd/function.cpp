@@ -36,6 +36,7 @@ void free_upstream(Node& node) {
   while (!own_queue.empty()) {
     const std::shared_ptr<Function> last = std::move(own_queue.back());
     own_queue.pop_back();
+    prefetch_earlier(*last);
   }
 }
 
@@ -130,7 +131,9 @@ void Function::setup_context(const Tensors& /*inputs*/, const Tensors& /*outputs
 bool Function::once_differentiable() const { return false; }
 bool Function::communicates() const { return false; }
 
-std::vector<Edge> Function::next_functions() const { return node_->edges; }
+std::vector<Edge> Function::next_functions() const {
+  return {node_->edges.begin(), node_->edges.end()};
+}
 
 Tensors Function::saved_tensors() const {
   if (node_->requests != nullptr) return node_->requests->to_save;

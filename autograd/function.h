@@ -15,6 +15,27 @@ namespace detail {
 struct Node;
 struct FunctionAccess;
 Tensors run(const std::shared_ptr<Function>&, const Tensors& inputs);
+
+void* allocate_on_tape(std::size_t bytes, std::size_t alignment);
+void free_on_tape(void* block, std::size_t bytes, std::size_t alignment) noexcept;
+
+/// Puts a Function beside those that were recorded just before it, where backward finds it soonest.
+template <class T>
+struct TapeAllocator {
+  using value_type = T;
+
+  TapeAllocator() = default;
+  template <class Other>
+  TapeAllocator(const TapeAllocator<Other>& /*other*/) {}
+  bool operator==(const TapeAllocator&) const = default;
+
+  T* allocate(std::size_t count) {
+    return static_cast<T*>(allocate_on_tape(count * sizeof(T), alignof(T)));
+  }
+  void deallocate(T* block, std::size_t count) {
+    free_on_tape(block, count * sizeof(T), alignof(T));
+  }
+};
 }  // namespace detail
 
 /// Where a gradient goes next: to `function`, as the gradient of its output number `output`.
@@ -79,7 +100,9 @@ class AccumulateGrad : public Function {
 /// Constructs F from `arguments`, runs it on `inputs` and records it.
 template <class F, class... Arguments>
 Tensors apply(const Tensors& inputs, Arguments&&... arguments) {
-  return detail::run(std::make_shared<F>(std::forward<Arguments>(arguments)...), inputs);
+  return detail::run(
+      std::allocate_shared<F>(detail::TapeAllocator<F>(), std::forward<Arguments>(arguments)...),
+      inputs);
 }
 
 }  // namespace lockstep

@@ -17,7 +17,10 @@ Edge gradient_edge(const Tensor& tensor) {
   if (!leaf.wants_grad) return {};
   const std::scoped_lock lock(leaf.mutex);
   std::shared_ptr<Function> accumulator = leaf.accumulator.lock();
-  if (!accumulator) leaf.accumulator = accumulator = std::make_shared<AccumulateGrad>(tensor);
+  if (!accumulator) {
+    accumulator = std::allocate_shared<AccumulateGrad>(TapeAllocator<AccumulateGrad>(), tensor);
+    leaf.accumulator = accumulator;
+  }
   return {std::move(accumulator), 0};
 }
 

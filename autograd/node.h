@@ -10,6 +10,7 @@
 
 #include <lockstep/autograd/function.h>
 #include <lockstep/autograd/hook_list.h>
+#include <lockstep/autograd/tape.h>
 
 namespace lockstep::detail {
 
@@ -59,6 +60,9 @@ struct Node {
     freed,    ///< By a backward.
   };
 
+  static void* operator new(std::size_t bytes) { return allocate_on_tape(bytes, alignof(Node)); }
+  static void operator delete(void* node) { free_on_tape(node, sizeof(Node), alignof(Node)); }
+
   /// Gives this node a place in time, after all the nodes that its edges lead to.
   void stamp();
   NodeHooks& ensure_hooks();
@@ -67,8 +71,8 @@ struct Node {
   void drop_saved();
   void free_saved();
 
-  std::vector<Edge> edges;
-  std::vector<Spec> outputs;
+  TapeVector<Edge> edges;
+  TapeVector<Spec> outputs;
   std::uint64_t sequence = 0;
   std::uint64_t priority = 0;  ///< Among ready nodes, the highest runs first.
   bool is_urgent = false;      ///< It runs as soon as it is ready.
@@ -76,7 +80,7 @@ struct Node {
   Tensor leaf;           ///< For an AccumulateGrad.
   bool is_view = false;  ///< A built-in whose output shows its input's memory.
 
-  std::vector<SavedTensor> saved;
+  TapeVector<SavedTensor> saved;
   Saved saved_state = Saved::held;
   std::shared_ptr<Replay> replay;
 

@@ -70,6 +70,12 @@ Tensors Task::run() {
   return std::move(answers_);
 }
 
+Task::Visit* Task::visit_behind(const Edge& edge) {
+  if (!edge.function) return nullptr;
+  const auto found = visits_.find(node_of(*edge.function).sequence);
+  return found != visits_.end() && found->second.matters() ? &found->second : nullptr;
+}
+
 /// Finds the nodes behind the roots, and counts the edges into each.
 std::vector<Task::Visit*> Task::discover() {
   // Edges lead back in time, so grad() need not look at what is older than all that it wants.
@@ -83,9 +89,10 @@ std::vector<Task::Visit*> Task::discover() {
     if (!edge.function) return;
     const Node& node = node_of(*edge.function);
     if (node.sequence < oldest) return;
-    Visit& visit = visits_[edge.function.get()];
+    Visit& visit = visits_[node.sequence];
     if (visit.dependencies++ > 0) return;
-    visit.function = edge.function;
+    visit.function = edge.function.get();
+    prefetch_earlier(*visit.function);
     visit.priority = {node.is_urgent, node.priority, node.sequence};
     // A leaf that was frozen after the forward pass takes no gradient.
     visit.runs = !node.leaf.defined() || impl_of(node.leaf).wants_grad;
@@ -103,15 +110,14 @@ void Task::prune(std::vector<Visit*>& found) {
   const std::vector<Edge>& wanted = *request_.wanted;
   answers_.resize(wanted.size());
   for (std::size_t index = 0; index < wanted.size(); ++index) {
-    const auto visit = visits_.find(wanted[index].function.get());
+    const auto visit = visits_.find(node_of(*wanted[index].function).sequence);
     if (visit != visits_.end()) visit->second.answers.push_back(index);
   }
   std::ranges::sort(found, {},
                     [](const Visit* visit) { return node_of(*visit->function).sequence; });
   for (Visit* visit : found) {
     visit->runs = std::ranges::any_of(node_of(*visit->function).edges, [&](const Edge& edge) {
-      const auto next = visits_.find(edge.function.get());
-      return next != visits_.end() && next->second.matters();
+      return visit_behind(edge) != nullptr;
     });
   }
 }
@@ -120,8 +126,9 @@ void Task::announce(const std::vector<Visit*>& found) {
   const Function* freed = nullptr;
   for (const Visit* visit : found) {
     if (!visit->runs) continue;
+    prefetch_earlier(*visit->function);
     const Node& node = node_of(*visit->function);
-    if (node.saved_state == Node::Saved::freed) freed = visit->function.get();
+    if (node.saved_state == Node::Saved::freed) freed = visit->function;
     if (visit->function->communicates()) ++pass_.collectives_ahead;
     if (!node.leaf.defined()) continue;
     if (Replay::is_outside(node.leaf)) {
@@ -138,9 +145,9 @@ void Task::announce(const std::vector<Visit*>& found) {
 }
 
 void Task::deliver(const Edge& edge, Tensor gradient) {
-  const auto found = visits_.find(edge.function.get());
-  if (found == visits_.end() || !found->second.matters()) return;
-  Visit& visit = found->second;
+  Visit* found = visit_behind(edge);
+  if (found == nullptr) return;
+  Visit& visit = *found;
   if (visit.dependencies == 0) return;  // It had its gradient from deliver_at_once().
   visit.gradients.resize(node_of(*visit.function).outputs.size());
   if (gradient.defined()) add_gradient(visit.gradients[edge.output], std::move(gradient));
@@ -149,6 +156,7 @@ void Task::deliver(const Edge& edge, Tensor gradient) {
 
 void Task::process(Visit& visit) {
   Function& function = *visit.function;
+  prefetch_earlier(function);
   Node& node = node_of(function);
   Tensors gradients = std::move(visit.gradients);
   if (node.leaf.defined()) return process_leaf(visit, gradients);
@@ -210,21 +218,19 @@ void Task::notify_listeners() const {
   for (const auto& listener : pass_.listeners) listener->proceed();
 }
 
-bool Task::is_pruned(const Function& function, const Edge& edge) const {
-  if (running_ != &function || !request_.wanted) return false;
-  const auto next = visits_.find(edge.function.get());
-  return next == visits_.end() || !next->second.matters();
+bool Task::is_pruned(const Function& function, const Edge& edge) {
+  return running_ == &function && request_.wanted && visit_behind(edge) == nullptr;
 }
 
 /// The sink of the leaf that gets all of its gradient through `edge`, with nothing in between.
-std::shared_ptr<GradientSink> Task::direct_sink(const Function& function, const Edge& edge) const {
+std::shared_ptr<GradientSink> Task::direct_sink(const Function& function, const Edge& edge) {
   const Node& next = node_of(*edge.function);
   if (running_ != &function || !next.leaf.defined() || request_.wanted || request_.create_graph ||
       weighted_) {
     return {};
   }
   // Nothing may run between this node and the leaf's, least of all a hook that keeps the gradient.
-  const Visit& visit = visits_.at(edge.function.get());
+  const Visit& visit = visits_.at(next.sequence);
   const bool only_source = visit.dependencies == 1 && visit.gradients.empty();
   const bool watched = node_of(function).hooks || next.hooks || !impl_of(next.leaf).hooks.empty();
   auto sink = impl_of(next.leaf).sink.lock();
@@ -236,14 +242,14 @@ std::shared_ptr<GradientSink> Task::direct_sink(const Function& function, const 
   return std::ranges::any_of(node_of(function).saved, is_at_risk) ? nullptr : sink;
 }
 
-Array Task::destination(const Function& function, const Edge& edge) const {
+Array Task::destination(const Function& function, const Edge& edge) {
   const auto sink = direct_sink(function, edge);
   return sink ? sink->destination() : Array();
 }
 
 bool Task::deliver_at_once(const Function& function, const Edge& edge, const Tensor& gradient) {
   if (has_observers() || detecting_anomalies() || !direct_sink(function, edge)) return false;
-  Visit& visit = visits_.at(edge.function.get());
+  Visit& visit = visits_.at(node_of(*edge.function).sequence);
   visit.dependencies = 0;
   visit.gradients = {gradient};
   process(visit);

@@ -1,12 +1,11 @@
 #pragma once
 
-#include <memory_resource>
 #include <queue>
 #include <tuple>
-#include <unordered_map>
 #include <vector>
 
 #include <lockstep/autograd/engine.h>
+#include <lockstep/autograd/tape.h>
 
 namespace lockstep::detail {
 
@@ -20,15 +19,15 @@ class Task {
   Tensors run();
 
   Pass& pass() const { return pass_; }
-  bool is_pruned(const Function& function, const Edge& edge) const;
+  bool is_pruned(const Function& function, const Edge& edge);
   /// The sink's own memory, if `edge` brings a leaf all of its gradient and it may go straight in.
-  Array destination(const Function& function, const Edge& edge) const;
+  Array destination(const Function& function, const Edge& edge);
   /// Runs the leaf behind `edge` now, if it has a sink and nobody could tell the difference.
   bool deliver_at_once(const Function& function, const Edge& edge, const Tensor& gradient);
 
  private:
   struct Visit {
-    std::shared_ptr<Function> function;
+    Function* function = nullptr;  ///< The roots keep it alive.
     std::tuple<bool, std::uint64_t, std::uint64_t> priority;
     std::size_t dependencies = 0;  ///< Edges into the node whose gradient has yet to come.
     Tensors gradients;             ///< The sum so far, for each output.
@@ -40,6 +39,8 @@ class Task {
     bool operator()(const Visit* a, const Visit* b) const { return a->priority < b->priority; }
   };
 
+  /// Null unless the node behind `edge` runs, or has a wanted gradient.
+  Visit* visit_behind(const Edge& edge);
   std::vector<Visit*> discover();
   void prune(std::vector<Visit*>&);
   void announce(const std::vector<Visit*>&);
@@ -48,7 +49,7 @@ class Task {
   void process_leaf(Visit&, Tensors& gradients);
   Tensors call_weighted(Function&, Tensors& grad_outputs);
   void notify_listeners() const;
-  std::shared_ptr<GradientSink> direct_sink(const Function&, const Edge&) const;
+  std::shared_ptr<GradientSink> direct_sink(const Function&, const Edge&);
 
   const Request& request_;
   Pass& pass_;
@@ -56,8 +57,8 @@ class Task {
   /// Whether gradients carry the pass's weight, as they do inside a node that communicates.
   bool weighted_;
   const Function* running_ = nullptr;
-  std::pmr::monotonic_buffer_resource arena_;
-  std::pmr::unordered_map<const Function*, Visit> visits_{&arena_};
+  /// By Node::sequence, so that neighbours in the graph are neighbours in the table.
+  TapeMap<std::uint64_t, Visit> visits_;
   std::priority_queue<Visit*, std::vector<Visit*>, ByPriority> ready_;
   Tensors answers_;
 };
