@@ -55,7 +55,9 @@ Task::Task(const Request& request, Pass& pass, const Task* outer)
 Tensors Task::run() {
   std::vector<Visit*> found = discover();
   if (request_.wanted) prune(found);
-  announce(found);
+  // Before any gradient has changed, but after every listener has joined, to hear of the failure.
+  if (freed_ != nullptr) require_unfreed(*freed_);
+  notify_listeners();
 
   const GradMode recording(request_.create_graph);
   const Autocast as_recorded(false);
@@ -76,7 +78,8 @@ Task::Visit* Task::visit_behind(const Edge& edge) {
   return found != visits_.end() && found->second.matters() ? &found->second : nullptr;
 }
 
-/// Finds the nodes behind the roots, and counts the edges into each.
+/// Finds the nodes behind the roots, and counts the edges into each. Unless prune() has yet to say
+/// which of them run, it announces each too, while it is in the cache.
 std::vector<Task::Visit*> Task::discover() {
   // Edges lead back in time, so grad() need not look at what is older than all that it wants.
   std::uint64_t oldest = request_.wanted ? UINT64_MAX : 0;
@@ -96,6 +99,7 @@ std::vector<Task::Visit*> Task::discover() {
     visit.priority = {node.is_urgent, node.priority, node.sequence};
     // A leaf that was frozen after the forward pass takes no gradient.
     visit.runs = !node.leaf.defined() || impl_of(node.leaf).wants_grad;
+    if (!request_.wanted) announce(visit);
     found.push_back(&visit);
   };
   std::ranges::for_each(request_.roots, reach);
@@ -119,29 +123,23 @@ void Task::prune(std::vector<Visit*>& found) {
     visit->runs = std::ranges::any_of(node_of(*visit->function).edges, [&](const Edge& edge) {
       return visit_behind(edge) != nullptr;
     });
+    announce(*visit);
   }
 }
 
-void Task::announce(const std::vector<Visit*>& found) {
-  const Function* freed = nullptr;
-  for (const Visit* visit : found) {
-    if (!visit->runs) continue;
-    prefetch_earlier(*visit->function);
-    const Node& node = node_of(*visit->function);
-    if (node.saved_state == Node::Saved::freed) freed = visit->function;
-    if (visit->function->communicates()) ++pass_.collectives_ahead;
-    if (!node.leaf.defined()) continue;
-    if (Replay::is_outside(node.leaf)) {
-      fail(
-          "backward: inside a checkpoint's segment it would add twice to the .grad of a leaf "
-          "(shape {}); use grad()",
-          node.leaf.shape());
-    }
-    if (const auto sink = impl_of(node.leaf).sink.lock()) sink->announce(pass_, depth_ > 0);
+void Task::announce(const Visit& visit) {
+  if (!visit.runs) return;
+  const Node& node = node_of(*visit.function);
+  if (node.saved_state == Node::Saved::freed) freed_ = visit.function;
+  if (visit.function->communicates()) ++pass_.collectives_ahead;
+  if (!node.leaf.defined()) return;
+  if (Replay::is_outside(node.leaf)) {
+    fail(
+        "backward: inside a checkpoint's segment it would add twice to the .grad of a leaf "
+        "(shape {}); use grad()",
+        node.leaf.shape());
   }
-  // Before any gradient has changed, but after every listener has joined, to hear of the failure.
-  if (freed != nullptr) require_unfreed(*freed);
-  notify_listeners();
+  if (const auto sink = impl_of(node.leaf).sink.lock()) sink->announce(pass_, depth_ > 0);
 }
 
 void Task::deliver(const Edge& edge, Tensor gradient) {

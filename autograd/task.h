@@ -43,7 +43,7 @@ class Task {
   Visit* visit_behind(const Edge& edge);
   std::vector<Visit*> discover();
   void prune(std::vector<Visit*>&);
-  void announce(const std::vector<Visit*>&);
+  void announce(const Visit&);
   void deliver(const Edge&, Tensor gradient);
   void process(Visit&);
   void process_leaf(Visit&, Tensors& gradients);
@@ -57,6 +57,7 @@ class Task {
   /// Whether gradients carry the pass's weight, as they do inside a node that communicates.
   bool weighted_;
   const Function* running_ = nullptr;
+  const Function* freed_ = nullptr;  ///< One that is to run, but has lost its saved tensors.
   /// By Node::sequence, so that neighbours in the graph are neighbours in the table.
   TapeMap<std::uint64_t, Visit> visits_;
   std::priority_queue<Visit*, std::vector<Visit*>, ByPriority> ready_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 
@@ -41,11 +42,29 @@ struct TensorImpl {
 struct TensorAccess {
   static TensorImpl& impl(const Tensor&);
   static std::weak_ptr<TensorImpl> weak(const Tensor& tensor) { return tensor.impl_; }
+  static const TensorImpl* address(const Tensor& tensor) { return tensor.impl_.get(); }
   static bool is_only_handle(const Tensor& tensor) { return tensor.impl_.use_count() == 1; }
 };
 
 inline TensorImpl& impl_of(const Tensor& tensor) { return TensorAccess::impl(tensor); }
 inline const Array& array_of(const Tensor& tensor) { return impl_of(tensor).array; }
+
+/// Calls `visit` on each of `holders` in order. Thousands of leaves do not fit in the caches, so it
+/// meanwhile fetches the sink and `.grad` of one a little further on.
+template <class Holders, class LeafOf, class Visit>
+void for_each_with_leaf(Holders& holders, LeafOf leaf_of, Visit visit) {
+  constexpr std::size_t distance = 8;
+  for (std::size_t index = 0; index < holders.size(); ++index) {
+    if (index + distance < holders.size()) {
+      const TensorImpl* leaf =
+          TensorAccess::address(std::invoke(leaf_of, holders[index + distance]));
+      __builtin_prefetch(&leaf->wants_grad);
+      __builtin_prefetch(&leaf->mutex);
+      __builtin_prefetch(&leaf->grad);
+    }
+    visit(holders[index]);
+  }
+}
 
 /// The Function that made the tensor's present values, after any write to its base.
 const Edge& history_of(const Tensor&);

@@ -47,22 +47,23 @@ void Optimizer::add_group(Tensors parameters, double lr) {
 
 void Optimizer::step() {
   const detail::Span span(detail::SpanKind::optimizer, "optimizer step");
-  for (const Member& member : members_) {
+  detail::for_each_with_leaf(members_, &Member::parameter, [](const Member& member) {
     if (const auto sink = detail::impl_of(member.parameter).sink.lock()) sink->require_complete();
-  }
+  });
   const NoGrad unrecorded;
-  for (Member& member : members_) {
+  detail::for_each_with_leaf(members_, &Member::parameter, [this](Member& member) {
     if (const auto sink = detail::impl_of(member.parameter).sink.lock()) sink->count_step();
     const Tensor grad = member.parameter.grad();
-    if (!grad.defined()) continue;
+    if (!grad.defined()) return;
     update({member.parameter, grad, member.group, rates_[member.group].lr, ++member.steps,
             member.state});
-  }
+  });
   finish_step();
 }
 
 void Optimizer::zero_grad() {
-  for (const Member& member : members_) member.parameter.set_grad({});
+  detail::for_each_with_leaf(members_, &Member::parameter,
+                             [](const Member& member) { member.parameter.set_grad({}); });
 }
 
 void Optimizer::set_lr(double lr) {

@@ -56,7 +56,8 @@ void Synchronizer::enlist(Pass& pass) {
   }
   pass.listeners.push_back(shared_from_this());
   synchronises_ = holds_ == 0;
-  for (ParameterSink& sink : sinks_) sink.withdraw();
+  for_each_with_leaf(sinks_, &ParameterSink::parameter,
+                     [](ParameterSink& sink) { sink.withdraw(); });
   reducer_.begin(pass.count);
 }
 
@@ -68,7 +69,9 @@ void Synchronizer::proceed() {
 std::vector<bool> Synchronizer::trainable() const {
   std::vector<bool> flags;
   flags.reserve(sinks_.size());
-  for (const ParameterSink& sink : sinks_) flags.push_back(sink.parameter().requires_grad());
+  for_each_with_leaf(sinks_, &ParameterSink::parameter, [&](const ParameterSink& sink) {
+    flags.push_back(sink.parameter().requires_grad());
+  });
   return flags;
 }
 
@@ -104,7 +107,9 @@ void Synchronizer::wait() {
   }
   if (failure_ && pass_.load()->collectives_ahead > 0) release_blocked_ranks();
   const std::vector<Array> means = reducer_.wait();
-  for (std::size_t index = 0; index < means.size(); ++index) sinks_[index].settle(means[index]);
+  auto mean = means.begin();
+  for_each_with_leaf(sinks_, &ParameterSink::parameter,
+                     [&](ParameterSink& sink) { sink.settle(*mean++); });
 }
 
 }  // namespace lockstep::detail
