@@ -20,9 +20,7 @@ const std::map<std::string_view, MakeModel> models{
     {"resnet", make<bench::ResNet, 24>},
     {"mlp-10x", make<bench::Mlp, 3936>},
     {"tensors-1000", make<bench::SmallTensors, 1000>},
-    {"tensors-5000", make<bench::SmallTensors, 5000>},
     {"tensors-10000", make<bench::SmallTensors, 10'000>},
-    {"tensors-20000", make<bench::SmallTensors, 20'000>},
     {"tensors-100000", make<bench::SmallTensors, 100'000>},
     {"sleeper", make<bench::Sleeper, 8>}};
 
