@@ -23,6 +23,8 @@ void free_on_tape(void* block, std::size_t bytes, std::size_t alignment) noexcep
 template <class T>
 struct TapeAllocator {
   using value_type = T;
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): a hash table asks for pointers.
+  static constexpr std::size_t bytes = sizeof(T);
 
   TapeAllocator() = default;
   template <class Other>
@@ -30,10 +32,10 @@ struct TapeAllocator {
   bool operator==(const TapeAllocator&) const = default;
 
   T* allocate(std::size_t count) {
-    return static_cast<T*>(allocate_on_tape(count * sizeof(T), alignof(T)));
+    return static_cast<T*>(allocate_on_tape(count * bytes, alignof(T)));
   }
   void deallocate(T* block, std::size_t count) {
-    free_on_tape(block, count * sizeof(T), alignof(T));
+    free_on_tape(static_cast<void*>(block), count * bytes, alignof(T));
   }
 };
 }  // namespace detail

@@ -37,6 +37,7 @@ TEST(Tape, BlocksKeepTheirContentsWhicheverThreadFreesTheirNeighbours) {
   for (auto& blocks : sets) blocks.resize(300);
   for (unsigned round = 0; round < 4; ++round) {
     std::vector<std::jthread> threads;
+    threads.reserve(sets.size());
     for (auto& blocks : sets) threads.emplace_back([&blocks, round] { churn(blocks, round); });
   }
 }
