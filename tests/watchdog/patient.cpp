@@ -15,7 +15,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -26,6 +28,7 @@
 #include <lockstep/array/process.h>
 #include <lockstep/comm/failure.h>
 #include <lockstep/comm/mpi.h>
+#include <lockstep/comm/watchdog/census.h>
 #include <lockstep/lockstep.h>
 #include <lockstep/train/process_status.h>
 
@@ -59,9 +62,20 @@ void fork_child() {
   fmt::print("the child's status is {}\n", WEXITSTATUS(status));
 }
 
+// mpirun may not say who died while it was still starting the others.
+void wait_until_the_others_start_mpi() {
+  const double others = detail::environment_number("OMPI_COMM_WORLD_LOCAL_SIZE").value_or(1) - 1;
+  const auto is_starting = [](const auto& seen) { return seen.second.is_starting; };
+  while (std::ranges::count_if(detail::watchdog::take_census(), is_starting) <
+         std::lround(others)) {
+    std::this_thread::sleep_for(Seconds(0.01));
+  }
+}
+
 void strike(const std::string& place) {
   if (place != settings["place"] || !is_culprit()) return;
   const std::string fault = settings["fault"];
+  if (fault == "die" && place == "start") wait_until_the_others_start_mpi();
   const Seconds now = std::chrono::steady_clock::now().time_since_epoch();
   fmt::print("struck pid {} at {}\n", getpid(), now.count());
   if (fault == "die") std::raise(SIGKILL);

@@ -64,7 +64,7 @@ def jobs_in(runtime_dir):
 
 class PatientTest(JobTest):
     @contextmanager
-    def patient(self, ranks, wait=60, silence=60, runtime_dir=None, **settings):
+    def patient(self, ranks, wait=60, silence=60, runtime_dir=None, variables=None, **settings):
         home = Path(tempfile.mkdtemp(dir=self.scratch))
         session = tempfile.TemporaryDirectory()
         self.addCleanup(session.cleanup)
@@ -77,6 +77,7 @@ class PatientTest(JobTest):
             OMPI_MCA_pml="ob1",
             OMPI_MCA_btl="self,vader",
             OMPI_MCA_orte_tmpdir_base=session.name,
+            **(variables or {}),
         )
         words = [f"{name}={value}" for name, value in (settings | {"folder": home / "s"}).items()]
         job = Job(ThisMachine, home / "log", *launcher(ranks), PATIENT, *words, env=environment)

@@ -57,6 +57,14 @@ class Faults(PatientTest):
             self.assertNotEqual(job.finish(), 0)
         self.assertRegex(job.output(), rf"rank {culprit}\b")  # mpirun may be the first to say so.
 
+    def goes_unnoticed_by_mpirun(self, fault, culprit):
+        going = {"fault": fault, "place": "start", "culprit": culprit}
+        # With this, mpirun ends no one and always returns 0.
+        indifferent = {"OMPI_MCA_orte_enable_recovery": 1}
+        with self.patient(3, wait=LIMIT, variables=indifferent, **going) as job:
+            job.finish()
+        self.assertIn(f"rank {culprit} has ended before start-up", self.the_verdict(job))
+
     def throws(self, place, culprit):
         with self.patient(3, fault="throw", place=place, culprit=culprit) as job:
             self.assertEqual(job.finish(), 1, job.output())
@@ -110,6 +118,7 @@ class Faults(PatientTest):
             *((self.catching_does_not_save_the_job, *case) for case in caught),
             *at_rank_0_and_elsewhere(self.throws, "start", "backward", "saving", "shutdown"),
             *at_rank_0_and_elsewhere(self.goes_before_mpi_starts, "die", "leave"),
+            *at_rank_0_and_elsewhere(self.goes_unnoticed_by_mpirun, "die", "leave"),
             *at_rank_0_and_elsewhere(self.dies, "backward", "saving", "shutdown"),
             *at_rank_0_and_elsewhere(self.leaves_early, "between", "backward", "saving"),
         )
