@@ -15,8 +15,9 @@ std::map<std::string, Array> load_safetensors(const std::filesystem::path&);
 std::map<std::string, std::string> load_safetensors_metadata(const std::filesystem::path&);
 
 /// A save that fails leaves what the path held before. The format cannot say that arrays share
-/// memory, so tied ones are written once under each name.
+/// memory, so tied ones are written once under each name. The default metadata says that the
+/// layouts are PyTorch's, which older releases of transformers demand.
 void save_safetensors(const std::filesystem::path&, const std::map<std::string, Array>&,
-                      const std::map<std::string, std::string>& metadata = {});
+                      const std::map<std::string, std::string>& metadata = {{"format", "pt"}});
 
 }  // namespace lockstep

@@ -48,6 +48,8 @@ TEST(Safetensors, WritesTheSameBytesAsTheReference) {
   const auto reference = fixture("native.safetensors");
   save_safetensors(scratch / "ours", load_safetensors(reference), {{"format", "pt"}});
   EXPECT_EQ(read_file(scratch / "ours"), read_file(reference));
+  save_safetensors(scratch / "by default", load_safetensors(reference));
+  EXPECT_EQ(read_file(scratch / "by default"), read_file(reference));
 }
 
 TEST(Safetensors, SavesStridedAndTiedArrays) {
