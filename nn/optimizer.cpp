@@ -2,12 +2,15 @@
 #include <cmath>
 #include <unordered_set>
 
+#include <lockstep/array/compute.h>
 #include <lockstep/array/fail.h>
+#include <lockstep/array/scoped.h>
 #include <lockstep/array/timeline.h>
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/sink.h>
 #include <lockstep/autograd/tensor_impl.h>
 #include <lockstep/nn/optimizer.h>
+#include <lockstep/nn/optimizer_state.h>
 
 namespace lockstep::optim {
 namespace {
@@ -18,6 +21,20 @@ double checked_rate(const char* op, double lr) {
   if (!std::isfinite(lr) || lr < 0)
     fail("{}: the learning rate must be at least 0, not {}", op, lr);
   return lr;
+}
+
+/// The float32 master weights of `weight`, given those of the last step, if any.
+///
+/// An element that no longer rounds to its weight has been changed from outside, and takes the
+/// weight's value. Comparing values, unlike versions, gives the same answer after a resume.
+Array current_master(const Tensor& kept, const Array& weight) {
+  if (!kept.defined()) return weight.to(Dtype::float32).contiguous();
+  constexpr const char* op = "Optimizer::step";
+  Array master = detail::array_of(kept).to(weight.device()).to(Dtype::float32);
+  const Array is_current =
+      detail::map(op, detail::functor::Equal{}, master.to(weight.dtype()), weight);
+  detail::map_into(op, master, detail::functor::Where{}, is_current, master, weight);
+  return master;
 }
 
 }  // namespace
@@ -41,8 +58,8 @@ void Optimizer::add_group(Tensors parameters, double lr) {
     }
   }
   for (Tensor& parameter : parameters) members_.push_back({std::move(parameter), rates_.size()});
-  rates_.push_back({lr, 1});
-  if (rates_.size() > 1) set_lr(rates_.size() - 1, lr);
+  rates_.emplace_back();
+  set_lr(rates_.size() - 1, lr);
 }
 
 void Optimizer::step() {
@@ -55,10 +72,32 @@ void Optimizer::step() {
     if (const auto sink = detail::impl_of(member.parameter).sink.lock()) sink->count_step();
     const Tensor grad = member.parameter.grad();
     if (!grad.defined()) return;
-    update({member.parameter, grad, member.group, rates_[member.group].lr, ++member.steps,
-            member.state});
+    update_through_master({member.parameter, grad, member.group, rates_[member.group].lr,
+                           ++member.steps, member.state});
   });
   finish_step();
+}
+
+void Optimizer::update_through_master(const Update& u) {
+  if (!detail::has_master_weights(u.parameter.dtype())) return update(u);
+  const Array weight = detail::array_of(u.parameter);
+  const Array master = current_master(u.state[detail::master_name], weight);
+
+  // update() finds only its own entries in the state.
+  auto entry = u.state.extract(detail::master_name);
+  entry.mapped() = Tensor(master);
+  const detail::OnExit put_back([&] { u.state.insert(std::move(entry)); });
+  {
+    // The tensor stays the same one, since an optimizer may tell its parameters apart by that.
+    const detail::Scoped<Array> widened(detail::impl_of(u.parameter).array, master);
+    update({u.parameter, u.grad.to(Dtype::float32), u.group, u.lr, u.step, u.state});
+  }
+  // An optimizer that makes its own masters with to(Dtype::float32) was handed the parameter
+  // itself.
+  for (auto& [name, tensor] : u.state) {
+    if (tensor.is_same(u.parameter)) tensor = Tensor(master);
+  }
+  weight.copy_(master);
 }
 
 void Optimizer::zero_grad() {
@@ -67,15 +106,26 @@ void Optimizer::zero_grad() {
 }
 
 void Optimizer::set_lr(double lr) {
-  checked_rate("set_lr", lr);
-  for (Rate& rate : rates_) rate.lr = lr * rate.proportion;
+  reference_lr_ = checked_rate("set_lr", lr);
+  if (given_reference_lr_ == 0) given_reference_lr_ = lr;
+  // With no group above 0, the zeros are a point on a schedule, such as the start of a warm-up.
+  const bool thaws = std::ranges::all_of(rates_, &Rate::is_frozen);
+  for (Rate& rate : rates_) {
+    if (thaws) rate.is_frozen = false;
+    if (!rate.is_frozen) rate.lr = lr * rate.proportion;
+  }
 }
 
 void Optimizer::set_lr(std::size_t group, double lr) {
   require_group("set_lr", group);
   rates_[group].lr = checked_rate("set_lr", lr);
-  if (rates_[0].lr == 0) return;
-  for (Rate& rate : rates_) rate.proportion = rate.lr / rates_[0].lr;
+  rates_[group].is_frozen = lr == 0;
+  if (lr == 0) return;
+  if (group == 0 || given_reference_lr_ == 0) reference_lr_ = given_reference_lr_ = lr;
+  const double unit = reference_lr_ > 0 ? reference_lr_ : given_reference_lr_;
+  for (Rate& rate : rates_) {
+    if (rate.lr > 0) rate.proportion = rate.lr / unit;
+  }
 }
 
 double Optimizer::lr(std::size_t group) const {

@@ -12,6 +12,9 @@ namespace lockstep::optim {
 
 /// Holds parameters in groups, and what is remembered about each. To write an optimizer, derive
 /// from it and say in update() how one parameter takes one step.
+///
+/// A 16-bit parameter is updated through float32 master weights, in which steps add up that are too
+/// small to change it. They are part of state_dict(), and follow any change to the parameter.
 class Optimizer {
  public:
   virtual ~Optimizer();
@@ -21,15 +24,21 @@ class Optimizer {
   void step();
   void zero_grad();
 
-  /// Sets the rate of the first group. The others keep their proportion to it.
+  /// Sets the rate of the first group, and the others keep their proportion to it. A group that was
+  /// given a rate of 0 is frozen and stays at 0, unless all are. If the first group starts frozen,
+  /// the first that does not takes its place.
   void set_lr(double);
+  /// Sets one group's rate, and with it that group's proportion. 0 freezes the group.
   void set_lr(std::size_t group, double);
   double lr(std::size_t group = 0) const;
+  /// The rate that set_lr(double) replaces. It is lr(), unless the first group is frozen.
+  double reference_lr() const { return reference_lr_; }
   Tensors parameters() const;
 
   /// What is remembered about each parameter, by its position. The arrays share the optimizer's
   /// memory. Rates and options are left out, so a resumed run follows those that it was given.
-  /// Override both if your optimizer remembers anything outside Update::state.
+  /// Override both if your optimizer remembers anything outside Update::state. train::SavedState
+  /// adds the parameters' names, and matches by those.
   virtual std::map<std::string, Array> state_dict() const;
   /// Copies in, onto each parameter's device. If anything does not fit, it changes nothing.
   virtual void load_state_dict(const std::map<std::string, Array>&);
@@ -49,8 +58,12 @@ class Optimizer {
   Optimizer& operator=(Optimizer&&) noexcept;
 
   void add_group(Tensors parameters, double lr);
-  virtual void update(const Update&) = 0;  ///< Runs with recording off.
-  virtual void finish_step() {}            ///< After the last update() of a step.
+  /// Runs with recording off. For the length of the call, a 16-bit parameter shows its float32
+  /// master weights, and the gradient is float32 too.
+  virtual void update(const Update&) = 0;
+  /// Calls update() in that way. To do without master weights, override it to call update() alone.
+  virtual void update_through_master(const Update&);
+  virtual void finish_step() {}  ///< After the last update() of a step.
   /// Goes into state_dict(), so that an optimizer of another kind refuses it.
   virtual std::string kind() const { return "custom"; }
 
@@ -62,14 +75,18 @@ class Optimizer {
     std::map<std::string, Tensor> state;
   };
   struct Rate {
-    double lr;
-    double proportion;  ///< To the first group's.
+    double lr = 0;
+    double proportion = 1;  ///< To the reference rate, from when neither was 0.
+    bool is_frozen = true;
   };
 
   void require_group(const char* op, std::size_t) const;
 
   std::vector<Member> members_;
   std::vector<Rate> rates_;
+  double reference_lr_ = 0;
+  /// The reference rate as it was given. It stands in while a schedule has that rate at 0.
+  double given_reference_lr_ = 0;
 };
 
 struct SgdOptions {

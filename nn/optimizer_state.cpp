@@ -60,9 +60,45 @@ void Optimizer::load_state_dict(const std::map<std::string, Array>& arrays) {
       member.state[name.substr(detail::state_prefix(index).size())] =
           Tensor(array.to(member.parameter.device()).clone());
     }
+    if (!detail::has_master_weights(member.parameter.dtype())) {
+      member.state.erase(detail::master_name);
+    }
     loaded.push_back(std::move(member));
   }
   members_ = std::move(loaded);
 }
 
 }  // namespace lockstep::optim
+
+namespace lockstep::detail {
+
+std::map<std::string, Array> reorder_optimizer_state(const std::map<std::string, Array>& arrays,
+                                                     std::span<const std::size_t> positions) {
+  std::map<std::string, Array> rest = arrays;
+  std::map<std::string, Array> reordered;
+  const auto carry_over = [&](const std::string& from, const std::string& to) {
+    if (const auto entry = rest.extract(from)) reordered[to] = entry.mapped();
+  };
+  carry_over("kind", "kind");
+  carry_over("steps", "steps");
+  for (std::size_t index = 0; index < positions.size(); ++index) {
+    const std::size_t saved = positions[index];
+    carry_over(fmt::format("{}.shape", saved), fmt::format("{}.shape", index));
+    for (const auto& [name, array] : state_of_parameter(arrays, saved)) {
+      carry_over(name, state_prefix(index) + name.substr(state_prefix(saved).size()));
+    }
+  }
+  if (!rest.empty()) {
+    fail(
+        "its parameters are in another order than when it was saved, and '{}' cannot follow them, "
+        "since it is kept outside Update::state",
+        rest.begin()->first);
+  }
+  const auto saved_steps = optim::saved_array(arrays, "steps").to_vector<std::int64_t>();
+  std::vector<std::int64_t> steps;
+  for (const std::size_t saved : positions) steps.push_back(saved_steps.at(saved));
+  reordered["steps"] = optim::list_of<std::int64_t>(steps);
+  return reordered;
+}
+
+}  // namespace lockstep::detail

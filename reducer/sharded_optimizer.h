@@ -80,9 +80,10 @@ class Sharded final : public Base {
   }
 
  private:
-  void update(const typename Base::Update& whole) override {
+  // Slicing comes first, so that master weights are divided like the rest of the state.
+  void update_through_master(const typename Base::Update& whole) override {
     const auto [parameter, grad] = slices_.take(whole.parameter, whole.grad, whole.lr, whole.step);
-    Base::update({parameter, grad, whole.group, whole.lr, whole.step, whole.state});
+    Base::update_through_master({parameter, grad, whole.group, whole.lr, whole.step, whole.state});
   }
   void finish_step() override {
     slices_.share();

@@ -88,6 +88,99 @@ TEST(Optimizers, UpdateEveryElementOfLargeAnd16BitWeights) {
   }
 }
 
+void take_steps(optim::Optimizer& optimizer, int steps) {
+  for (int step = 0; step < steps; ++step) {
+    optimizer.zero_grad();
+    for (const Tensor& weight : optimizer.parameters()) weight.sum().backward();
+    optimizer.step();
+  }
+}
+
+/// The gradient is exact in 16 bits, so the weight must be that of float32 training, rounded once.
+template <class Kind, class Options>
+void expect_steps_of_float32(Options options) {
+  for (const Dtype dtype : {Dtype::bfloat16, Dtype::float16}) {
+    const Tensor wide = full({3, 2}, 4).requires_grad_();
+    const Tensor narrow = full({2, 3}, 4, {dtype}).transpose(0, 1).detach().requires_grad_();
+    Kind before({wide, narrow}, options);
+    take_steps(before, 101);
+    Kind resumed({wide, narrow}, options);
+    resumed.load_state_dict(before.state_dict());
+    take_steps(resumed, 100);
+    EXPECT_LT(wide.max().item<float>(), 3.99);
+    EXPECT_EQ(narrow.dtype(), dtype);
+    EXPECT_TRUE(are_close(narrow, wide.to(dtype)));
+    EXPECT_TRUE(are_close(Tensor(resumed.state_dict().at("1.state.__master__")), wide));
+  }
+}
+
+TEST(MasterWeights, AddUpStepsThatAreTooSmallFor16Bits) {
+  expect_steps_of_float32<optim::Sgd, optim::SgdOptions>({.lr = 2e-4, .momentum = 0.5});
+  expect_steps_of_float32<optim::Adam, optim::AdamOptions>({.lr = 2e-4, .weight_decay = 0.1});
+  expect_steps_of_float32<optim::AdamW, optim::AdamWOptions>({.lr = 2e-4});
+  expect_steps_of_float32<Rmsprop, RmspropOptions>({1e-4});
+}
+
+TEST(MasterWeights, FollowAWeightThatIsChangedBetweenSteps) {
+  constexpr double lr = 1.0 / 4096;
+  nn::Module model;
+  const Tensor weight = model.register_parameter("weight", ones({2}, {Dtype::bfloat16}));
+  optim::Sgd optimizer({weight}, {lr});
+  const auto master_after_a_step = [&] {
+    take_steps(optimizer, 1);
+    return Tensor(optimizer.state_dict().at("0.state.__master__"));
+  };
+  take_steps(optimizer, 1);
+  Array(weight).slice(0, 0, 1).fill_(3);
+  EXPECT_TRUE(holds(master_after_a_step(), {3 - lr, 1 - 2 * lr}));
+  model.load_state_dict({{"weight", Array::full({2}, 5)}});
+  EXPECT_TRUE(holds(master_after_a_step(), {5 - lr, 5 - lr}));
+  EXPECT_TRUE(holds(weight, {5, 5}));
+
+  model.to(Dtype::float32);
+  take_steps(optimizer, 4096);
+  model.to(Dtype::float16);
+  EXPECT_TRUE(holds(master_after_a_step(), {4 - lr, 4 - lr}));
+}
+
+TEST(MasterWeights, StartFromTheWeightsIfAStateHasNone) {
+  const Tensor weight = ones({1}, {Dtype::bfloat16}).requires_grad_();
+  optim::Sgd optimizer({weight}, {.lr = 0.25, .momentum = 0.5});
+  take_steps(optimizer, 1);
+  auto state = optimizer.state_dict();
+  ASSERT_EQ(state.erase("0.state.__master__"), 1);
+  optimizer.load_state_dict(state);
+  take_steps(optimizer, 1);
+  EXPECT_TRUE(holds(weight, {1 - 0.25 - 0.375}));
+}
+
+/// Keeps master weights of its own, and updates only the parameter that it was told to.
+class OwnMasters : public optim::Optimizer {
+ public:
+  OwnMasters(Tensors parameters, Tensor chosen)
+      : Optimizer(std::move(parameters), 1.0 / 4096), chosen_(std::move(chosen)) {}
+
+ protected:
+  void update(const Update& u) override {
+    if (!u.parameter.is_same(chosen_)) return;
+    if (u.state.empty()) u.state["master"] = u.parameter.to(Dtype::float32);
+    u.parameter.copy_(u.state.at("master").add_(u.grad, -u.lr));
+  }
+
+ private:
+  Tensor chosen_;
+};
+
+TEST(MasterWeights, DoNotDisturbAnOptimizerThatKeepsItsOwn) {
+  const Tensors weights{ones({1}, {Dtype::bfloat16}).requires_grad_(),
+                        ones({1}, {Dtype::bfloat16}).requires_grad_()};
+  OwnMasters optimizer(weights, weights[1]);
+  take_steps(optimizer, 3);
+  optimizer.load_state_dict(optimizer.state_dict());
+  take_steps(optimizer, 125);
+  EXPECT_TRUE(holds(cat(weights), {1, 1 - 128.0 / 4096}));
+}
+
 TEST(Optimizers, AStepInvalidatesTheGraphThatSavedTheWeight) {
   const Tensor weight = ones({2}).requires_grad_();
   const Tensor loss = (weight * weight).sum();
@@ -106,6 +199,62 @@ TEST(Optimizers, GroupsKeepTheirProportionThroughZero) {
   EXPECT_EQ(optimizer.lr(0), 2);
   optimizer.set_lr(1);
   EXPECT_EQ(optimizer.lr(1), 2);
+}
+
+struct GroupRates : testing::Test {
+  using Rates = std::vector<double>;
+
+  void start(const Rates& given) {
+    optimizer = optim::Sgd({ones({})}, {given[0]});
+    optimizer.add_group({ones({})}, {given[1]});
+    optimizer.add_group({ones({})}, {given[2]});
+  }
+  Rates after(double lr) {
+    optimizer.set_lr(lr);
+    return {optimizer.lr(0), optimizer.lr(1), optimizer.lr(2)};
+  }
+
+  optim::Sgd optimizer{{}};
+};
+
+TEST_F(GroupRates, AGroupGivenZeroStaysFrozen) {
+  start({0, 1, 8});
+  EXPECT_EQ(optimizer.reference_lr(), 1);
+  EXPECT_EQ(after(0), (Rates{0, 0, 0}));
+  EXPECT_EQ(after(2), (Rates{0, 2, 16}));
+  start({1, 0, 8});
+  EXPECT_EQ(after(2), (Rates{2, 0, 16}));
+}
+
+TEST_F(GroupRates, FreezingOneLeavesTheScheduleOfTheOthers) {
+  start({1, 2, 8});
+  optimizer.set_lr(0, 0);
+  EXPECT_EQ(after(0.5), (Rates{0, 1, 4}));
+  optimizer.set_lr(0, 0.5);
+  EXPECT_EQ(after(1), (Rates{1, 2, 8}));
+}
+
+TEST_F(GroupRates, ZeroForAllIsAPointOnASchedule) {
+  start({0, 0, 0});
+  EXPECT_EQ(after(2), (Rates{2, 2, 2}));
+  start({1, 2, 8});
+  for (std::size_t group = 0; group < 3; ++group) optimizer.set_lr(group, 0);
+  EXPECT_EQ(after(2), (Rates{2, 4, 16}));
+}
+
+TEST_F(GroupRates, ARateGivenWhileTheScheduleIsAtZeroHolds) {
+  start({2, 2, 8});
+  optimizer.set_lr(1e-9);
+  optimizer.set_lr(0);
+  optimizer.set_lr(1, 1);
+  optimizer.add_group({ones({})}, {0.5});
+  EXPECT_EQ(after(4), (Rates{4, 2, 16}));
+  EXPECT_EQ(optimizer.lr(3), 1);
+
+  start({2, 2, 8});
+  optimizer.set_lr(0);
+  optimizer.set_lr(0, 1);
+  EXPECT_EQ(after(1), (Rates{1, 1, 4}));
 }
 
 TEST(Optimizers, RefuseBadArguments) {

@@ -8,13 +8,14 @@ namespace {
 using optim::ShardOver;
 using SavedArrays = std::map<std::string, Array>;
 
-/// Sizes that do not divide, two dtypes, and parameters that must stay whole.
+/// Sizes that do not divide, three dtypes, and parameters that must stay whole.
 struct Assorted : nn::Module {
   Tensor make(const std::string& name, const Shape& shape, Dtype dtype) {
     return register_parameter(name, randn(shape, Generator(7), {dtype, home}));
   }
   Tensor wide = make("wide", {97, 131}, Dtype::float32);
   Tensor precise = make("precise", {5003}, Dtype::float64);
+  Tensor narrow = make("narrow", {4201}, Dtype::bfloat16);
   Tensor sometimes = make("sometimes", {4099}, Dtype::float32);
   Tensor tiny = make("tiny", {3}, Dtype::float32);
   Tensor own = make("own", {8192}, Dtype::float32);
@@ -97,6 +98,19 @@ TEST_F(ReducerShardedOptimizer, RemembersOnlyItsSlices) {
   const double whole_state = 2.0 * 512 * 512 * sizeof(float);
   EXPECT_NEAR(static_cast<double>(memory_stats().live_bytes) - before, whole_state / size,
               0.2 * whole_state / size);
+}
+
+TEST_F(ReducerShardedOptimizer, DividesMasterWeightsToo) {
+  nn::Linear model(512, 512);
+  model.to(Dtype::bfloat16);
+  const DistributedDataParallel ddp(model);
+  optim::Sharded<optim::Sgd> optimizer(ddp, {model.weight});
+  model.weight.sum().backward();
+  const auto before = static_cast<double>(memory_stats().live_bytes);
+  optimizer.step();
+  const double whole_master = 512.0 * 512 * sizeof(float);
+  EXPECT_NEAR(static_cast<double>(memory_stats().live_bytes) - before, whole_master / size,
+              0.2 * whole_master / size);
 }
 
 TEST_F(ReducerShardedOptimizer, RefusesToOutliveItsWrapper) {
