@@ -1,6 +1,7 @@
 // What the Reducer has learnt from earlier steps. It can change the order of a sum, and under
 // PowerSGD the sum itself, so a run resumes with the same bits only if it is restored.
 #include <lockstep/array/fail.h>
+#include <lockstep/nn/saved_names.h>
 #include <lockstep/reducer/reducer.h>
 
 namespace lockstep::detail {
@@ -32,6 +33,27 @@ Numbers numbers_of(const std::map<std::string, Array>& state, const std::string&
          found->second.shape(), shape);
   }
   return found->second.to_vector<std::int64_t>();
+}
+
+std::vector<std::string> row_names(std::span<const NamedArray> parameters) {
+  std::vector<std::string> names;
+  for (const NamedArray& parameter : parameters) names.push_back(parameter.name);
+  return names;
+}
+
+/// The array "parameters", with its rows in the present order of the parameters.
+Numbers table_from(const std::map<std::string, Array>& state,
+                   std::span<const NamedArray> parameters) {
+  Numbers saved = numbers_of(state, "parameters", {std::ssize(parameters), column_count});
+  const auto names = state.find(saved_names_key);
+  if (names == state.end()) return saved;
+  Numbers table;
+  for (const std::size_t row :
+       saved_positions(unpack_names(names->second), row_names(parameters))) {
+    const auto numbers = std::span(saved).subspan(row * column_count, column_count);
+    table.insert(table.end(), numbers.begin(), numbers.end());
+  }
+  return table;
 }
 
 Layout layout_from(const Numbers& table, std::span<const NamedArray> parameters) {
@@ -76,6 +98,7 @@ std::map<std::string, Array> Reducer::history() const {
   const Numbers expectations = buffers_.expectations();
   std::map<std::string, Array> state{
       {"parameters", Array::from_vector(table, {std::ssize(entries_), column_count})},
+      {saved_names_key, pack_names(row_names(parameters_))},
       {"buffers", Array::from_vector(expectations, {std::ssize(expectations)})},
       {"counters", Array::from_vector(counters, {3})}};
   if (measures_link_) {
@@ -96,7 +119,7 @@ void Reducer::restore_history(const std::map<std::string, Array>& state) {
   std::string complaint;
   try {
     if (sums_held_ > 0) fail("some gradients have not been synchronised");
-    table = numbers_of(state, "parameters", {std::ssize(entries_), column_count});
+    table = table_from(state, parameters_);
     expectations = numbers_of(state, "buffers", {static_cast<std::int64_t>(buffers_.size())});
     counters = numbers_of(state, "counters", {3});
     layout = layout_from(table, parameters_);

@@ -5,6 +5,6 @@ lockstep_add_layer(train
   SOURCES arrays.cpp batch_prefetcher.cpp evaluation.cpp event_file.cpp flags.cpp loader.cpp
           loss_log.cpp metrics.cpp mnist.cpp outputs.cpp process_status.cpp program.cpp progress.cpp
           rank_zero.cpp report.cpp run.cpp run_log.cpp sampler.cpp text.cpp time_split.cpp trace.cpp
-          state/exchange.cpp state/folder.cpp state/format.cpp state/parts.cpp
-          state/folder_lock.cpp state/saved_state.cpp state/stop_signals.cpp
+          state/exchange.cpp state/folder.cpp state/format.cpp state/parameter_names.cpp
+          state/parts.cpp state/folder_lock.cpp state/saved_state.cpp state/stop_signals.cpp
   LIBRARIES CLI11::CLI11 nlohmann_json::nlohmann_json ZLIB::ZLIB)

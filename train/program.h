@@ -31,4 +31,16 @@ struct Program {
 /// failure, 2 for a bad flag, or Stopped::exit_code.
 [[nodiscard]] int run_program(int argc, const char* const* argv, const Program&);
 
+/// A path, and the flag by which the user gave it.
+struct FlagPath {
+  std::string flag;
+  std::filesystem::path path;
+};
+
+/// Throws if an output would overwrite an input or another output, among those of the options and
+/// these further ones. run_program() and Run check the flags, so only a program that derives more
+/// paths from them need call it. An input may be a folder.
+void require_separate_files(const Options&, const std::vector<FlagPath>& inputs,
+                            const std::vector<FlagPath>& outputs = {});
+
 }  // namespace lockstep::train

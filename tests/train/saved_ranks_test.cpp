@@ -63,6 +63,46 @@ TEST(Train, OnMoreRanksGeneratorsStaySharedOrApart) {
   EXPECT_EQ(default_generator().state_dict().at("stream").item<int>(), world.rank());
 }
 
+/// Three matrices of one shape, large enough to be sharded and compressed.
+struct Matrices : nn::Module {
+  explicit Matrices(const std::vector<std::string>& order) {
+    for (const std::string& name : order) {
+      const Dtype dtype = name == "narrow" ? Dtype::bfloat16 : Dtype::float32;
+      weights[name] = register_parameter(name, ones({64, 64}, {dtype}));
+    }
+  }
+  std::map<std::string, Tensor> weights;
+};
+
+TEST(Train, ShardedStateAndBucketsFollowLayersThatChangePlaces) {
+  const test::Scratch scratch;
+  const auto train_to = [&](int last, const std::vector<std::string>& order, const char* folder) {
+    Matrices model(order);
+    DistributedDataParallel ddp(model, Group::world(), {.bucket_bytes = 1 << 20});
+    optim::Sharded<optim::AdamW> optimizer(ddp, model.parameters());
+    SavedState saved(scratch / folder);
+    saved.add("model", model);
+    saved.add("optimizer", optimizer);
+    saved.add("reducer", ddp);
+    for (auto step = saved.resume().value_or(0); step < last; ++step) {
+      optimizer.zero_grad();
+      const auto& weights = model.weights;
+      const Tensor sum = weights.at("query") - 4 * weights.at("key") + 2 * weights.at("narrow");
+      (sum * (Group::world().rank() + step + 1)).sum().backward();
+      optimizer.step();
+    }
+    saved.save(last);
+    saved.wait();
+    std::map<std::string, std::vector<float>> values;
+    for (const auto& [name, weight] : model.weights) values[name] = weight.to_vector<float>();
+    return values;
+  };
+  const auto unbroken = train_to(6, {"query", "key", "narrow"}, "unbroken");
+  EXPECT_LT(unbroken.at("narrow")[0], 1);
+  train_to(3, {"query", "key", "narrow"}, "moved");
+  EXPECT_TRUE(train_to(6, {"narrow", "query", "key"}, "moved") == unbroken);
+}
+
 TEST(Train, OneRanksRequestToStopReachesAll) {
   const test::Scratch scratch;
   SavedState saved(scratch.path());

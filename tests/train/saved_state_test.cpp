@@ -159,6 +159,102 @@ TEST_F(Saving, RefusesMisuse) {
   EXPECT_ERROR(saved.add("late", number), "before resume()");
 }
 
+TEST_F(Saving, RefusesAStateInPlaceOfItsFolder) {
+  job({1, 2, 3});
+  fs::copy(folder / "step-000000002", folder / "best");
+  fs::create_directory_symlink(folder / "step-000000003", scratch / "latest");
+  const std::string before = listing();
+  for (const fs::path& state : {folder / "step-000000003", folder / "step-000000003/",
+                                folder / "best", folder / "step-000000001", scratch / "latest"}) {
+    EXPECT_ERROR(SavedState{state}, "names one state", "new/states. ") << state;
+    EXPECT_FALSE(fs::exists(state / "lock"));
+  }
+  EXPECT_EQ(listing(), before);
+
+  // A job that has saved states inside a state goes on from those.
+  fs::copy(folder / "step-000000002", folder / "best/step-000000002");
+  folder /= "best";
+  EXPECT_EQ(job(), 4);
+}
+
+TEST_F(Saving, WeightsHaveTheMetadataThatTransformersDemands) {
+  {
+    Sampled run(folder);
+    run.saved.resume();
+    run.saved.save(1);
+  }
+  EXPECT_EQ(load_safetensors_metadata(folder / "step-000000001/model.safetensors").at("format"),
+            "pt");
+}
+
+/// Parameters of one shape, registered in a given order. "head" is tied to "embedding".
+struct Reordering : testing::Test {
+  using Names = std::vector<std::string>;
+
+  /// One step of momentum 0.5, in which the gradients are 1, 10, 100 and 1000. Returns the weights.
+  template <class Kind = optim::Sgd>
+  std::vector<double> resume_and_step(const Names& registered, const Names& optimized) const {
+    std::map<std::string, Tensor> weights;
+    for (const char* name : {"embedding", "key", "query", "scale"}) {
+      weights[name] = zeros({1}, {.requires_grad = true});
+    }
+    const Tensor all =
+        cat({weights["embedding"], weights["key"], weights["query"], weights["scale"]});
+    weights["head"] = weights["embedding"];
+    nn::Module model;
+    for (const std::string& name : registered) model.register_parameter(name, weights.at(name));
+    Tensors parameters;
+    for (const std::string& name : optimized) parameters.push_back(weights.at(name));
+    Kind optimizer(parameters, {.lr = 1, .momentum = 0.5});
+
+    SavedState saved(scratch.path());
+    saved.add("optimizer", optimizer);
+    saved.add("model", model);
+    saved.add("scale", weights["scale"]);
+    const std::int64_t step = saved.resume().value_or(0);
+    (all * tensor({1.0, 10.0, 100.0, 1000.0}, {4})).sum().backward();
+    optimizer.step();
+    saved.save(step + 1);
+    saved.wait();
+    return cat({weights["head"], weights["key"], weights["query"], weights["scale"]})
+        .to_vector<double>();
+  }
+
+  test::Scratch scratch;
+  Names first{"embedding", "key", "query", "head"};
+  Names second{"query", "head", "key", "embedding"};
+};
+
+TEST_F(Reordering, EachParameterKeepsItsOwnState) {
+  resume_and_step(first, {"embedding", "key", "query", "scale"});
+  EXPECT_EQ(resume_and_step(second, {"scale", "query", "head", "key"}),
+            (std::vector<double>{-2.5, -25, -250, -2500}));
+}
+
+TEST_F(Reordering, TheStateOfOtherParametersIsRefused) {
+  resume_and_step(first, {"key", "scale"});
+  EXPECT_ERROR(resume_and_step(first, {"query", "scale"}), "'optimizer' does not fit",
+               "is of 'model/key'", "has 'model/query'");
+  EXPECT_ERROR(resume_and_step(first, {"key"}), "2 parameters");
+}
+
+/// Saves something of its own, of which nobody else knows how it depends on the order.
+struct WithNorms : optim::Sgd {
+  using Sgd::Sgd;
+  StateDict state_dict() const override {
+    StateDict state = Sgd::state_dict();
+    state["norms"] = Array::zeros({2});
+    return state;
+  }
+};
+
+TEST_F(Reordering, StateThatCannotFollowIsRefused) {
+  resume_and_step<WithNorms>(first, {"key", "query"});
+  EXPECT_EQ(resume_and_step<WithNorms>(second, {"key", "query"}),
+            (std::vector<double>{0, -25, -250, 0}));
+  EXPECT_ERROR(resume_and_step<WithNorms>(second, {"query", "key"}), "another order", "'norms'");
+}
+
 TEST(OptimizerState, FitsOnlyTheSameKindAndShapes) {
   const nn::Linear model(2, 1);
   const auto state = optim::Sgd(model.parameters()).state_dict();

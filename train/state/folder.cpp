@@ -35,6 +35,14 @@ std::optional<StateOrder> order_of_state(const std::string& name) {
   return name_of_state(order) == name ? std::optional(order) : std::nullopt;
 }
 
+std::vector<fs::path> states_among(const fs::directory_iterator& entries) {
+  std::vector<fs::path> states;
+  for (const fs::directory_entry& entry : entries) {
+    if (order_of_state(entry.path().filename())) states.push_back(entry.path());
+  }
+  return states;
+}
+
 void flush_folder(const fs::path& path) {
   const Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
   // Some file systems cannot do it for a folder.
@@ -50,11 +58,34 @@ void make_lasting_folder(const fs::path& path) {
   flush_folder(path.parent_path());
 }
 
+/// A state holds no states, so a job that took one for its folder would start from nothing.
+void refuse_single_state(const fs::path& path) {
+  if (!states_in(path).empty()) return;
+  std::error_code ignored;
+  fs::path resolved = fs::weakly_canonical(path, ignored);
+  if (!resolved.has_filename()) resolved = resolved.parent_path();
+  const fs::path parent = resolved.parent_path();
+  // It may have been removed since, as older states are.
+  const bool is_named_as_one = order_of_state(resolved.filename()) && !states_in(parent).empty();
+  if (!is_state_folder(resolved) && !is_named_as_one) return;
+  fail(
+      "this names one state, not the folder that holds a job's states. To resume from the newest, "
+      "give {}. To resume from this one, copy it into a new folder as step-NNNNNNNNN, and give "
+      "that",
+      parent.string());
+}
+
 }  // namespace
+
+std::vector<fs::path> states_in(const fs::path& folder) {
+  std::error_code ignored;
+  return states_among(fs::directory_iterator(folder, ignored));
+}
 
 StateFolder::StateFolder(fs::path path, int keep) : path_(std::move(path)), keep_(keep) {
   naming_file(path_, [&] {
     path_ = fs::absolute(path_);  // The program may change its working directory.
+    refuse_single_state(path_);
     make_lasting_folder(path_);
     scratch_ = lock_.emplace(path_).workshop() / "state";
   });
@@ -99,10 +130,7 @@ void StateFolder::add(const Snapshot& snapshot) {
 }
 
 std::vector<fs::path> StateFolder::newest_first() const {
-  std::vector<fs::path> states;
-  for (const fs::directory_entry& entry : fs::directory_iterator(path_)) {
-    if (order_of_state(entry.path().filename())) states.push_back(entry.path());
-  }
+  std::vector<fs::path> states = states_among(fs::directory_iterator(path_));
   std::ranges::sort(states, std::greater(),
                     [](const fs::path& state) { return order_of_state(state.filename()); });
   return states;

@@ -10,6 +10,9 @@
 
 namespace lockstep::detail {
 
+/// The states in a job's folder, or none if it cannot be listed.
+std::vector<std::filesystem::path> states_in(const std::filesystem::path& folder);
+
 /// The folder that holds a job's states, each in a folder of its own. A state comes and goes by a
 /// rename, so whatever has a state's name was written whole. It is locked while this object lives.
 class StateFolder {

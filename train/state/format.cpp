@@ -108,6 +108,12 @@ bool is_part_name(std::string_view name) {
          name.find_first_not_of(allowed) == std::string_view::npos;
 }
 
+bool is_state_folder(const fs::path& folder) {
+  // Every state has this part, while other programs also write files named manifest.json.
+  std::error_code ignored;
+  return fs::exists(folder / file_of_part("default_generator"), ignored);
+}
+
 void write_state(const fs::path& folder, const Snapshot& snapshot) {
   Json files;
   const auto write = [&](const std::string& name, const NamedArrays& arrays) {

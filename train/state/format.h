@@ -17,6 +17,9 @@ struct NewerStateFormat : Error {
 /// Whether it can name a part, and so a file.
 bool is_part_name(std::string_view);
 
+/// Whether the folder holds the files of a state, whole or not, under whatever name.
+bool is_state_folder(const std::filesystem::path&);
+
 /// Into an empty folder. When it returns, every file is on the disk.
 void write_state(const std::filesystem::path& folder, const Snapshot&);
 /// Checks every byte against its checksum. An Error names the file that is damaged.

@@ -5,10 +5,12 @@
 
 #include <lockstep/array/process.h>
 #include <lockstep/comm/section.h>
+#include <lockstep/nn/optimizer.h>
 #include <lockstep/reducer/ddp.h>
 #include <lockstep/train/rank_zero.h>
 #include <lockstep/train/state/exchange.h>
 #include <lockstep/train/state/folder.h>
+#include <lockstep/train/state/parameter_names.h>
 #include <lockstep/train/state/parts.h>
 #include <lockstep/train/state/saved_state.h>
 #include <lockstep/train/state/stop_signals.h>
@@ -60,6 +62,7 @@ struct SavedState::Impl {
   std::filesystem::path path;
   Group group;
   detail::StateParts parts;
+  detail::ParameterNames names;
   std::optional<detail::StopSignals> signals;
   bool had_state = false;
   bool has_resumed = false;
@@ -96,6 +99,21 @@ void SavedState::add_part(const std::string& name, std::function<StateDict()> ge
   impl_->parts_to_change().add_part(name, {{std::move(get), std::move(set)}});
 }
 
+void SavedState::add_optimizer(const std::string& name, const optim::Optimizer& optimizer,
+                               const std::function<StateDict()>& get,
+                               const std::function<void(const StateDict&)>& set) {
+  const detail::ParameterNames& names = impl_->names;
+  add_part(
+      name, [&names, &optimizer, get] { return names.with_names(get(), optimizer.parameters()); },
+      [&names, &optimizer, set](const StateDict& saved) {
+        set(names.in_order_of(optimizer.parameters(), saved));
+      });
+}
+
+void SavedState::take_names_from(const std::string& name, const nn::Module& module) {
+  impl_->names.add_source(name, [&module] { return module.state_dict(); });
+}
+
 void SavedState::add_value(const std::string& name, std::function<Array()> get,
                            std::function<void(const Array&)> set) {
   impl_->parts_to_change().add_value(name, {std::move(get), std::move(set)});
@@ -127,6 +145,7 @@ void SavedState::add(const std::string& name, const Tensor& tensor) {
     Array(tensor.detach()).copy_(saved);
   };
   add_value(name, [tensor] { return Array(tensor.detach()); }, set);
+  impl_->names.add_source(name, [tensor] { return StateDict{{"", tensor}}; });
 }
 
 void SavedState::add(const std::string& name, std::string& text) {

@@ -17,6 +17,12 @@
 
 namespace lockstep {
 class DistributedDataParallel;
+namespace nn {
+class Module;
+}  // namespace nn
+namespace optim {
+class Optimizer;
+}  // namespace optim
 }  // namespace lockstep
 
 namespace lockstep::train {
@@ -43,7 +49,8 @@ struct SavedStateOptions {
 ///   saved.wait();
 class SavedState {
  public:
-  /// Makes the folder if need be, and refuses one that another job is using.
+  /// Makes the folder if need be, and refuses one that another job is using, or that is itself a
+  /// state.
   explicit SavedState(const std::filesystem::path& folder, SavedStateOptions = {},
                       Group = Group::world());
   SavedState(const SavedState&) = delete;
@@ -53,11 +60,18 @@ class SavedState {
   // What is saved, all of it added before resume(). Names are made of letters, digits, - and _.
   // The default generator is always there. What is added must outlive the calls that use it.
 
+  /// An optimizer's state is matched by the names that its parameters have in the modules and
+  /// tensors that are added, before it or after.
   template <Stateful Part>
   void add(const std::string& name, Part& part) {
-    add_part(
-        name, [&part] { return part.state_dict(); },
-        [&part](const StateDict& arrays) { part.load_state_dict(arrays); });
+    const auto get = [&part] { return part.state_dict(); };
+    const auto set = [&part](const StateDict& arrays) { part.load_state_dict(arrays); };
+    if constexpr (std::is_convertible_v<Part*, const optim::Optimizer*>) {
+      add_optimizer(name, part, get, set);
+    } else {
+      add_part(name, get, set);
+    }
+    if constexpr (std::is_convertible_v<Part*, const nn::Module*>) take_names_from(name, part);
   }
   void add(const std::string& name, DistributedDataParallel&);
   void add(const std::string& name, Generator);
@@ -100,6 +114,10 @@ class SavedState {
 
   void add_part(const std::string& name, std::function<StateDict()> get,
                 std::function<void(const StateDict&)> set);
+  void add_optimizer(const std::string& name, const optim::Optimizer&,
+                     const std::function<StateDict()>& get,
+                     const std::function<void(const StateDict&)>& set);
+  void take_names_from(const std::string& name, const nn::Module&);
   void add_value(const std::string& name, std::function<Array()> get,
                  std::function<void(const Array&)> set);
 
