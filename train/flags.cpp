@@ -4,6 +4,7 @@
 #include <charconv>
 #include <cmath>
 #include <limits>
+#include <span>
 
 #include <lockstep/array/array.h>
 #include <lockstep/array/fail.h>
@@ -168,6 +169,23 @@ void add_own_flag(CLI::App& app, const train::Flag& flag) {
   std::visit(add_to, flag.variable);
 }
 
+/// CLI11 takes any next word as a value, so `--save --no-eval` would write a file of that name.
+void refuse_flags_as_paths(const CLI::App& app, std::span<const char* const> words) {
+  for (std::size_t index = 0; index + 1 < words.size(); ++index) {
+    std::string flag = words[index];
+    if (flag.ends_with('=')) flag.pop_back();  // As from `--save=$UNSET`.
+    const CLI::Option* option = app.get_option_no_throw(flag);
+    if (option == nullptr || option->get_items_expected_min() == 0) continue;
+    const std::string_view value = words[++index];
+    const std::string type = option->get_type_name();
+    const bool takes_path = type == "PATH" || type == "FILE" || type == "DIR";
+    if (takes_path && (value.starts_with("--") || value == "-h")) {
+      fail("{}: it needs a path, but {} looks like a flag. For that name, write ./{}", flag, value,
+           value);
+    }
+  }
+}
+
 }  // namespace
 
 std::variant<Options, Help> parse_flags(int argc, const char* const* argv,
@@ -177,6 +195,7 @@ std::variant<Options, Help> parse_flags(int argc, const char* const* argv,
   CLI::App app(description, std::filesystem::path(argv[0]).filename());
   add_flags(app, options);
   for (const train::Flag& flag : own) add_own_flag(app, flag);
+  refuse_flags_as_paths(app, std::span(argv, argc).subspan(1));
   try {
     app.parse(argc, argv);
   } catch (const CLI::CallForHelp&) {

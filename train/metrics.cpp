@@ -3,13 +3,14 @@
 #include <fcntl.h>
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <chrono>
 #include <cmath>
-#include <fstream>
 #include <optional>
 #include <utility>
 
 #include <lockstep/array/files/atomic_file.h>
+#include <lockstep/array/files/json.h>
 #include <lockstep/array/process.h>
 #include <lockstep/train/event_file.h>
 #include <lockstep/train/metrics.h>
@@ -23,6 +24,7 @@ using detail::MetricPoint;
 
 constexpr std::string_view event_file_prefix = "events.out.tfevents.";
 constexpr std::string_view event_file_suffix = ".lockstep";
+constexpr std::size_t longest_metric_line = 1 << 20;
 
 double wall_time() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
@@ -35,7 +37,7 @@ nlohmann::ordered_json metric_value_to_json(double value) {
   return value > 0 ? "Infinity" : "-Infinity";
 }
 
-double metric_value_from_json(const nlohmann::ordered_json& json) {
+double metric_value_from_json(const nlohmann::json& json) {
   if (json == "NaN") return NAN;
   if (json == "Infinity") return HUGE_VAL;
   if (json == "-Infinity") return -HUGE_VAL;
@@ -54,14 +56,17 @@ std::string metric_line(const MetricPoint& point) {
   }
 }
 
-std::optional<MetricPoint> parse_metric_line(const std::string& line) {
+std::optional<MetricPoint> parse_metric_line(std::string_view line) {
+  if (line.size() > longest_metric_line) return std::nullopt;
   try {
-    const auto json = nlohmann::ordered_json::parse(line);
+    const auto json = detail::parse_shallow_json(line);
     const auto step = json.at("step").get<std::int64_t>();
     const double value = metric_value_from_json(json.at("value"));
     const auto time = json.at("time").get<double>();
     return MetricPoint{step, json.at("name").get<std::string>(), value, time};
   } catch (const nlohmann::json::exception&) {
+    return std::nullopt;
+  } catch (const Error&) {
     return std::nullopt;
   }
 }
@@ -72,26 +77,49 @@ struct MetricHistory {
   std::string events;
 };
 
+/// Cuts the first line off `text`, with its end: LF, CR LF, CR, or none at the end of the text.
+std::string_view take_line(std::string_view& text) {
+  const std::size_t end = std::min(text.find_first_of("\r\n"), text.size());
+  const std::string_view line = text.substr(0, end + (text.substr(end, 2) == "\r\n" ? 2 : 1));
+  text.remove_prefix(line.size());
+  return line;
+}
+
+/// Whether it is the start of one of our lines, or the zeros that a power cut can leave of one.
+bool is_torn(std::string_view line) {
+  constexpr std::string_view start = R"({"step":)";
+  if (line.ends_with('\n') || line.ends_with('\r')) return false;
+  return start.starts_with(line.substr(0, std::min(line.find('\0'), start.size())));
+}
+
 MetricHistory metrics_before(std::int64_t first_step, const fs::path& path) {
-  if (std::error_code ignored; !fs::is_regular_file(path, ignored)) return {};
+  std::error_code ignored;
+  if (!fs::is_regular_file(path, ignored) || fs::is_empty(path, ignored)) return {};
+  const std::string contents = detail::naming_file(path, [&] {
+    detail::InputFile file(path);
+    return file.read_text(file.remaining(), "the metrics");
+  });
+
   MetricHistory history;
   std::int64_t unknown_lines = 0;
-  std::ifstream file(path, std::ios::binary);
-  for (std::string line; std::getline(file, line);) {
+  for (std::string_view rest = contents; !rest.empty();) {
+    const std::string_view line = take_line(rest);
     if (const auto point = parse_metric_line(line)) {
       if (point->step >= first_step) continue;
       history.events += detail::event_record(*point);
     } else {
-      const bool torn = file.eof();
-      if (torn || line.find_first_not_of(" \t\r") == std::string::npos) continue;
+      if (is_torn(line) || line.find_first_not_of(" \t\r\n") == std::string_view::npos) continue;
       ++unknown_lines;
     }
-    history.lines.append(line) += '\n';
+    history.lines += line;
+    if (line.ends_with('\r')) history.lines.pop_back();
+    if (!line.ends_with('\n')) history.lines += '\n';
   }
-  if (!file.eof()) detail::naming_file(path, [] { detail::fail_with_errno("read"); });
   if (unknown_lines > 0) {
-    detail::warn(fmt::format("{}: {} of its lines are not metrics, and are left as they are",
-                             path.string(), unknown_lines));
+    detail::warn(fmt::format(
+        "{}: {} of its lines are not metrics, and are left as they are. A metric is one line of "
+        "JSON, of at most {} bytes and {} levels",
+        path.string(), unknown_lines, longest_metric_line, detail::deepest_json));
   }
   return history;
 }

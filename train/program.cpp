@@ -10,6 +10,19 @@
 #include <lockstep/train/state/stop.h>
 
 namespace lockstep::train {
+namespace {
+
+std::vector<FlagPath> paths_of(const std::vector<Flag>& flags) {
+  std::vector<FlagPath> paths;
+  for (const Flag& flag : flags) {
+    if (const auto* path = std::get_if<std::filesystem::path*>(&flag.variable)) {
+      paths.push_back({flag.name, **path});
+    }
+  }
+  return paths;
+}
+
+}  // namespace
 
 int run_program(int argc, const char* const* argv, const Program& program) {
   int code_on_failure = 2;
@@ -22,6 +35,7 @@ int run_program(int argc, const char* const* argv, const Program& program) {
     }
     code_on_failure = 1;
     const auto& options = std::get<Options>(parsed);
+    require_separate_files(options, paths_of(program.flags));
     manual_seed(options.seed);
     if (options.threads) set_num_threads(*options.threads);
     program.body(options);

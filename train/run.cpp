@@ -70,7 +70,7 @@ class Run::State {
               data->size()},
         schedule_(schedule_for(options, plan_.steps)),
         saved_(options.checkpoint_dir, {.keep = options.checkpoint_keep}, group) {
-    detail::on_rank_zero(group, [&] { detail::require_writable_outputs(options); });
+    detail::on_rank_zero(group, [&] { detail::require_writable_outputs(options, model); });
     if (!options.init.empty() && !saved_.has_state()) load_weights(model, options.init);
 
     saved_.add("model", model);

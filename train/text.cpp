@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <limits>
 #include <string>
 #include <utility>
@@ -68,9 +69,43 @@ class TokenWindows final : public Dataset {
   std::int64_t size_ = 0;
 };
 
-std::string first_bytes(const fs::path& path) {
+std::string first_bytes(const fs::path& path, std::uint64_t count) {
   detail::InputFile file(path);
-  return file.read_text(std::min<std::uint64_t>(file.remaining(), 8), "the start");
+  return file.read_text(std::min<std::uint64_t>(file.remaining(), count), "the start");
+}
+
+/// Any bytes can be trained on, so only a format that announces itself is known to be a mistake.
+void refuse_other_formats(const fs::path& path) {
+  using namespace std::string_view_literals;
+  struct Signature {
+    std::size_t offset;
+    std::string_view bytes;
+    const char* kind;
+  };
+  static constexpr auto signatures = std::to_array<Signature>({
+      {0, "\x1f\x8b", "gzipped data"},
+      {0, "PK\x03\x04", "a zip archive (as .npz, .pt and .docx files are)"},
+      {4, "1AY&SY", "bzip2 data"},
+      {0, "\xfd\x37zXZ", "xz data"},
+      {0, "\x28\xb5\x2f\xfd", "Zstandard data"},
+      {0, "7z\xbc\xaf", "a 7z archive"},
+      {257, "ustar\0"sv, "a tar archive"},
+      {257, "ustar  \0"sv, "a tar archive"},
+      {0, detail::npy_magic, "an npy file"},
+      {4, "\0\0\0\0{\""sv, "a safetensors file"},
+      {0, "\0\0\x08\x01"sv, "an IDX file"},
+      {0, "\0\0\x08\x03"sv, "an IDX file"},
+      {0, "\x89HDF", "an HDF5 file"},
+      {0, "PAR1\x15", "a Parquet file"},
+      {0, "%PDF-", "a PDF"},
+      {0, "version https://git-lfs", "a Git LFS pointer"},
+  });
+  const std::string start = first_bytes(path, 512);
+  for (const auto& [offset, bytes, kind] : signatures) {
+    if (offset < start.size() && start.compare(offset, bytes.size(), bytes) == 0) {
+      fail("this looks like {}, not text; unpack or convert it first", kind);
+    }
+  }
 }
 
 detail::MappedArray map_bare_ids(const fs::path& path, detail::StoredType type) {
@@ -95,7 +130,7 @@ detail::MappedArray map_npy_ids(const fs::path& path) {
 }
 
 detail::MappedArray map_ids(const fs::path& path, std::optional<int> bits) {
-  const std::string start = first_bytes(path);
+  const std::string start = first_bytes(path, 8);
   if (start.starts_with(detail::npy_magic) || path.extension() == ".npy") return map_npy_ids(path);
   // On their own, the first two bytes of a web page are a likely id.
   if (!start.starts_with("<!") || start.starts_with("<!DOC") || start.starts_with("<!doc")) {
@@ -110,7 +145,7 @@ detail::MappedArray map_ids(const fs::path& path, std::optional<int> bits) {
 std::shared_ptr<Dataset> load_text(const fs::path& file, Split split, std::int64_t length) {
   if (length < 1) fail("load_text: the length of a window must be positive, not {}", length);
   return detail::naming_file(file, [&] {
-    if (first_bytes(file).starts_with("\x1f\x8b")) fail("it is gzipped, not text; unpack it first");
+    refuse_other_formats(file);
     return std::make_shared<TokenWindows>(map_bare_ids(file, {Dtype::uint8}), "bytes", split,
                                           length, std::nullopt);
   });

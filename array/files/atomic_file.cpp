@@ -118,4 +118,19 @@ void require_writable(const fs::path& path) {
   naming_file(path, [&] { const AtomicFile trial(path); });
 }
 
+fs::path destination_of(const fs::path& path) {
+  const fs::path target = follow_links(fs::absolute(path));
+  std::error_code problem;
+  fs::path resolved = fs::weakly_canonical(target, problem);
+  if (problem) resolved = target.lexically_normal();
+  return resolved.has_filename() ? resolved : resolved.parent_path();
+}
+
+bool would_replace_contents(const fs::path& path) {
+  struct stat old{};
+  if (stat(path.c_str(), &old) != 0 || !S_ISREG(old.st_mode) || old.st_size == 0) return false;
+  const fs::path target = follow_links(path);
+  return !is_in_proc(target) && !join_own_output(target, old).is_open();
+}
+
 }  // namespace lockstep::detail

@@ -34,4 +34,11 @@ void save_text(const std::filesystem::path&, std::string_view text);
 /// Throws, by name, what a save to this path would throw on opening it. Leaves nothing behind.
 void require_writable(const std::filesystem::path&);
 
+/// The absolute name, free of links, of the file that a save to this path would write.
+std::filesystem::path destination_of(const std::filesystem::path&);
+
+/// Whether a save would replace any bytes, rather than make a file, fill an empty one or add to
+/// one.
+bool would_replace_contents(const std::filesystem::path&);
+
 }  // namespace lockstep::detail

@@ -11,8 +11,20 @@ namespace {
 using LengthBytes = std::array<char, sizeof(std::uint64_t)>;
 constexpr std::uint64_t longest_header = 100'000'000;
 
-/// Checks all that can be wrong with the file, and leaves it at the start of the data.
-SafetensorsHeader read_header(InputFile& file) {
+void write_header(AtomicFile& file, const SafetensorsHeader& header) {
+  std::string json = to_json(header);
+  json.resize((json.size() + 7) / 8 * 8, ' ');
+  if (json.size() > longest_header) {
+    fail("the header would take {} bytes, and the limit is {}", json.size(), longest_header);
+  }
+  const auto length = std::bit_cast<LengthBytes>(std::uint64_t{json.size()});
+  file.write({length.data(), length.size()});
+  file.write(json);
+}
+
+}  // namespace
+
+SafetensorsHeader read_safetensors_header(InputFile& file) {
   LengthBytes start{};
   file.read(start.data(), start.size(), "the header's length");
   const auto length = std::bit_cast<std::uint64_t>(start);
@@ -29,18 +41,6 @@ SafetensorsHeader read_header(InputFile& file) {
   return header;
 }
 
-void write_header(AtomicFile& file, const SafetensorsHeader& header) {
-  std::string json = to_json(header);
-  json.resize((json.size() + 7) / 8 * 8, ' ');
-  if (json.size() > longest_header) {
-    fail("the header would take {} bytes, and the limit is {}", json.size(), longest_header);
-  }
-  const auto length = std::bit_cast<LengthBytes>(std::uint64_t{json.size()});
-  file.write({length.data(), length.size()});
-  file.write(json);
-}
-
-}  // namespace
 }  // namespace lockstep::detail
 
 namespace lockstep {
@@ -49,7 +49,7 @@ std::map<std::string, Array> load_safetensors(const std::filesystem::path& path)
   return detail::naming_file(path, [&] {
     detail::InputFile file(path);
     std::map<std::string, Array> arrays;
-    for (const auto& entry : detail::read_header(file).entries) {
+    for (const auto& entry : detail::read_safetensors_header(file).entries) {
       arrays[entry.name] = detail::read_elements(file, entry.shape, entry.type);
     }
     return arrays;
@@ -59,7 +59,7 @@ std::map<std::string, Array> load_safetensors(const std::filesystem::path& path)
 std::map<std::string, std::string> load_safetensors_metadata(const std::filesystem::path& path) {
   return detail::naming_file(path, [&] {
     detail::InputFile file(path);
-    return detail::read_header(file).metadata;
+    return detail::read_safetensors_header(file).metadata;
   });
 }
 

@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include <lockstep/array/files/json.h>
 #include <lockstep/array/files/safetensors_header.h>
 
 namespace lockstep::detail {
@@ -43,7 +44,7 @@ class HeaderReader final : public Json::json_sax_t {
 
   bool start_object(std::size_t) override {
     if (depth_ > in_names) other_value();
-    ++depth_;
+    require_json_depth(depth_++);
     return true;
   }
   bool end_object() override {
@@ -53,7 +54,7 @@ class HeaderReader final : public Json::json_sax_t {
 
   bool start_array(std::size_t) override {
     if (!at(in_fields, "shape") && !at(in_fields, "data_offsets")) other_value();
-    ++depth_;
+    require_json_depth(depth_++);
     return true;
   }
   bool end_array() override {

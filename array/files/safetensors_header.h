@@ -29,6 +29,8 @@ struct SafetensorsHeader {
 };
 
 SafetensorsHeader parse_safetensors_header(std::string_view json);
+/// Checks all that can be wrong with the file, and leaves it at the start of the data.
+SafetensorsHeader read_safetensors_header(InputFile&);
 
 /// Orders the arrays as the reference writer does, which keeps each aligned to its element.
 SafetensorsHeader lay_out_safetensors(const std::map<std::string, Array>&,

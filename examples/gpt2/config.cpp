@@ -81,13 +81,33 @@ Config parse(json file) {
           .text = file.dump(2) + '\n'};
 }
 
+/// The limits keep a wrong file from filling the memory or the stack.
+json read_json(std::istream& stream) {
+  constexpr std::streamsize longest = 1 << 20;
+  constexpr int deepest = 64;
+  std::string text(longest + 1, '\0');
+  text.resize(stream.read(text.data(), longest + 1).gcount());
+  if (stream.bad()) throw Error(std::strerror(errno));
+  if (std::ssize(text) > longest) throw Error(fmt::format("it is larger than {} bytes", longest));
+
+  // This pass keeps nothing, since keeping values through a callback takes quadratic time.
+  using Event = json::parse_event_t;
+  const json nothing = json::parse(text, [&](int depth, Event event, const json& /*value*/) {
+    if ((event == Event::array_start || event == Event::object_start) && depth >= deepest) {
+      throw Error(fmt::format("its JSON is nested deeper than {} levels", deepest));
+    }
+    return false;
+  });
+  return json::parse(text);
+}
+
 }  // namespace
 
 Config read_config(const std::filesystem::path& path) {
   try {
     std::ifstream stream(path);
     if (!stream) throw Error(std::strerror(errno));
-    return parse(json::parse(stream));
+    return parse(read_json(stream));
   } catch (const std::exception& error) {
     throw Error(path.string() + ": " + error.what());
   }

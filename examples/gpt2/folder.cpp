@@ -65,9 +65,7 @@ void complete_folder(const fs::path& folder, const Config& config, const fs::pat
     std::ofstream stream(path);
     if (!(stream << config.text).flush()) throw Error(path.string() + ": cannot be written");
   });
-  for (const char* name :
-       {"tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-        "vocab.json", "merges.txt", "generation_config.json"}) {
+  for (const char* name : copied_names) {
     if (!fs::exists(original / name)) continue;
     replace_file(folder / name, [&](const fs::path& to) { fs::copy_file(original / name, to); });
   }

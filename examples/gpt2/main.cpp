@@ -2,6 +2,7 @@
 #include <filesystem>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "folder.h"
 #include "model.h"
@@ -27,6 +28,20 @@ Config checked_config(const Choices& choices, const train::Options& options) {
                 " tokens, not " + std::to_string(choices.context));
   }
   return config;
+}
+
+/// run_program() has checked the flags, but does not know the files that --save puts into `folder`.
+void check_saved_files(const train::Options& options, const fs::path& model,
+                       const fs::path& folder) {
+  std::vector<train::FlagPath> inputs{{"--model", model / weights_name},
+                                      {"--model", model / config_name}};
+  std::vector<train::FlagPath> outputs{{"--save", folder / config_name}};
+  for (const char* name : copied_names) {
+    if (!fs::exists(model / name)) continue;
+    inputs.push_back({"--model", model / name});
+    outputs.push_back({"--save", folder / name});
+  }
+  train::require_separate_files(options, inputs, outputs);
 }
 
 void train_model(DataParallel<Model>& parallel, const train::Options& options, std::int64_t context,
@@ -58,6 +73,12 @@ void train_model(DataParallel<Model>& parallel, const train::Options& options, s
 
 void fine_tune(const Choices& choices, train::Options options) {
   const Config config = checked_config(choices, options);
+  const fs::path folder = options.save.extension() == ".safetensors" ? fs::path() : options.save;
+  if (!folder.empty()) {
+    options.save = folder / weights_name;
+    check_saved_files(options, choices.model, folder);
+  }
+
   DataParallel<Model> parallel([&] { return std::make_unique<Model>(config, options.dropout); },
                                options.devices, Group::world(), {.wire = options.wire});
   // Run would insist on the model's own names.
@@ -65,8 +86,6 @@ void fine_tune(const Choices& choices, train::Options options) {
   load_weights(parallel.module(), init.empty() ? choices.model / weights_name : init);
   empty_cache();  // It holds the file's copy of the weights.
 
-  const fs::path folder = options.save.extension() == ".safetensors" ? fs::path() : options.save;
-  if (!folder.empty()) options.save = folder / weights_name;
   const bool writes_folder = !folder.empty() && Group::world().rank() == 0;
   if (writes_folder) fs::create_directories(folder);
   train_model(parallel, options, choices.context, config.vocabulary);

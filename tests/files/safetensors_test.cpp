@@ -99,6 +99,16 @@ TEST(Safetensors, RefusesABrokenHeader) {
   }
 }
 
+TEST(Safetensors, LimitsTheNestingOfFieldsThatItSkips) {
+  const auto load_nested = [](std::size_t depth) {
+    return load_safetensors_header(
+        R"({"a":{"dtype":"U8","shape":[0],"data_offsets":[0,0],"more":)" +
+        std::string(depth - 2, '[') + std::string(depth - 2, ']') + "}}");
+  };
+  EXPECT_EQ(load_nested(64).size(), 1);
+  EXPECT_ERROR(load_nested(65), "deeper than 64");
+}
+
 TEST(Safetensors, RefusesDataThatDoesNotFitTheHeader) {
   const std::string first = "{" + entry("a", "[2]", "[0,2]");
   EXPECT_ERROR(load_safetensors_header(first + "}", "x"), "cut off", "2 bytes", "only 1");

@@ -1,6 +1,7 @@
 """examples/gpt2 follows transformers on a tiny model, in each form that models are published."""
 
 import json
+import os
 import shutil
 import struct
 import unittest
@@ -70,7 +71,36 @@ class Gpt2(JobTest):
         saved, given = (json.loads((of / "config.json").read_text()) for of in (tuned, TINY))
         self.assertEqual(saved, given)  # Its dtype is float32 again, as the weights are.
         self.assertCountEqual(read_weights(tuned / "model.safetensors"), WEIGHTS)
+        header = (tuned / "model.safetensors").read_bytes()[8:]
+        self.assertTrue(header.startswith(b'{"__metadata__":{"format":"pt"},'))
         self.assert_first_loss(ANSWERS["first_loss_when_tuned"], "--model", tuned)
+
+    def test_no_output_overwrites_the_model_or_another_output(self):
+        model, out = self.variant(), self.scratch / "out"
+        before = {path: path.read_bytes() for path in model.iterdir()}
+        linked = shutil.copytree(model, self.scratch / "linked", copy_function=os.link)
+        start = shutil.copytree(model, self.scratch / "start")
+        for owner, *flags in [
+            ("--model", "--save", model),
+            ("--model", "--save", linked),
+            ("--model", "--save", model / "model.safetensors"),
+            ("--model", "--report", model / "config.json"),
+            ("--init", "--save", start, "--init", start / "model.safetensors"),
+            ("--report", "--save", out, "--report", out / "config.json"),
+        ]:
+            self.assert_refused(model, f"of {owner}", *flags)
+        self.assertEqual({path: path.read_bytes() for path in model.iterdir()}, before)
+
+        tuned = model / "tuned"
+        flags = ["--model", model, "--save", tuned, "--metrics", tuned, "--report", tuned / "run"]
+        for _ in range(2):
+            self.succeed(example("gpt2"), *FLAGS, "--steps", 1, *flags)
+
+    def test_a_config_beyond_the_limits_is_refused(self):
+        model = self.variant()
+        (model / "config.json").write_text('{"more":' + "[" * 20_000 + "]" * 20_000 + "}")
+        self.assert_refused(model, "config.json: its JSON is nested deeper than 64 levels")
+        self.assert_refused(self.variant(more="x" * 2**20), "config.json: it is larger than")
 
     def test_a_file_of_weights_is_saved_and_started_from(self):
         file = self.scratch / "tuned.safetensors"

@@ -2,7 +2,7 @@ target_sources(unit_tests PRIVATE
   flags_test.cpp mnist_test.cpp progress_test.cpp report_test.cpp run_test.cpp sampler_test.cpp
   text_test.cpp)
 
-target_sources(unit_tests PRIVATE saved_state_test.cpp)
+target_sources(unit_tests PRIVATE outputs_test.cpp saved_state_test.cpp)
 lockstep_add_fixture(state_format_1 state_format_1)
 
 target_sources(distributed_tests PRIVATE ranks_test.cpp saved_ranks_test.cpp timing_test.cpp)

@@ -66,6 +66,24 @@ TEST(Flags, RefuseBadValuesByName) {
   EXPECT_ERROR(parse({"stray"}), "stray");
 }
 
+TEST(Flags, APathIsNeverTheNextFlag) {
+  for (const char* flag :
+       {"--save", "--report", "--trace", "--metrics", "--checkpoint-dir", "--data", "--init"}) {
+    EXPECT_ERROR(parse({"--no-shuffle", flag, "--no-eval"}), flag, "./--no-eval");
+  }
+  EXPECT_ERROR(parse({"--save=", "--lr=1"}), "--save", "looks like a flag");
+  EXPECT_ERROR(parse({"--save", "-h"}), "--save", "looks like a flag");
+  EXPECT_EQ(parse({"--save=--odd", "--no-eval"}).save, "--odd");
+  EXPECT_EQ(parse({"--save", "./--odd"}).save, "./--odd");
+
+  std::filesystem::path model;
+  std::string prompt;
+  const std::vector<Flag> own{{"--model", &model, ""}, {"--prompt", &prompt, ""}};
+  EXPECT_ERROR(parse_words({"--model", "--no-eval"}, {}, own), "--model", "looks like a flag");
+  parse_words({"--prompt", "--save", "--no-eval"}, {}, own);
+  EXPECT_EQ(prompt, "--save");
+}
+
 TEST(Flags, OfTheProgramSetItsVariables) {
   bool tied = false;
   std::int64_t layers = 4321;

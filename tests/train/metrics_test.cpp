@@ -104,6 +104,44 @@ TEST(Metrics, LinesThatAreNotItsOwnStay) {
   EXPECT_EQ(test::read_file(path), lines);
 }
 
+TEST(Metrics, TheHistorySurvivesAnyLineEnds) {
+  for (const char* end : {"\n", "\r\n", "\r"}) {
+    const test::Scratch scratch;
+    std::string lines = "\xEF\xBB\xBF";  // A byte order mark.
+    for (int step = 0; step < 3; ++step) {
+      lines += fmt::format(R"({{"step":{0},"name":"n{0}","value":1,"time":2}}{1})", step, end);
+    }
+    scratch.write("metrics.jsonl", lines);
+    Metrics(scratch.path(), 2).write(2, "again", 4);
+    const std::string text = lines_without_times(scratch.path());
+    EXPECT_EQ(std::ranges::count(text, '\n'), 3);
+    for (const std::string& contents : {text, only_event_file(scratch.path())}) {
+      for (const char* name : {"n0", "n1", "again"})
+        EXPECT_NE(contents.find(name), std::string::npos);
+    }
+    EXPECT_EQ(text.find("n2"), std::string::npos);
+  }
+}
+
+TEST(Metrics, ALineBeyondTheLimitsStaysButIsNoMetric) {
+  const auto with_field = [](const std::string& field) {
+    return R"({"more":)" + field + R"(,"step":5,"name":"x","value":1,"time":2})";
+  };
+  const auto nested = [&](std::size_t depth) {
+    return with_field(std::string(depth - 1, '[') + std::string(depth - 1, ']'));
+  };
+  const std::string long_line = with_field('"' + std::string(1 << 20, 'x') + '"');
+  const std::string beyond = nested(65) + '\n' + long_line + '\n' + nested(200'000);
+  const test::Scratch scratch;
+  const fs::path path = scratch.write("metrics.jsonl", nested(64) + '\n' + beyond);
+  testing::internal::CaptureStderr();
+  const Metrics metrics(scratch.path());
+  const std::string warning = testing::internal::GetCapturedStderr();
+  EXPECT_NE(warning.find("3 of its lines"), std::string::npos) << warning;
+  EXPECT_NE(warning.find("64 levels"), std::string::npos) << warning;
+  EXPECT_TRUE(test::read_file(path) == beyond + '\n');
+}
+
 TEST(Metrics, RefusesWhatCannotBeWritten) {
   const test::Scratch scratch;
   EXPECT_ERROR(Metrics(scratch.write("file", "x")), "file: cannot keep metrics");

@@ -1,4 +1,5 @@
 // Each rank has a scratch folder of its own, so only rank 0 can see what is saved.
+#include <lockstep/comm/options.h>
 #include <lockstep/lockstep.h>
 
 #include "files/scratch.h"
@@ -74,11 +75,11 @@ struct Matrices : nn::Module {
   std::map<std::string, Tensor> weights;
 };
 
-TEST(Train, ShardedStateAndBucketsFollowLayersThatChangePlaces) {
+void expect_state_to_follow_its_layers(const Group& group, Wire wire) {
   const test::Scratch scratch;
   const auto train_to = [&](int last, const std::vector<std::string>& order, const char* folder) {
     Matrices model(order);
-    DistributedDataParallel ddp(model, Group::world(), {.bucket_bytes = 1 << 20});
+    DistributedDataParallel ddp(model, group, {.bucket_bytes = 1 << 20, .wire = wire});
     optim::Sharded<optim::AdamW> optimizer(ddp, model.parameters());
     SavedState saved(scratch / folder);
     saved.add("model", model);
@@ -88,7 +89,7 @@ TEST(Train, ShardedStateAndBucketsFollowLayersThatChangePlaces) {
       optimizer.zero_grad();
       const auto& weights = model.weights;
       const Tensor sum = weights.at("query") - 4 * weights.at("key") + 2 * weights.at("narrow");
-      (sum * (Group::world().rank() + step + 1)).sum().backward();
+      (sum * rand({64, 64}, Generator(step, group.rank()))).sum().backward();
       optimizer.step();
     }
     saved.save(last);
@@ -101,6 +102,17 @@ TEST(Train, ShardedStateAndBucketsFollowLayersThatChangePlaces) {
   EXPECT_LT(unbroken.at("narrow")[0], 1);
   train_to(3, {"query", "key", "narrow"}, "moved");
   EXPECT_TRUE(train_to(6, {"narrow", "query", "key"}, "moved") == unbroken);
+}
+
+TEST(Train, ShardedStateAndBucketsFollowLayersThatChangePlaces) {
+  expect_state_to_follow_its_layers(Group::world(), Wire::float32);
+}
+
+TEST(Train, PowerSgdStateFollowsLayersThatChangePlaces) {
+  const Group world = Group::world();
+  if (world.size() == 1) GTEST_SKIP() << "one rank has no wire";
+  expect_state_to_follow_its_layers(detail::duplicate_with(world, {.machine = world.rank()}),
+                                    Wire::powersgd);
 }
 
 TEST(Train, OneRanksRequestToStopReachesAll) {

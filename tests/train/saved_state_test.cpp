@@ -122,6 +122,20 @@ TEST_F(Saving, NoticesAChangeInAnyByte) {
   EXPECT_EQ(job(), 4);
 }
 
+TEST_F(Saving, PassesOverAManifestThatIsTooDeepOrTooLarge) {
+  job({1, 2});
+  const fs::path manifest = folder / "step-000000002/manifest.json";
+  const auto warning = [&] {
+    testing::internal::CaptureStderr();
+    EXPECT_EQ(job(), 1);
+    return testing::internal::GetCapturedStderr();
+  };
+  scratch.write(manifest, std::string(100'000, '[') + std::string(100'000, ']'));
+  EXPECT_NE(warning().find("manifest.json: its JSON is nested deeper than 64"), std::string::npos);
+  fs::resize_file(manifest, (16 << 20) + 1);
+  EXPECT_NE(warning().find("the limit is 16777216"), std::string::npos);
+}
+
 TEST_F(Saving, DoesNotStartAgainOverStatesThatItCannotRead) {
   job({1, 2});
   scratch.write(folder / "step-000000002/manifest.json", R"({"format": 2})");

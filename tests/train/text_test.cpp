@@ -1,6 +1,7 @@
 #include <array>
 
 #include <lockstep/array/files/npy.h>
+#include <lockstep/array/files/safetensors.h>
 #include <lockstep/train/loader.h>
 #include <lockstep/train/text.h>
 
@@ -35,6 +36,24 @@ TEST(Text, RefusesWhatCannotBeTrainedOn) {
                "7");
   EXPECT_ERROR(load_text(scratch.write("packed", "\x1f\x8b......"), Split::train, 3), "gzipped");
   EXPECT_ERROR(load_text(scratch / "absent", Split::train, 3), "absent");
+}
+
+TEST(Text, RefusesOtherFormatsButNoTextThatResemblesThem) {
+  const test::Scratch scratch;
+  const auto load = [&](const std::string& start) {
+    return load_text(scratch.write("corpus.txt", start + std::string(600, ' ')), Split::train, 3);
+  };
+  save_npy(scratch / "ids", Array::zeros({9}, Dtype::uint8));
+  EXPECT_ERROR(load(test::read_file(scratch / "ids")), "corpus.txt", "an npy file, not text");
+  save_safetensors(scratch / "weights", {{"a", Array::zeros({9})}});
+  EXPECT_ERROR(load(test::read_file(scratch / "weights")), "safetensors");
+  EXPECT_ERROR(load("PK\x03\x04"), "zip archive");
+  EXPECT_ERROR(load("BZh91AY&SY"), "bzip2");
+  EXPECT_ERROR(load(std::string(257, '\0') + "ustar" + '\0'), "tar archive");
+  EXPECT_ERROR(load("version https://git-lfs.github.com/spec/v1"), "Git LFS");
+  for (const char* start : {"PK is", "verse one", "<!DOCTYPE html>", "PAR1 is", "\xEF\xBB\xBFé"}) {
+    EXPECT_GT(load(start)->size(), 0) << start;
+  }
 }
 
 template <class Id>

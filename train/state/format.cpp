@@ -5,6 +5,7 @@
 #include <vector>
 
 #include <lockstep/array/files/atomic_file.h>
+#include <lockstep/array/files/json.h>
 #include <lockstep/array/files/safetensors.h>
 #include <lockstep/train/state/format.h>
 
@@ -17,6 +18,11 @@ using Json = nlohmann::json;
 constexpr int state_format = 1;
 constexpr const char* manifest_file = "manifest.json";
 constexpr const char* differences_file = "other.ranks.safetensors";
+
+void require_manifest_size(std::uint64_t bytes) {
+  constexpr std::uint64_t longest = 16 << 20;
+  if (bytes > longest) fail("the manifest takes {} bytes, and the limit is {}", bytes, longest);
+}
 
 std::string file_of_part(const std::string& part) { return part + ".safetensors"; }
 
@@ -53,15 +59,18 @@ std::string to_text(const Snapshot& snapshot, const Json& files) {
                   {"ranks", snapshot.ranks}, {"settings", snapshot.settings},
                   {"parts", snapshot.parts}, {"files", files}};
   const std::string rest = json.dump(1).substr(std::string_view("{\n").size()) + '\n';
-  return first_line_for(rest) + rest;
+  std::string text = first_line_for(rest) + rest;
+  require_manifest_size(text.size());
+  return text;
 }
 
 Manifest read_manifest(const fs::path& path) try {
   const std::string text = naming_file(path, [&] {
     InputFile file(path);
+    require_manifest_size(file.remaining());
     return file.read_text(file.remaining(), "the manifest");
   });
-  const Json json = Json::parse(text);
+  const Json json = naming_file(path, [&] { return parse_shallow_json(text); });
   // Before the checksum, which a later format may compute in another way.
   if (const auto format = json.at("format").get<std::int64_t>(); format > state_format) {
     fail<NewerStateFormat>("{}: the state has format {}, but this release reads up to format {}",
