@@ -43,8 +43,13 @@ Dtype result_dtype(Functor chosen, Dtype common) {
 
 void launch_map(std::string_view op, Functor chosen, Dtype common, Operands operands,
                 const Array& output) {
+  // Kernels compare 16-bit floats as float32, so the other side is first rounded as they were.
+  // Otherwise a bfloat16 that was made from 0.1 would not equal 0.1.
+  const bool rounds = chosen.domain == Domain::predicate && size_of(common) == 2;
   const auto operand = [&](std::size_t index) {
-    return index < operands.size() ? operand_for(op, *operands[index], output) : Array();
+    if (index >= operands.size()) return Array();
+    if (rounds) return operand_for(op, operands[index]->to(common), output);
+    return operand_for(op, *operands[index], output);
   };
   launch(op, &Kernels::map, chosen, compute_dtype(common), operand(0), operand(1), operand(2),
          Output(output));
@@ -69,6 +74,34 @@ Array gemm_operand(const Array& matrices, const Shape& batch) {
   if (!has_plain_rows(ready) && !has_plain_rows(ready.transpose(-1, -2)))
     ready = ready.contiguous();
   return ready.expand(with_matrix(batch, matrices.size(-2), matrices.size(-1)));
+}
+
+Dtype reduced_dtype(Reduce kind, Dtype input) {
+  if (kind == Reduce::argmax || kind == Reduce::argmin) return Dtype::int64;
+  if (kind == Reduce::sum_of_squares || kind == Reduce::squared_deviations) return Dtype::float64;
+  return compute_dtype(input);
+}
+
+/// As scatter_add_into(), for a float32 `output`. It is converted slice by slice, so that the
+/// gradient of a large embedding needs little more memory.
+void scatter_add_in_float64(const char* op, const Array& output, const Array& source, int dim,
+                            const Array& index) {
+  const auto add = [&](const auto& slice_of) {
+    const Array sums = slice_of(output).to(Dtype::float64);
+    launch(op, &Kernels::scatter_add, op, slice_of(source).to(Dtype::float64), dim, slice_of(index),
+           Output(sums));
+    slice_of(output).copy_(sums);
+  };
+  if (index.dim() == 1) return add(std::identity());
+
+  constexpr std::int64_t slice_elements = std::int64_t{1} << 22;
+  const Shape others = index.shape().with(dim, 0);
+  const auto cut = static_cast<int>(std::ranges::max_element(others) - others.begin());
+  const std::int64_t slices = divide_up(output.numel() + source.numel(), slice_elements);
+  const std::int64_t width = divide_up(index.size(cut), slices);
+  for (std::int64_t first = 0; first < index.size(cut); first += width) {
+    add([&](const Array& whole) { return whole.slice(cut, first, first + width); });
+  }
 }
 
 }  // namespace
@@ -147,7 +180,7 @@ Array reduce(std::string_view op, Reduce kind, const Array& input, const Shape& 
   Shape shape = input.shape();
   std::int64_t length = 1;
   for (const std::int64_t dim : dims) length *= std::exchange(shape[dim], 1);
-  if (length == 0 && kind != Reduce::sum) {
+  if (length == 0 && (finds_place || kind == Reduce::max || kind == Reduce::min)) {
     fail("{}: dimensions {} of shape {} hold no elements", op, dims, input.shape());
   }
 
@@ -163,15 +196,30 @@ Array reduce(std::string_view op, Reduce kind, const Array& input, const Shape& 
   const std::int64_t outer = ordered_shape.slice(0, split).numel();
   const std::int64_t inner = ordered_shape.slice(split, order.size()).numel();
 
-  const Dtype compute = compute_dtype(input.dtype());
-  const Array source = input.permute(order).to(compute).contiguous();
+  const Array source = input.permute(order).contiguous();
   const Array result =
-      Array::empty(ordered_shape, finds_place ? Dtype::int64 : compute, input.device());
+      Array::empty(ordered_shape, reduced_dtype(kind, input.dtype()), input.device());
   launch(op, &Kernels::reduce, kind, source.reshape({outer, length, inner}), Output(result));
+  return result.permute(inverse_permutation(order));
+}
 
-  const bool keeps_dtype = !finds_place && (kind != Reduce::sum || is_floating(input.dtype()));
-  return result.permute(inverse_permutation(order))
-      .to(keeps_dtype ? input.dtype() : result.dtype());
+RunningSum::RunningSum(std::string_view op, Array sum) : op_(op), sum_(std::move(sum)) {
+  sum_.fill_(0);
+}
+
+void RunningSum::count_addition() {
+  constexpr std::int64_t additions_in_float32 = 128;
+  if (sum_.dtype() != Dtype::float32 || ++additions_ % additions_in_float32 != 0) return;
+  if (total_.defined()) {
+    map_into(op_, total_, functor::Add{}, total_, sum_);
+  } else {
+    total_ = sum_.to(Dtype::float64);
+  }
+  sum_.fill_(0);
+}
+
+void RunningSum::finish() const {
+  if (total_.defined()) map_into(op_, sum_, functor::Add{}, total_, sum_);
 }
 
 void gemm_into(std::string_view op, const Array& output, const Array& a, const Array& b,
@@ -211,12 +259,11 @@ Array gemm_with_bias(std::string_view op, const Array& a, const Array& b, const 
 }
 
 void add_sum_of_squares(std::string_view op, const Array& total, const Array& values) {
-  const Array wide = values.to(compute_dtype(values.dtype()));
-  const Array flat = wide.contiguous().reshape({wide.numel()});
-  if (has_fused_kernels(flat.device())) {
+  const Array flat = values.contiguous().reshape({values.numel()});
+  if (has_fused_kernels(flat.device()) && compute_dtype(flat.dtype()) == flat.dtype()) {
     return launch(op, &FusedKernels::add_sum_of_squares, flat, Output(total));
   }
-  const Array sum = reduce(op, Reduce::sum, map(op, functor::Mul{}, flat, flat), {0});
+  const Array sum = reduce(op, Reduce::sum_of_squares, flat, {0});
   map_into(op, total, functor::Add{}, total, sum.reshape({}));
 }
 
@@ -228,6 +275,11 @@ Array take(const char* op, const Array& source, int dim, const Array& index) {
 
 void scatter_add_into(const char* op, const Array& output, const Array& source, int dim,
                       const Array& index) {
+  // All the indices along `dim` may be equal, as the ids of padding tokens are.
+  if (output.dtype() == Dtype::float32 && index.size(dim) > longest_float32_sum &&
+      index.numel() > 0) {
+    return scatter_add_in_float64(op, output, source, dim, index);
+  }
   launch(op, &Kernels::scatter_add, op, source.to(output.dtype()), dim, index, Output(output));
 }
 

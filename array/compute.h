@@ -29,7 +29,30 @@ Array constant_beside(const Array& other, std::int64_t value);
 Array iota(std::int64_t count, Device);
 
 /// Reduces over `dims`, which must be distinct and not negative, and leaves each with size 1.
+/// The result has the dtype that Kernels::reduce gives, so a sum of 16-bit floats is a float32.
 Array reduce(std::string_view op, Reduce, const Array&, const Shape& dims);
+
+/// The rounding error of one accumulator grows with the number of its terms, to 1% at a million in
+/// float32. An op whose kernel would add more terms than this computes in float64 instead.
+constexpr std::int64_t longest_float32_sum = 4096;
+
+/// Keeps a float32 array accurate while kernel after kernel adds to it, by moving its values into a
+/// float64 total every so often. A short sum costs nothing.
+class RunningSum {
+ public:
+  /// Sets `sum` to zero.
+  RunningSum(std::string_view op, Array sum);
+  /// Call this after each addition to the array.
+  void count_addition();
+  /// Leaves the whole sum in the array.
+  void finish() const;
+
+ private:
+  std::string_view op_;
+  Array sum_;
+  Array total_;
+  std::int64_t additions_ = 0;
+};
 
 /// output (+)= a b, for [..., m, k] and [..., k, n] of the output's dtype. Batches broadcast.
 void gemm_into(std::string_view op, const Array& output, const Array& a, const Array& b,
@@ -38,7 +61,8 @@ Array gemm(std::string_view op, const Array& a, const Array& b);
 /// a b + bias, for [m, k], [k, n] and [n] of one floating-point dtype.
 Array gemm_with_bias(std::string_view op, const Array& a, const Array& b, const Array& bias);
 
-/// For floating-point `values`, and a float64 `total` of no dimensions.
+/// For floating-point `values`, and a float64 `total` of no dimensions. The squares of finite
+/// values of up to 32 bits do not overflow.
 void add_sum_of_squares(std::string_view op, const Array& total, const Array& values);
 
 /// See Kernels::take. `index` has the shape of the result.

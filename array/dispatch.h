@@ -4,6 +4,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include <lockstep/array/dtype.h>
 #include <lockstep/array/half.h>
@@ -37,6 +38,12 @@ constexpr Dtype compute_dtype(Dtype dtype) {
   if (!is_floating(dtype)) return Dtype::int64;
   return dtype == Dtype::float64 ? dtype : Dtype::float32;
 }
+
+/// The same for the C++ type of an element.
+template <class T>
+using ComputeType =
+    std::conditional_t<std::is_integral_v<T>, std::int64_t,
+                       std::conditional_t<std::is_same_v<T, double>, double, float>>;
 
 /// For float32 and float64 alone.
 template <class Body>

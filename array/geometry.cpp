@@ -104,7 +104,7 @@ Shape broadcast_shapes(std::string_view op, const Shape& a, const Shape& b) {
   return result;
 }
 
-Shape resolve_reshape(const Shape& original, Shape wanted) {
+Shape resolve_reshape(const Shape& original, Shape wanted, std::string_view op) {
   const Shape asked = wanted;
   if (auto* unknown = std::ranges::find(wanted, -1); unknown != wanted.end()) {
     *unknown = 1;
@@ -113,7 +113,7 @@ Shape resolve_reshape(const Shape& original, Shape wanted) {
   }
   const bool valid = std::ranges::all_of(wanted, [](std::int64_t size) { return size >= 0; });
   if (!valid || !checked_product(wanted, 1) || wanted.numel() != original.numel()) {
-    fail("reshape: shape {}, of {} elements, cannot become {}", original, original.numel(), asked);
+    fail("{}: shape {}, of {} elements, cannot become {}", op, original, original.numel(), asked);
   }
   return wanted;
 }

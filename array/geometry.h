@@ -44,7 +44,7 @@ bool broadcasts_to(const Shape& from, const Shape& to);
 Shape broadcast_shapes(std::string_view op, const Shape&, const Shape&);
 
 /// `wanted`, with its -1 replaced so that it holds as many elements as `original`.
-Shape resolve_reshape(const Shape& original, Shape wanted);
+Shape resolve_reshape(const Shape& original, Shape wanted, std::string_view op = "reshape");
 /// The strides with which the same memory has the shape `wanted`, if there are any.
 std::optional<Shape> reshaped_strides(const Shape&, const Shape& strides, const Shape& wanted);
 

@@ -19,7 +19,16 @@ struct Output : Array {
   explicit Output(Array array) : Array(std::move(array)) {}
 };
 
-enum class Reduce { sum, max, min, argmax, argmin };
+enum class Reduce {
+  sum,
+  max,
+  min,
+  argmax,
+  argmin,
+  // These two take floating-point values and work in float64, where a float32 squared is finite.
+  sum_of_squares,
+  squared_deviations,  ///< The sum of the squares of the distances from the mean.
+};
 
 enum class Write { overwrite, accumulate };
 
@@ -89,7 +98,8 @@ class Kernels {
   virtual void random_integers(const Draw&, std::int64_t low, std::uint64_t count,
                                const Output& int64s) const = 0;
 
-  /// Contiguous [outer, n, inner], real or int64, to [outer, inner].
+  /// Contiguous [outer, n, inner] of any dtype, to [outer, inner]. The output is int64 for an
+  /// index, float64 for squares, and otherwise of the input's compute_dtype().
   virtual void reduce(Reduce, const Array&, const Output&) const = 0;
 
   /// [..., m, k] times [..., k, n], of one floating-point dtype; 16-bit ones are summed in float32.

@@ -15,13 +15,16 @@ namespace lockstep::args {
 struct Number {
   template <std::convertible_to<double> T>
   Number(const T& number)
-      : real(static_cast<double>(number)), is_integer(std::is_integral_v<decltype(+number)>) {
+      : real(static_cast<double>(number)),
+        is_integer(std::is_integral_v<decltype(+number)>),
+        is_boolean(std::is_same_v<T, bool>) {
     if (is_integer) integer = static_cast<std::int64_t>(+number);
   }
 
   double real;
   std::int64_t integer = 0;
   bool is_integer = false;
+  bool is_boolean = false;  ///< Then it is an integer as well.
 };
 
 /// One dimension or size, or several, as in `sum(1)` and `sum({0, 2})`.

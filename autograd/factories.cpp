@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include <lockstep/array/compute.h>
 #include <lockstep/array/draw.h>
 #include <lockstep/autograd/factories.h>
@@ -25,8 +27,15 @@ Tensor tensor(const std::vector<double>& values, Shape shape, TensorOptions opti
   return leaf(Array::from_vector(values, shape), options);
 }
 
-Tensor full(Shape shape, double value, TensorOptions options) {
-  return leaf(Array::full(shape, value, options.dtype, options.device), options);
+Tensor full(Shape shape, args::Number value, TensorOptions options) {
+  const Array values = Array::empty(shape, options.dtype, options.device);
+  // From 2^53 on, a double does not hold every integer.
+  if (value.is_integer && !is_floating(options.dtype) && std::abs(value.real) >= 0x1p53) {
+    values.copy_(Array::from_vector(std::vector{value.integer}, {}));
+  } else {
+    values.fill_(value.real);
+  }
+  return leaf(values, options);
 }
 
 Tensor zeros(Shape shape, TensorOptions options) { return full(shape, 0, options); }

@@ -19,7 +19,7 @@ struct TensorOptions {
 TensorOptions options_like(const Tensor& model);
 
 Tensor tensor(const std::vector<double>& values, Shape, TensorOptions = {});
-Tensor full(Shape, double value, TensorOptions = {});
+Tensor full(Shape, args::Number value, TensorOptions = {});
 Tensor zeros(Shape, TensorOptions = {});
 Tensor ones(Shape, TensorOptions = {});
 Tensor zeros_like(const Tensor&);

@@ -98,10 +98,13 @@ Tensor cat(const Tensors&, int dim = 0);
 Tensor stack(const Tensors&, int dim = 0);
 /// `widths` holds (before, after) for the last dimension, then for the one before it, and so on.
 /// A negative width cuts.
-Tensor pad(const Tensor&, const std::vector<std::int64_t>& widths, double value = 0);
+Tensor pad(const Tensor&, const std::vector<std::int64_t>& widths, args::Number value = 0);
 
 // ---- indexing: indices are integers from 0 ------------------------------------------------------
 
+/// The result has the shape of `index`. In each other dimension, that is at most the input's.
+Tensor gather(const Tensor& input, int dim, const Tensor& index);
+/// As gather(), but the other dimensions broadcast.
 Tensor take_along_dim(const Tensor&, const Tensor& indices, int dim);
 Tensor index_select(const Tensor&, int dim, const Tensor& indices);
 Tensor index_add(const Tensor&, int dim, const Tensor& indices, const Tensor& source);

@@ -89,6 +89,8 @@ class Tensor {
 
   // Views
   Tensor reshape(Shape) const;  ///< One size may be -1. Copies where no view can do it.
+  /// As reshape(), but it fails rather than copies, so a write through it always arrives.
+  Tensor view(Shape) const;
   Tensor flatten(int first = 0, int last = -1) const;
   Tensor squeeze(int dim) const;
   Tensor unsqueeze(int dim) const;
@@ -119,16 +121,16 @@ class Tensor {
   Tensor argmin(int dim, bool keepdim = false) const;
   Tensor logsumexp(const args::Dims&, bool keepdim = false) const;
 
-  Tensor pow(double) const;
+  Tensor pow(args::Number) const;
 
   // In place, through any view, and recorded like any other op
-  Tensor add_(double) const;
-  Tensor add_(const Tensor&, double alpha = 1) const;
-  Tensor mul_(double) const;
+  Tensor add_(args::Number) const;
+  Tensor add_(const Tensor&, args::Number alpha = 1) const;
+  Tensor mul_(args::Number) const;
   Tensor mul_(const Tensor&) const;
   Tensor lerp_(const Tensor& end, double weight) const;
-  Tensor clamp_(double low, double high) const;
-  Tensor fill_(double) const;
+  Tensor clamp_(args::Number low, args::Number high) const;
+  Tensor fill_(args::Number) const;
   Tensor copy_(const Tensor&) const;
 
  private:

@@ -6,3 +6,4 @@ endforeach()
 target_include_directories(gpt_bench PRIVATE ${PROJECT_SOURCE_DIR}/examples)
 
 add_subdirectory(libtorch)
+add_subdirectory(opinfo)

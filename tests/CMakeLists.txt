@@ -31,7 +31,7 @@ lockstep_add_unit_tests(engine ${engine_tests})
 lockstep_add_unit_tests(unit -${engine_tests})
 # Those use the widest vectors that the processor has. The others have kernels of their own.
 string(JOIN : kernel_tests Product.* Fused* BatchNormInOnePass.* Convolution3x3.* Optimizers.*
-       SpecialValues.* Table/LargeOp.*)
+       *LongSums.* SpecialValues.* Table/LargeOp.*)
 foreach(vectors avx2 baseline)
   lockstep_add_unit_tests(kernels.${vectors} ${kernel_tests})
   set_tests_properties(kernels.${vectors} PROPERTIES ENVIRONMENT LOCKSTEP_VECTORS=${vectors})

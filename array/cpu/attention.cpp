@@ -4,6 +4,7 @@
 #include <limits>
 
 #include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cpu/lanes.h>
 #include <lockstep/array/cpu/parallel.h>
 #include <lockstep/array/cpu/product.h>
 #include <lockstep/array/dispatch.h>
@@ -51,18 +52,38 @@ Lanes<T> scale_and_hide(T* scores, std::int64_t keys, T scale, std::int64_t last
   return peak;
 }
 
+/// For each lane, the sum of term(element, lane) over the keys. A stretch of keys is summed in T,
+/// and then joins a double.
+template <class T, class Term>
+Lanes<T> sum_down(std::int64_t keys, Term term) {
+  constexpr std::int64_t stretch = 256;
+  const auto sum_stretch = [&](std::int64_t first) {
+    Lanes<T> sums{};
+    const std::int64_t end = std::min(first + stretch, keys) * query_lanes;
+    for (std::int64_t at = first * query_lanes; at < end; at += query_lanes) {
+#pragma omp simd
+      for (int i = 0; i < query_lanes; ++i) sums[i] += term(at + i, i);
+    }
+    return sums;
+  };
+  if (keys <= stretch) return sum_stretch(0);
+  Lanes<double> totals{};
+  Lanes<T> sums;
+  for (std::int64_t first = 0; first < keys; first += stretch) {
+    sums = sum_stretch(first);
+    move_to_totals(sums.data(), totals.data(), query_lanes);
+  }
+  std::ranges::copy(totals, sums.begin());
+  return sums;
+}
+
 /// A query that may look at nothing gets zeros.
 template <class T>
 void softmax_down(T* scores, std::int64_t keys, Lanes<T> peak) {
   for (T& value : peak) value = value == unseen<T> ? 0 : value;
-  Lanes<T> total{};
-  for (T* row = scores; row < scores + keys * query_lanes; row += query_lanes) {
-#pragma omp simd
-    for (int i = 0; i < query_lanes; ++i) {
-      row[i] = math::exp_to_zero(row[i] - peak[i]);
-      total[i] += row[i];
-    }
-  }
+  Lanes<T> total = sum_down<T>(keys, [&](std::int64_t at, int lane) {
+    return scores[at] = math::exp_to_zero(scores[at] - peak[lane]);
+  });
   for (T& value : total) value = value == 0 ? 0 : 1 / value;
   for (T* row = scores; row < scores + keys * query_lanes; row += query_lanes) {
 #pragma omp simd
@@ -74,11 +95,8 @@ void softmax_down(T* scores, std::int64_t keys, Lanes<T> peak) {
 template <class T>
 void softmax_down_gradient(T* grad, const T* weights, std::int64_t keys, T scale) {
   vectorized([=] {
-    Lanes<T> dot{};
-    for (std::int64_t at = 0; at < keys * query_lanes; at += query_lanes) {
-#pragma omp simd
-      for (int i = 0; i < query_lanes; ++i) dot[i] += grad[at + i] * weights[at + i];
-    }
+    const Lanes<T> dot =
+        sum_down<T>(keys, [=](std::int64_t at, int /*lane*/) { return grad[at] * weights[at]; });
     for (std::int64_t at = 0; at < keys * query_lanes; at += query_lanes) {
 #pragma omp simd
       for (int i = 0; i < query_lanes; ++i) {
@@ -96,6 +114,41 @@ void pair_rows(const QueryBlock& block, Matrix<T> of_keys, Matrix<T> of_queries,
   multiply<T>({of_keys, of_queries.from(block.first, 0).transposed(), out, block.keys,
                block.queries, width});
 }
+
+/// The gradient of the keys or of the values, to which every block of queries adds. With many
+/// queries, the sums so far move into totals of double every so often, so that they do not drift.
+template <class T>
+class SumOverQueries {
+ public:
+  SumOverQueries(const Kernels& kernels, const Output& sums, std::int64_t queries)
+      : sums_(sums), width_(sums.size(-1)), queries_(queries) {
+    kernels.fill(0, sums);
+    if (queries <= stretch || !std::is_same_v<T, float>) return;
+    totals_ = Array::empty(sums.shape(), Dtype::float64);
+    kernels.fill(0, Output(totals_));
+  }
+
+  /// Adds [keys, queries] times [queries, width]. The blocks of a head must come in order.
+  void add(const QueryBlock& block, Matrix<T> factors, Matrix<T> of_queries) const {
+    const Matrix<T> sums = sums_.at(block.head);
+    multiply<T>({factors, of_queries, sums, block.keys, width_, block.queries, sums});
+    const std::int64_t done = block.first + block.queries;
+    if (!totals_.defined() || (done % stretch != 0 && done != queries_)) return;
+    const Matrix<double> totals = Matrices<double>(totals_).at(block.head);
+    for (std::int64_t key = 0; key < block.keys; ++key) {
+      move_to_totals(sums.at(key, 0), totals.at(key, 0), width_);
+      if (done == queries_) std::copy_n(totals.at(key, 0), width_, sums.at(key, 0));
+    }
+  }
+
+ private:
+  static constexpr std::int64_t stretch = 128 * query_lanes;
+
+  Matrices<T> sums_;
+  std::int64_t width_;
+  std::int64_t queries_;
+  Array totals_;
+};
 
 template <class T>
 struct Heads {
@@ -172,22 +225,18 @@ void CpuKernels::attend_gradient(const Attending& settings, const Array& grad, c
                                  const Array& key, const Array& value, const Array& mask,
                                  const Output& query_grad, const Output& key_grad,
                                  const Output& value_grad) const {
-  fill(0, key_grad);
-  fill(0, value_grad);
   for_real(query.dtype(), [&]<class T>() {
+    const SumOverQueries<T> key_sums(*this, key_grad, query.size(-2));
+    const SumOverQueries<T> value_sums(*this, value_grad, query.size(-2));
     const Heads<T> heads{settings, query, key, mask};
     heads.for_each_block([&](const QueryBlock& block, Matrix<T> weights, Matrix<T> score_grad) {
       const auto whole = [&](const Array& array) { return Matrices<T>(array).at(block.head); };
       const auto rows = [&](const Array& array) { return whole(array).from(block.first, 0); };
-      const auto add_to_keys = [&](const Array& sum, Matrix<T> factors, const Array& of_queries) {
-        multiply<T>({factors, rows(of_queries), whole(sum), block.keys, sum.size(-1), block.queries,
-                     whole(sum)});
-      };
-      add_to_keys(value_grad, weights, grad);
+      value_sums.add(block, weights, rows(grad));
       pair_rows(block, whole(value), whole(grad), value.size(-1), score_grad);
       softmax_down_gradient(score_grad.first, weights.first, block.keys,
                             static_cast<T>(settings.scale));
-      add_to_keys(key_grad, score_grad, query);
+      key_sums.add(block, score_grad, rows(query));
       multiply<T>({score_grad.transposed(), whole(key), rows(query_grad), block.queries,
                    key.size(-1), block.keys});
     });

@@ -1,4 +1,7 @@
 // Shares products among threads, and chooses between our tiles and oneDNN.
+#include <algorithm>
+#include <functional>
+
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/parallel.h>
 #include <lockstep/array/cpu/product.h>
@@ -11,13 +14,40 @@ namespace {
 /// Multiplications that are worth giving to another thread.
 constexpr std::int64_t grain_multiplications = std::int64_t{1} << 18;
 
+// The longest k that is not cut into pieces. A product of matrices sums blocks of a few hundred
+// terms apart, but oneDNN multiplies by a vector with one accumulator for each result.
+constexpr std::int64_t longest_matrix_sum = 16384;
+constexpr std::int64_t longest_vector_sum = 1024;
+
+/// Pairwise summation: halves k until it is at most `longest`, and adds the products of the halves.
+/// The rounding error then grows with the logarithm of k, and k alone fixes the order.
+template <class T>
+void multiply_pairwise(const Product<T>& p, std::int64_t longest,
+                       void (*multiply_piece)(const Product<T>&)) {
+  if (p.k <= longest) return multiply_piece(p);
+  Product<T> front = p;
+  front.k = divide_up(p.k, 512) * 256;  // About half, and whole vectors.
+  multiply_pairwise(front, longest, multiply_piece);
+
+  const Array scratch = Array::empty({p.m, p.n}, dtype_of<T>());
+  const Matrix<T> back{scratch.data<T>(), p.n};
+  multiply_pairwise({p.a.from(0, front.k), p.b.from(front.k, 0), back, p.m, p.n, p.k - front.k},
+                    longest, multiply_piece);
+  for (std::int64_t row = 0; row < p.m; ++row) {
+    T* sums = p.c.at(row, 0);
+    std::transform(sums, sums + p.n, back.at(row, 0), sums, std::plus<T>());
+  }
+}
+
 /// Tiles are ahead of oneDNN with AVX2 and AVX-512. It also knows other processors, and is better
 /// at a few rows or one column, but has no float64.
 template <class T>
 void multiply_fastest(const Product<T>& p) {
   if constexpr (std::is_same_v<T, float>) {
-    if (widest_vectors() == Vectors::baseline || p.m < 4 || p.n == 1)
-      return multiply_with_onednn(p);
+    if (p.m < 4 || p.n == 1) return multiply_pairwise(p, longest_vector_sum, multiply_with_onednn);
+    if (widest_vectors() == Vectors::baseline) {
+      return multiply_pairwise(p, longest_matrix_sum, multiply_with_onednn);
+    }
   }
   multiply(p);
 }
@@ -44,10 +74,8 @@ void multiply_all(const Array& a, const Array& b, const Array& start, const Arra
   });
 }
 
-}  // namespace
-
 template <class T>
-void multiply(const Product<T>& p) {
+void multiply_on_threads(const Product<T>& p) {
   const std::int64_t threads =
       std::min<std::int64_t>(free_threads(), p.m * p.n * p.k / grain_multiplications);
   if (threads <= 1) return multiply_in_tiles(p);
@@ -69,6 +97,13 @@ void multiply(const Product<T>& p) {
     multiply_in_tiles(
         p.part(row, column, std::min(height, p.m - row), std::min(width, p.n - column)));
   });
+}
+
+}  // namespace
+
+template <class T>
+void multiply(const Product<T>& p) {
+  multiply_pairwise(p, longest_matrix_sum, multiply_on_threads<T>);
 }
 
 template void multiply(const Product<float>&);

@@ -49,6 +49,15 @@ Total<T> sum_in_lanes(std::int64_t count, Term term) {
   return total;
 }
 
+/// Adds the short sums in `partial` to their totals, and sets them to zero.
+template <class T>
+void move_to_totals(T* partial, Total<T>* totals, std::int64_t count) {
+  for (std::int64_t i = 0; i < count; ++i) {
+    totals[i] += partial[i];
+    partial[i] = 0;
+  }
+}
+
 /// Columns in one call of sum_columns().
 constexpr std::int64_t column_block = 256;
 

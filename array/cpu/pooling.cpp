@@ -2,6 +2,7 @@
 #include <limits>
 
 #include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cpu/lanes.h>
 #include <lockstep/array/cpu/pixels.h>
 #include <lockstep/array/dispatch.h>
 
@@ -90,12 +91,35 @@ void spread_to_maxima(const Pooling& pooling, Images<T> pooled, Images<std::int3
   });
 }
 
+constexpr std::int64_t most_pixels_in_float = 64;
+
+/// The mean of a large region, summed in double, since a float would drift.
+template <class T>
+void average_in_double(const Region& region, Images<T> full, std::int64_t image, T* mean) {
+  const auto count = static_cast<double>(region.rows.counted * region.columns.counted);
+  for (std::int64_t first = 0; first < full.channels; first += column_block) {
+    const std::int64_t width = std::min(column_block, full.channels - first);
+    std::array<double, column_block> totals;
+    std::fill_n(totals.begin(), width, 0.0);
+    region.for_each([&](std::int64_t row, std::int64_t column) {
+      const T* values = full.pixel(image, row, column) + first;
+#pragma omp simd
+      for (std::int64_t i = 0; i < width; ++i) totals[i] += values[i];
+    });
+    for (std::int64_t i = 0; i < width; ++i) mean[first + i] = static_cast<T>(totals[i] / count);
+  }
+}
+
 template <class T>
 void average(const Pooling& pooling, Images<T> full, Images<T> pooled, bool transposed) {
   for_each_pixel(pooled, transposed ? &full : &pooled, [=](auto image, auto y, auto x) {
     const Region region(pooling, full, pooled, y, x);
-    const T share = 1 / static_cast<T>(region.rows.counted * region.columns.counted);
+    const std::int64_t count = region.rows.counted * region.columns.counted;
     T* mean = pooled.pixel(image, y, x);
+    if (std::is_same_v<T, float> && !transposed && count > most_pixels_in_float) {
+      return average_in_double(region, full, image, mean);
+    }
+    const T share = 1 / static_cast<T>(count);
     region.for_each([&](std::int64_t row, std::int64_t column) {
       T* part = full.pixel(image, row, column);
       add_scaled(transposed ? part : mean, transposed ? mean : part, share, full.channels);

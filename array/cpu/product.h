@@ -56,7 +56,8 @@ struct Product {
 template <class T>
 void multiply_in_tiles(const Product<T>&);
 
-/// The same bits, on as many threads as are free and worth waking.
+/// On as many threads as are free and worth waking, with the same bits on any number of them.
+/// A long k is cut into pieces for pairwise summation.
 template <class T>
 void multiply(const Product<T>&);
 

@@ -1,5 +1,6 @@
 // Kernels that visit each tap of a window. Channels lie last.
 #include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cpu/lanes.h>
 #include <lockstep/array/cpu/pixels.h>
 #include <lockstep/array/dispatch.h>
 
@@ -122,17 +123,37 @@ void CpuKernels::convolve_channels_for_images(const Window& window, const Array&
 
 void CpuKernels::convolve_channels_for_filters(const Window& window, const Array& images,
                                                const Array& results, const Output& filters) const {
+  // Each image has a share of its own. A stretch of pixels is summed in the images' dtype, and then
+  // joins that share in double.
+  constexpr std::int64_t stretch = 256;
   const std::int64_t size = filters.numel();
-  const Output shares(Array::empty({1, images.size(0), size}, images.dtype()));  // Of each image.
-  fill(0, shares);
+  const std::int64_t pixels = results.size(1) * results.size(2);
+  const Output partial(Array::empty({1, images.size(0), size}, images.dtype()));
+  fill(0, partial);
+  const bool is_long = pixels > stretch;
+  const Output shares = is_long ? Output(Array::empty(partial.shape(), Dtype::float64)) : partial;
+  if (is_long) fill(0, shares);
   for_real(images.dtype(), [&]<class T>() {
     const Images<T> in(images);
-    for_each_tie(window, in, Images<T>(results), nullptr,
-                 [=, sums = shares.data<T>()](auto image, T* pixel, auto tap, T* result) {
-                   add_products(sums + image * size + tap, pixel, result, in.channels);
-                 });
+    const Images<T> out(results);
+    T* all_sums = partial.data<T>();
+    double* totals = is_long ? shares.data<double>() : nullptr;
+    for_each_pixel(out, nullptr, [=](auto image, auto y, auto x) {
+      T* sums = all_sums + image * size;
+      for_each_tap(window, in, y, x, [&](auto tap, auto row, auto column, bool inside) {
+        if (!inside) return;
+        add_products(sums + tap * in.channels, in.pixel(image, row, column), out.pixel(image, y, x),
+                     in.channels);
+      });
+      const std::int64_t done = y * out.width + x + 1;
+      if (is_long && (done % stretch == 0 || done == pixels)) {
+        move_to_totals(sums, totals + image * size, size);
+      }
+    });
   });
-  reduce(Reduce::sum, shares, filters);
+  const Output sums(Array::empty(filters.shape(), shares.dtype()));
+  reduce(Reduce::sum, shares, sums);
+  copy(sums, filters);
 }
 
 }  // namespace lockstep::detail::cpu

@@ -1,6 +1,9 @@
 // Convolution with filters of 3 by 3. The results are cut into squares of 2 by 2. A run of squares
 // that fits the cache is transformed into 16 matrices, multiplied, and transformed back.
+#include <algorithm>
 #include <bit>
+#include <functional>
+#include <numeric>
 #include <vector>
 
 #include <lockstep/array/cpu/backend.h>
@@ -172,6 +175,22 @@ void sum_for_filters(const Squares& squares, std::int64_t begin, std::int64_t en
   });
 }
 
+/// The same by pairwise summation, since each run is added to the float sums of those before it.
+void sum_pairwise_for_filters(const Squares& squares, std::int64_t begin, std::int64_t end,
+                              Window::Pair padding, const Array& images, const Array& results,
+                              const Array& filters) {
+  constexpr std::int64_t most_runs = 128;
+  if (end - begin <= most_runs * squares.run) {
+    return sum_for_filters(squares, begin, end, padding, images, results, filters);
+  }
+  const std::int64_t middle = std::midpoint(begin, end);
+  sum_pairwise_for_filters(squares, begin, middle, padding, images, results, filters);
+  const Array rest = Array::empty(filters.shape());
+  sum_pairwise_for_filters(squares, middle, end, padding, images, results, rest);
+  auto* sums = filters.data<float>();
+  std::transform(sums, sums + filters.numel(), rest.data<float>(), sums, std::plus());
+}
+
 }  // namespace
 
 void CpuKernels::convolve_3x3(Window::Pair padding, bool flipped, const Array& images,
@@ -201,13 +220,14 @@ void CpuKernels::convolve_3x3_for_filters(Window::Pair padding, const Array& ima
   const std::int64_t allowed =
       std::min({most_groups, most_elements / filters.numel(), squares.count / (4 * squares.run)});
   const auto groups = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(allowed));
-  if (groups <= 1)
-    return sum_for_filters(squares, 0, squares.count, padding, images, results, filters);
+  if (groups <= 1) {
+    return sum_pairwise_for_filters(squares, 0, squares.count, padding, images, results, filters);
+  }
 
   const Array shares = Array::empty(filters.shape().inserted(0, groups));
   parallel_for(groups, 1, [&](std::int64_t group, std::int64_t next) {
-    sum_for_filters(squares, squares.count * group / groups, squares.count * next / groups, padding,
-                    images, results, shares.select(0, group));
+    sum_pairwise_for_filters(squares, squares.count * group / groups, squares.count * next / groups,
+                             padding, images, results, shares.select(0, group));
   });
   reduce(Reduce::sum, shares.reshape({1, groups, filters.numel()}), filters);
 }

@@ -2,7 +2,9 @@
 #include <limits>
 #include <utility>
 
+#include <lockstep/array/access.h>
 #include <lockstep/array/axes.h>
+#include <lockstep/array/compute.h>
 #include <lockstep/array/cuda/blas.h>
 #include <lockstep/array/cuda/kernels.h>
 #include <lockstep/array/fail.h>
@@ -81,6 +83,19 @@ struct Transposes {
 
 Shape without_matrix(const Shape& sizes) { return sizes.slice(0, sizes.size() - 2); }
 
+/// cuBLAS may sum all of k in one float32 accumulator, so a long k is split: its pieces are
+/// multiplied as one batch, and their products are summed in double. This gives the length of a
+/// piece, or k for no split. The products take an eighth of the larger operand's memory at most.
+std::int64_t piece_length(const Array& a, const Array& output) {
+  const std::int64_t k = a.size(-1);
+  if (k <= longest_float32_sum || a.dtype() == Dtype::float64) return k;
+  if (output.shape().size() == Shape::max_size) return k;  // There is no dimension for the pieces.
+  constexpr std::int64_t unit = 1024;  // It also keeps each piece aligned for the fastest kernels.
+  const std::int64_t narrower_side = std::min(output.size(-2), output.size(-1));
+  const std::int64_t length = divide_up(16 * narrower_side, unit) * unit;
+  return k >= 2 * length ? length : k;
+}
+
 }  // namespace
 
 Blas::Blas(const Queue& queue) : device_(queue.device) {
@@ -129,9 +144,37 @@ void Blas::multiply(const Array& a, const Array& b, Write write, const Array& ou
   }
 }
 
+void CudaKernels::split_k_gemm(const Array& a, const Array& b, std::int64_t length, Write write,
+                               const Output& output) const {
+  const std::int64_t k = a.size(-1);
+  const std::int64_t pieces = k / length;
+  const auto in_pieces = [&](const Array& whole, int dim) {
+    return ArrayAccess::view(whole, whole.shape().with(dim, length).inserted(0, pieces),
+                             whole.strides().inserted(0, length * whole.stride(dim)),
+                             ArrayAccess::offset(whole));
+  };
+  const Array products =
+      Array::empty(output.shape().inserted(0, pieces), Dtype::float32, output.device());
+  blas_.multiply(in_pieces(a, a.dim() - 1), in_pieces(b, b.dim() - 2), Write::overwrite, products);
+  if (const std::int64_t covered = pieces * length; covered < k) {
+    blas_.multiply(a.slice(-1, covered, k), b.slice(-2, covered, k), Write::accumulate,
+                   products.select(0, 0));
+  }
+
+  const Output sums(Array::empty(output.shape(), Dtype::float32, output.device()));
+  reduce(Reduce::sum, products.reshape({1, pieces, output.numel()}), sums);
+  if (write == Write::accumulate) {
+    map(functor::Add{}, Dtype::float32, output, sums, {}, output);
+  } else {
+    copy(sums, output);
+  }
+}
+
 void CudaKernels::gemm(const Array& a, const Array& b, Write write, const Output& output) const {
   if (output.numel() == 0) return;
-  if (a.size(-1) > 0) {
+  if (const std::int64_t length = piece_length(a, output); length < a.size(-1)) {
+    split_k_gemm(a, b, length, write, output);
+  } else if (a.size(-1) > 0) {
     blas_.multiply(a, b, write, output);
   } else if (write == Write::overwrite) {
     fill(0, output);

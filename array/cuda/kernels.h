@@ -42,6 +42,10 @@ class CudaKernels final : public Kernels {
   void average_pool_transposed(const Pooling&, const Array&, const Output&) const override;
 
  private:
+  /// As gemm(), with k cut into pieces of `length`.
+  void split_k_gemm(const Array& a, const Array& b, std::int64_t length, Write,
+                    const Output&) const;
+
   Queue& queue_;
   Blas blas_;
   IndexFault* fault_;

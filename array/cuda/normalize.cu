@@ -14,6 +14,10 @@ struct TwoSums {
   __device__ TwoSums operator+(const TwoSums& other) const {
     return {plain + other.plain, weighted + other.weighted};
   }
+  template <class Other>
+  __device__ explicit operator TwoSums<Other>() const {
+    return {static_cast<Other>(plain), static_cast<Other>(weighted)};
+  }
 
   T plain;
   T weighted;
@@ -32,9 +36,9 @@ __global__ void normalize_each_row(std::int64_t rows, std::int64_t n, const T* i
       for (const std::int64_t i : thread_columns(n)) sum += x[i];
       mean = static_cast<T>(block_sum<threads>(sum) / static_cast<double>(n));
     }
-    T squares = 0;
-    for (const std::int64_t i : thread_columns(n)) squares += (x[i] - mean) * (x[i] - mean);
-    const T scale = 1 / std::sqrt(block_sum<threads>(squares) / static_cast<T>(n) + eps);
+    const T squares =
+        row_sum<threads>(n, [&](std::int64_t i) { return (x[i] - mean) * (x[i] - mean); });
+    const T scale = 1 / std::sqrt(squares / static_cast<T>(n) + eps);
     if (threadIdx.x == 0) {
       moments[2 * row] = mean;
       moments[2 * row + 1] = scale;
@@ -68,11 +72,9 @@ __global__ void normalized_row_gradients(std::int64_t rows, std::int64_t n, cons
     const auto scaled_grad = [&](std::int64_t i) {
       return weight != nullptr ? grad[row * n + i] * weight[i] : grad[row * n + i];
     };
-    TwoSums<T> sums{};
-    for (const std::int64_t i : thread_columns(n)) {
-      sums = sums + TwoSums<T>{scaled_grad(i), scaled_grad(i) * normalized.at(row * n + i, row)};
-    }
-    sums = block_sum<threads>(sums);
+    const TwoSums<T> sums = row_sum<threads, TwoSums<double>>(n, [&](std::int64_t i) {
+      return TwoSums<T>{scaled_grad(i), scaled_grad(i) * normalized.at(row * n + i, row)};
+    });
     const T shift = centred ? sums.plain / static_cast<T>(n) : 0;
     const T slope = sums.weighted / static_cast<T>(n);
     for (const std::int64_t i : thread_columns(n)) {

@@ -1,5 +1,6 @@
 #include <type_traits>
 
+#include <lockstep/array/cuda/elements.cuh>
 #include <lockstep/array/cuda/kernels.h>
 #include <lockstep/array/cuda/reduction.cuh>
 #include <lockstep/array/dispatch.h>
@@ -14,14 +15,53 @@ struct SumFold {
   using Combine = Plus;
 
   __device__ Value term(std::int64_t element, std::int64_t /*row*/, std::int64_t /*column*/) const {
-    return static_cast<Value>(input[element]);
+    return static_cast<Value>(input.load<T>(element));
   }
   __device__ void finish(std::int64_t output, Value sum) const {
     sums[output] = static_cast<T>(sum);
   }
 
-  const T* input;
+  Elements input;
   T* sums;
+};
+
+/// It averages the distances from the first row, so the mean of equal values is that value.
+struct MeanFold {
+  using Value = double;
+  using Combine = Plus;
+
+  __device__ double term(std::int64_t element, std::int64_t row, std::int64_t /*column*/) const {
+    return input.load<double>(element) - input.load<double>(element - row * extents.inner);
+  }
+  __device__ void finish(std::int64_t output, double sum) const {
+    const std::int64_t column = output % extents.inner;
+    const auto first = input.load<double>((output - column) * extents.length + column);
+    means[output] = first + sum / static_cast<double>(extents.length);
+  }
+
+  Elements input;
+  Extents extents;
+  double* means;
+};
+
+/// Sums the squares of the distances from `centres`, which may be `sums`, or from 0 if it is null.
+struct SquaresFold {
+  using Value = double;
+  using Combine = Plus;
+
+  __device__ double term(std::int64_t element, std::int64_t /*row*/, std::int64_t column) const {
+    auto distance = input.load<double>(element);
+    if (centres != nullptr) {
+      distance -= centres[element / (extents.length * extents.inner) * extents.inner + column];
+    }
+    return distance * distance;
+  }
+  __device__ void finish(std::int64_t output, double sum) const { sums[output] = sum; }
+
+  Elements input;
+  Extents extents;
+  const double* centres;
+  double* sums;
 };
 
 /// The first of equals wins, and NaN beats every number.
@@ -43,7 +83,7 @@ struct BestFold {
   };
 
   __device__ Value term(std::int64_t element, std::int64_t row, std::int64_t /*column*/) const {
-    return {input[element], row + 1};
+    return {input.load<T>(element), row + 1};
   }
   __device__ void finish(std::int64_t output, Value best) const {
     if (wants_place) {
@@ -53,7 +93,7 @@ struct BestFold {
     }
   }
 
-  const T* input;
+  Elements input;
   void* results;
   bool wants_place;
 };
@@ -62,9 +102,16 @@ struct BestFold {
 
 void CudaKernels::reduce(Reduce kind, const Array& input, const Output& output) const {
   const Extents extents{input.size(0), input.size(1), input.size(2)};
+  const Elements values(input);
+  if (kind == Reduce::sum_of_squares || kind == Reduce::squared_deviations) {
+    auto* sums = output.data<double>();
+    const bool from_mean = kind == Reduce::squared_deviations && extents.length > 0;
+    if (from_mean) run_reduction(queue_, extents, MeanFold{values, extents, sums});
+    run_reduction(queue_, extents, SquaresFold{values, extents, from_mean ? sums : nullptr, sums});
+    return;
+  }
   const bool wants_place = kind == Reduce::argmax || kind == Reduce::argmin;
-  for_compute_dtype(input.dtype(), [&]<class T>() {
-    const T* values = input.data<T>();
+  for_compute_dtype(compute_dtype(input.dtype()), [&]<class T>() {
     if (kind == Reduce::sum) {
       run_reduction(queue_, extents, SumFold<T>{values, output.data<T>()});
     } else if (kind == Reduce::max || kind == Reduce::argmax) {

@@ -52,4 +52,21 @@ __device__ Value block_sum(Value mine) {
   return across_block<threads>(mine, Plus());
 }
 
+/// The sum of term(0) to term(n - 1), for all the threads of the block. A thread adds a few terms
+/// in their own type before they join a Total, since double arithmetic is slow on most GPUs.
+template <int threads, class Total = double, class Term>
+__device__ auto row_sum(std::int64_t n, Term term) {
+  using Value = decltype(term(n));
+  constexpr std::int64_t stretch = std::int64_t{32} * threads;
+  Total total{};
+  for (std::int64_t first = 0; first < n; first += stretch) {
+    Value partial{};
+    for (const std::int64_t i : thread_columns(n - first < stretch ? n - first : stretch)) {
+      partial = partial + term(first + i);
+    }
+    total = total + static_cast<Total>(partial);
+  }
+  return block_sum<threads>(static_cast<Value>(total));
+}
+
 }  // namespace lockstep::detail::cuda

@@ -29,9 +29,7 @@ __global__ void softmax_rows(Softmax kind, std::int64_t rows, std::int64_t n, co
     const bool blank = kind == Softmax::masked && peak == minus_infinity;
     if (blank) peak = 0;
 
-    T total = 0;
-    for (const std::int64_t i : thread_columns(n)) total += math::exp(x[i] - peak);
-    total = block_sum<threads>(total);
+    const T total = row_sum<threads>(n, [&](std::int64_t i) { return math::exp(x[i] - peak); });
 
     if (kind == Softmax::log) {
       const T log_total = std::log(total);
@@ -50,9 +48,8 @@ __global__ void softmax_row_gradients(bool is_log, std::int64_t rows, std::int64
     const T* dy = grad + row * n;
     const T* y = result + row * n;
     T* dx = output + row * n;
-    T total = 0;
-    for (const std::int64_t i : thread_columns(n)) total += is_log ? dy[i] : dy[i] * y[i];
-    total = block_sum<threads>(total);
+    const T total =
+        row_sum<threads>(n, [&](std::int64_t i) { return is_log ? dy[i] : dy[i] * y[i]; });
     for (const std::int64_t i : thread_columns(n)) {
       dx[i] = is_log ? dy[i] - math::exp(y[i]) * total : y[i] * (dy[i] - total);
     }

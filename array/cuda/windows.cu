@@ -134,14 +134,14 @@ __global__ void pool_means(std::int64_t count, Pool<T> pool) {
     const Place at = place_of(item, pool.pooled);
     const Reach rows = pool.rows_under(at.row);
     const Reach columns = pool.columns_under(at.column);
-    const T share = 1 / static_cast<T>(rows.counted * columns.counted);
-    T mean = 0;
+    double sum = 0;  // A window may cover a whole image, over which a float would drift.
     for (std::int64_t row = rows.begin; row < rows.end; ++row) {
       for (std::int64_t column = columns.begin; column < columns.end; ++column) {
-        mean += element_at(pool.full, {at.image, row, column, at.channel}) * share;
+        sum += element_at(pool.full, {at.image, row, column, at.channel});
       }
     }
-    element_at(pool.pooled, at) = mean;
+    element_at(pool.pooled, at) =
+        static_cast<T>(sum / static_cast<double>(rows.counted * columns.counted));
   }
 }
 

@@ -20,6 +20,9 @@ Tensor with_number(const char* op, const Tensor& x, Number number, auto combine)
   return combine(wide, constant(op, wide, number)).to(x.dtype());
 }
 
+/// Two booleans cannot be subtracted, so `true` counts as 1 there.
+Number subtractable(Number number) { return number.is_boolean ? number.integer : number; }
+
 }  // namespace
 
 Tensor operator+(const Tensor& a, const Tensor& b) {
@@ -50,51 +53,66 @@ Tensor operator/(const Tensor& a, const Tensor& b) {
 }
 
 Tensor pow(const Tensor& base, const Tensor& exponent) {
-  // At 0^0 and 0^b the plain formulas multiply zero by infinity, so they are steered round it.
-  constexpr Partial by_base{reads_a | reads_b, [](const At& at) {
-                              const Tensor is_constant = logical_and(at.a == 0, at.b == 0);
-                              const Tensor lowered = at.b.to(at.grad.dtype()) - 1;
-                              return at.grad * at.b *
-                                     pow(at.a, masked_fill(lowered, is_constant, 0));
-                            }};
-  constexpr Partial by_exponent{reads_a | reads_result, [](const At& at) {
-                                  return at.grad * at.result *
-                                         log(masked_fill(at.a, at.a == 0, 1).to(at.result.dtype()));
-                                }};
+  // The plain formulas multiply zero by infinity at a^0 where 1 / a overflows, and at 0^b, so they
+  // are steered round those points.
+  constexpr Partial by_base{
+      reads_a | reads_b, [](const At& at) {
+        const Tensor is_constant = logical_and(logical_not(isfinite(1 / at.a)), at.b == 0);
+        const Tensor lowered = at.b.to(at.grad.dtype()) - 1;
+        return at.grad * at.b * pow(at.a, masked_fill(lowered, is_constant, 0));
+      }};
+  constexpr Partial by_exponent{
+      reads_a | reads_result, [](const At& at) {
+        const Tensor is_flat = logical_and(at.a == 0, isfinite(at.result));
+        return at.grad * at.result * log(masked_fill(at.a, is_flat, 1).to(at.result.dtype()));
+      }};
   return pointwise({"pow", functor::Pow{}, by_base, by_exponent}, {base, exponent});
 }
 
-Tensor Tensor::pow(double exponent) const {
+Tensor Tensor::pow(Number exponent) const {
   require_defined("pow", *this);
+  const auto power = [](const Tensor& a, const Tensor& b) { return lockstep::pow(a, b); };
   if (!is_floating(dtype())) {
-    // An integer stays one under any power that keeps it whole.
-    const Tensor power = exponent < 0 ? constant("pow", *this, exponent)
-                                      : constant_kept_whole("pow", *this, exponent);
-    return lockstep::pow(*this, power);
+    // An integer stays one under an integer power, unless that gives a fraction.
+    return with_number("pow", *this, exponent.real < 0 ? exponent.real : exponent, power);
+  }
+  if (exponent.real == 0) {
+    // With 1 in place of each base, no derivative of any order multiplies zero by infinity or NaN.
+    const Tensor everywhere = ones({}, {Dtype::boolean, device()});
+    return with_number("pow", masked_fill(*this, everywhere, 1), exponent, power);
   }
   // The powers that derivatives meet most are much faster as products.
-  if (exponent == 1) return clone();
-  if (exponent == 2) return *this * *this;
-  if (exponent == 3) return *this * *this * *this;
-  return lockstep::pow(*this, constant("pow", *this, exponent));
+  if (exponent.real == 1) return clone();
+  if (exponent.real == 2) return *this * *this;
+  if (exponent.real == 3) return *this * *this * *this;
+  return with_number("pow", *this, exponent, power);
 }
 
 Tensor lerp(const Tensor& start, const Tensor& end, double weight) {
   constexpr Partial by_start{reads_c, [](const At& at) { return at.grad * (1 - at.c); }};
   constexpr Partial by_end{reads_c, [](const At& at) { return at.grad * at.c; }};
-  return pointwise({"lerp", functor::Lerp{}, by_start, by_end},
-                   {start, end, constant("lerp", start, weight)});
+  require_defined("lerp", start);
+  require_defined("lerp", end);
+  // The weight keeps the precision of the arithmetic, whatever that of `start` is.
+  const Dtype ends = promote(start.dtype(), end.dtype());
+  const Dtype precision = ends == Dtype::float64 ? ends : Dtype::float32;
+  const Tensor result = pointwise({"lerp", functor::Lerp{}, by_start, by_end},
+                                  {start, end, full({}, weight, {precision, start.device()})});
+  return result.dim() == 0 && is_floating(ends) ? result.to(ends) : result;
 }
 
 Tensor operator+(const Tensor& a, Number b) { return with_number("add", a, b, std::plus()); }
-Tensor operator-(const Tensor& a, Number b) { return with_number("sub", a, b, std::minus()); }
+Tensor operator-(const Tensor& a, Number b) {
+  return with_number("sub", a, subtractable(b), std::minus());
+}
 Tensor operator*(const Tensor& a, Number b) { return with_number("mul", a, b, std::multiplies()); }
 Tensor operator/(const Tensor& a, Number b) { return with_number("div", a, b, std::divides()); }
 Tensor operator+(Number a, const Tensor& b) { return b + a; }
 Tensor operator*(Number a, const Tensor& b) { return b * a; }
 
 Tensor operator-(Number a, const Tensor& b) {
-  return with_number("sub", b, a, [](const Tensor& x, const Tensor& number) { return number - x; });
+  return with_number("sub", b, subtractable(a),
+                     [](const Tensor& x, const Tensor& number) { return number - x; });
 }
 
 Tensor operator/(Number a, const Tensor& b) {

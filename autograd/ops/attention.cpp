@@ -112,8 +112,8 @@ class Attention final : public Builtin {
              Output(query_grad), Output(key_grad), Output(value_grad));
       return {query_grad, key_grad, value_grad, {}};
     }
-    key_grad.fill_(0);
-    value_grad.fill_(0);
+    RunningSum key_sums(op(), key_grad);
+    RunningSum value_sums(op(), value_grad);
     for_each_block(saved, [&](const Block& block) {
       const Tensor grad = block.of_queries(grads[0]);
       gemm_into(op(), block.of_keys(value_grad), block.weights.transpose(-1, -2), grad,
@@ -124,7 +124,11 @@ class Attention final : public Builtin {
       gemm_into(op(), block.of_queries(query_grad), score_grad, block.of_keys(key));
       gemm_into(op(), block.of_keys(key_grad), score_grad.transpose(-1, -2),
                 block.of_queries(query), Write::accumulate);
+      key_sums.count_addition();
+      value_sums.count_addition();
     });
+    key_sums.finish();
+    value_sums.finish();
     return {query_grad.mul_(settings_.scale), key_grad.mul_(settings_.scale), value_grad, {}};
   }
 

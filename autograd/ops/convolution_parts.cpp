@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <optional>
 
 #include <lockstep/array/backend.h>
 #include <lockstep/autograd/ops/convolution_parts.h>
@@ -30,7 +31,8 @@ void solve_group(const char* op, Part wanted, const Window& window, const Array&
   }
   const std::int64_t pixels = output.size(1) * output.size(2);
   const std::int64_t chunk = std::max<std::int64_t>(patch_elements / (pixels * filters.size(1)), 1);
-  if (wanted == weight_part) filters.fill_(0);
+  std::optional<RunningSum> filter_sums;
+  if (wanted == weight_part) filter_sums.emplace(op, filters);
 
   for (std::int64_t first = 0; first < input.size(0); first += chunk) {
     const Array images = input.slice(0, first, first + chunk);
@@ -45,12 +47,14 @@ void solve_group(const char* op, Part wanted, const Window& window, const Array&
       continue;
     }
     launch(op, &Kernels::unfold, window, images, Output(patches));
-    if (wanted == output_part) {
-      gemm_into(op, results, rows, filters.transpose(0, 1));
-    } else {
+    if (filter_sums) {
       gemm_into(op, filters, results.transpose(0, 1), rows, Write::accumulate);
+      filter_sums->count_addition();
+    } else {
+      gemm_into(op, results, rows, filters.transpose(0, 1));
     }
   }
+  if (filter_sums) filter_sums->finish();
 }
 
 Array solve_by_patches(const char* op, Part wanted, const Geometry& geometry, Parts parts) {
@@ -129,10 +133,25 @@ Array solve_by_channels(const char* op, Part wanted, const Geometry& geometry, c
   return channels_first(images);
 }
 
+/// Kernels::fold and the depthwise kernels add a term for each tap to one accumulator.
+bool sums_too_many_taps(Part wanted, const Geometry& geometry, const Array& known) {
+  return known.dtype() == Dtype::float32 &&
+         geometry.window.size[0] * geometry.window.size[1] > longest_float32_sum &&
+         (wanted == input_part ||
+          (wanted == output_part && suits_channel_kernels(geometry, known)));
+}
+
 }  // namespace
 
 Array solve(const char* op, Part wanted, const Geometry& geometry, const Parts& parts) {
   const Array& known = parts[(wanted + 1) % part_count];
+  if (sums_too_many_taps(wanted, geometry, known)) {
+    Parts wide = parts;
+    for (Array& part : wide) {
+      if (part.defined()) part = part.to(Dtype::float64);
+    }
+    return solve(op, wanted, geometry, wide).to(Dtype::float32);
+  }
   if (suits_3x3_kernels(geometry, known)) return solve_3x3(op, wanted, geometry, parts);
   if (suits_channel_kernels(geometry, known)) return solve_by_channels(op, wanted, geometry, parts);
   return solve_by_patches(op, wanted, geometry, parts);

@@ -1,9 +1,11 @@
+#include <lockstep/array/dispatch.h>
 #include <lockstep/autograd/aliasing.h>
 #include <lockstep/autograd/ops/support.h>
 
 namespace lockstep {
 
 using namespace detail;
+using args::Number;
 
 namespace {
 
@@ -28,6 +30,14 @@ Tensor update(const char* op, const Tensor& target, const Tensor& other, Kernel 
   return target;
 }
 
+/// A number for arithmetic in `target`. The result takes the target's dtype in any case, so the
+/// number need not be rounded to 16 bits, as it would be beside a scalar.
+Tensor operand_in(const char* op, const Tensor& target, Number number) {
+  require_defined(op, target);
+  if (!is_floating(target.dtype())) return constant_kept_whole(op, target, number);
+  return full({}, number, {compute_dtype(target.dtype()), target.device()});
+}
+
 Tensor assign(const char* op, const Tensor& target, const Tensor& source) {
   return update(
       op, target, source, [](const Array& x, const Array& y) { x.copy_(y); },
@@ -41,23 +51,25 @@ Tensor assign(const char* op, const Tensor& target, const Tensor& source) {
 
 Tensor Tensor::copy_(const Tensor& source) const { return assign("copy_", *this, source); }
 
-Tensor Tensor::fill_(double value) const {
-  return assign("fill_", *this, constant_kept_whole("fill_", *this, value));
+Tensor Tensor::fill_(Number value) const {
+  return assign("fill_", *this, fill_value("fill_", *this, value));
 }
 
-Tensor Tensor::add_(double value) const { return add_(constant_kept_whole("add_", *this, value)); }
+Tensor Tensor::add_(Number value) const { return add_(operand_in("add_", *this, value)); }
 
-Tensor Tensor::add_(const Tensor& other, double alpha) const {
+Tensor Tensor::add_(const Tensor& other, Number alpha) const {
   return update(
       "add_", *this, other,
       [&](const Array& x, const Array& y) {
-        if (alpha == 1) return map_into("add_", x, functor::Add{}, x, y);
-        map_into("add_", x, functor::AddScaled{}, x, y, constant_kept_whole("add_", *this, alpha));
+        if (alpha.real == 1) return map_into("add_", x, functor::Add{}, x, y);
+        map_into("add_", x, functor::AddScaled{}, x, y, operand_in("add_", *this, alpha));
       },
-      [&](const Tensor& x, const Tensor& y) { return alpha == 1 ? x + y : x + y * alpha; });
+      [&](const Tensor& x, const Tensor& y) {
+        return alpha.real == 1 ? x + y : x + y * alpha.real;
+      });
 }
 
-Tensor Tensor::mul_(double value) const { return mul_(constant_kept_whole("mul_", *this, value)); }
+Tensor Tensor::mul_(Number value) const { return mul_(operand_in("mul_", *this, value)); }
 
 Tensor Tensor::mul_(const Tensor& other) const {
   return update(
@@ -70,12 +82,12 @@ Tensor Tensor::lerp_(const Tensor& end, double weight) const {
   return update(
       "lerp_", *this, end,
       [&](const Array& x, const Array& y) {
-        map_into("lerp_", x, functor::Lerp{}, x, y, constant_beside(x, weight));
+        map_into("lerp_", x, functor::Lerp{}, x, y, operand_in("lerp_", *this, weight));
       },
       [&](const Tensor& x, const Tensor& y) { return lerp(x, y, weight); });
 }
 
-Tensor Tensor::clamp_(double low, double high) const {
+Tensor Tensor::clamp_(Number low, Number high) const {
   return update(
       "clamp_", *this, constant_kept_whole("clamp_", *this, low),
       [&](const Array& x, const Array& floor) {

@@ -83,6 +83,27 @@ Tensor detail::spread_along(const char* op, const Tensor& source, int dim, const
   return apply<Spread>({source, index}, op, dim, size)[0];
 }
 
+Tensor gather(const Tensor& input, int dim, const Tensor& index) {
+  constexpr const char* op = "gather";
+  require_defined(op, input);
+  const Tensor indices = as_indices(op, index);
+  dim = wrap_dim(op, dim, input.shape());
+  if (indices.dim() != input.dim()) {
+    fail("{}: shapes {} and {} differ in their number of dimensions", op, input.shape(),
+         indices.shape());
+  }
+  Tensor source = input;
+  for (int other = 0; other < input.dim(); ++other) {
+    if (other == dim || indices.size(other) == input.size(other)) continue;
+    if (indices.size(other) > input.size(other)) {
+      fail("{}: an index of shape {} is larger than an input of shape {} in dimension {}", op,
+           indices.shape(), input.shape(), other);
+    }
+    source = source.slice(other, 0, indices.size(other));
+  }
+  return take_along(op, source, dim, indices);
+}
+
 Tensor take_along_dim(const Tensor& input, const Tensor& indices, int dim) {
   constexpr const char* op = "take_along_dim";
   require_defined(op, input);

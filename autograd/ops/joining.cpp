@@ -41,7 +41,7 @@ void require_parts(std::string_view op, const Tensors& parts) {
   require_same_device(op, parts);
 }
 
-Tensor pad_dim(Tensor input, int dim, std::int64_t before, std::int64_t after, double value) {
+Tensor pad_dim(Tensor input, int dim, std::int64_t before, std::int64_t after, args::Number value) {
   const std::int64_t begin = std::max<std::int64_t>(-before, 0);
   const std::int64_t end = input.size(dim) + std::min<std::int64_t>(after, 0);
   if (begin > end) {
@@ -89,7 +89,7 @@ Tensor stack(const Tensors& parts, int dim) {
   return cat(layers, dim);
 }
 
-Tensor pad(const Tensor& input, const std::vector<std::int64_t>& widths, double value) {
+Tensor pad(const Tensor& input, const std::vector<std::int64_t>& widths, args::Number value) {
   require_defined("pad", input);
   if (widths.size() % 2 != 0 || widths.size() / 2 > input.shape().size()) {
     fail("pad: {} widths are not pairs for the dimensions of shape {}", widths.size(),

@@ -1,4 +1,6 @@
 // Losses are made of other ops, so their derivatives are not written anywhere.
+#include <limits>
+
 #include <lockstep/autograd/ops/support.h>
 
 namespace lockstep {
@@ -17,6 +19,13 @@ void require_pair(std::string_view op, const Tensor& input, const Tensor& target
   require_same_float(op, input);
   require_defined(op, target);
   require_shape(op, "target", target, input.shape());
+}
+
+/// `weights` times `values`, where a weight of 0 also cancels an infinite value. In an entropy,
+/// 0 log 0 is 0.
+Tensor weighted(const Tensor& weights, const Tensor& values) {
+  const Tensor infinite = abs(values.detach()) == std::numeric_limits<double>::infinity();
+  return weights * masked_fill(values, logical_and(weights == 0, infinite), 0);
 }
 
 }  // namespace
@@ -41,10 +50,13 @@ Tensor cross_entropy(const Tensor& given_logits, const Tensor& targets,
 
   const Tensor log_chances = log_softmax(widened(logits), classes);
   const auto smoothed_loss = [&](const Tensor& log_chance) {
-    return smoothing == 0 ? -log_chance : -lerp(log_chance, log_chances.mean(classes), smoothing);
+    if (smoothing == 0) return -log_chance;
+    // lerp() would subtract one term from the other, which gives NaN if a logit is minus infinity.
+    const Tensor share = full({}, 1 - smoothing, options_like(log_chances));
+    return -(weighted(share, log_chance) + smoothing * log_chances.mean(classes));
   };
   if (are_probabilities) {
-    const Tensor losses = smoothed_loss((log_chances * targets).sum(classes));
+    const Tensor losses = smoothed_loss(weighted(targets, log_chances).sum(classes));
     return reduced(losses, options.reduction).to(logits.dtype());
   }
 
@@ -73,7 +85,7 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
                                         Reduction reduction) {
   require_pair("binary_cross_entropy_with_logits", logits, targets);
   const Tensor x = autocast_up(logits);
-  return reduced(targets * softplus(-x) + (1 - targets) * softplus(x), reduction);
+  return reduced(weighted(targets, softplus(-x)) + weighted(1 - targets, softplus(x)), reduction);
 }
 
 }  // namespace lockstep

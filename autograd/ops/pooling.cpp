@@ -63,9 +63,23 @@ Tensor average(const char* op, const Pooling& pooling, const Tensor& images, con
 
 enum class Kind { max, average };
 
+/// At least as many as the windows that cover one pixel. Its gradient has a term from each.
+std::int64_t most_windows_over_a_pixel(const Pooling& pooling, const Shape& input,
+                                       args::Size2d size) {
+  const auto along = [&](std::size_t axis, std::int64_t places) {
+    const Window& window = pooling.window;
+    return std::min(places, pooling.adaptive
+                                ? places / std::max<std::int64_t>(input[2 + axis], 1) + 2
+                                : divide_up(window.size[axis], window.stride[axis]));
+  };
+  return along(0, size.height) * along(1, size.width);
+}
+
 Tensor pool(const char* op, Kind kind, const Pooling& pooling, const Tensor& input,
             args::Size2d size) {
-  const Tensor images = channels_last(widened(input));
+  const bool has_long_sums =
+      most_windows_over_a_pixel(pooling, input.shape(), size) > longest_float32_sum;
+  const Tensor images = channels_last(has_long_sums ? input.to(Dtype::float64) : widened(input));
   const Shape result{input.size(0), size.height, size.width, input.size(1)};
   const Tensor pooled = kind == Kind::max ? apply<MaxPool>({images}, op, pooling, result)[0]
                                           : average(op, pooling, images, result);

@@ -43,7 +43,8 @@ class Extreme final : public Builtin {
   Extreme(const char* op, Reduce kind, const Over& over) : Builtin(op), kind_(kind), over_(over) {}
 
   Tensors forward(const Tensors& inputs) override {
-    const Tensor result(reduce(op(), kind_, inputs[0], over_.dims).reshape(over_.result_shape));
+    const Array extremes = reduce(op(), kind_, inputs[0], over_.dims).to(inputs[0].dtype());
+    const Tensor result(extremes.reshape(over_.result_shape));
     save_for_backward({inputs[0], result});
     return {result};
   }
@@ -68,43 +69,73 @@ Tensor place_of(const char* op, Reduce kind, const Tensor& input, const Dims& di
   return Tensor(reduce(op, kind, input, over.dims).reshape(over.result_shape));
 }
 
-}  // namespace
-
-Tensor Tensor::sum(const Dims& dims, bool keepdim) const {
-  const Over over("sum", *this, dims, keepdim);
+/// The sum in the dtype that kernels compute in, which is float32 for 16-bit floats.
+Tensor wide_sum(const Tensor& input, const Over& over) {
   return linear_map(
-      "sum", *this,
+      "sum", input,
       [=](const Array& x) {
         return reduce("sum", Reduce::sum, x, over.dims).reshape(over.result_shape);
       },
-      [kept = over.kept_shape](const Tensor& grad, const Spec& input) {
-        return grad.reshape(kept).expand(input.shape);
+      [kept = over.kept_shape](const Tensor& grad, const Spec& spec) {
+        return grad.to(spec.dtype).reshape(kept).expand(spec.shape);
       });
+}
+
+/// The squares are summed in float64, so the variance is finite whenever its dtype can hold it.
+class Variance final : public Builtin {
+ public:
+  Variance(const Over& over, double correction)
+      : Builtin("var"),
+        over_(over),
+        degrees_of_freedom_(std::max(static_cast<double>(over.count) - correction, 0.0)) {}
+
+  Tensors forward(const Tensors& inputs) override {
+    save_for_backward(inputs);
+    const Tensor squares(reduce(op(), Reduce::squared_deviations, inputs[0], over_.dims));
+    const Array variance = array_of(squares / degrees_of_freedom_).to(inputs[0].dtype());
+    return {Tensor(variance.reshape(over_.result_shape))};
+  }
+
+  Tensors backward(const Tensors& grads) override {
+    const Tensor x = widened(saved_tensors()[0]);
+    const Tensor factor = widened(grads[0]).reshape(over_.kept_shape) * 2 / degrees_of_freedom_;
+    return {(factor * (x - x.mean(over_.dims, true))).to(input_spec(0).dtype)};
+  }
+
+ private:
+  Over over_;
+  double degrees_of_freedom_;
+};
+
+}  // namespace
+
+Tensor Tensor::sum(const Dims& dims, bool keepdim) const {
+  const Tensor total = wide_sum(*this, Over("sum", *this, dims, keepdim));
+  return is_floating(dtype()) ? total.to(dtype()) : total;
 }
 
 Tensor Tensor::mean(const Dims& dims, bool keepdim) const {
   require_same_float("mean", *this);
   const Over over("mean", *this, dims, keepdim);
-  return (widened(*this).sum(dims, keepdim) / over.count).to(dtype());
+  return (wide_sum(*this, over) / over.count).to(dtype());
 }
 
 Tensor Tensor::var(const Dims& dims, bool keepdim, double correction) const {
   require_same_float("var", *this);
   const Over over("var", *this, dims, keepdim);
-  const Tensor wide = widened(*this);
-  const Tensor squares = (wide - wide.mean(dims, true)).pow(2).sum(dims, keepdim);
-  return (squares / std::max(static_cast<double>(over.count) - correction, 0.0)).to(dtype());
+  // Backward reads a copy, so that this tensor may then be normalised in place.
+  const bool records = is_grad_enabled() && requires_grad();
+  return apply<Variance>({records ? clone() : *this}, over, correction)[0];
 }
 
 Tensor Tensor::logsumexp(const Dims& dims, bool keepdim) const {
   require_same_float("logsumexp", *this);
   const Over over("logsumexp", *this, dims, keepdim);
   if (over.count == 0) return sum(dims, keepdim) - std::numeric_limits<double>::infinity();
-  const Tensor wide = widened(*this);
   // Any finite shift gives the same result, so it takes no part in the gradient.
-  const Tensor peak = wide.detach().max(dims, true);
+  const Tensor peak = widened(detach().max(dims, true));
   const Tensor shift = masked_fill(peak, logical_not(isfinite(peak)), 0);
-  return (log(exp(wide - shift).sum(dims, true)) + shift).reshape(over.result_shape).to(dtype());
+  return (log(exp(*this - shift).sum(dims, true)) + shift).reshape(over.result_shape).to(dtype());
 }
 
 Tensor Tensor::max(const Dims& dims, bool keepdim) const {

@@ -70,14 +70,13 @@ Tensor where(const Tensor& condition, const Tensor& if_true, const Tensor& if_fa
 }
 
 Tensor masked_fill(const Tensor& input, const Tensor& mask, Number value) {
-  const Tensor filler = value.is_integer ? constant("masked_fill", input, value)
-                                         : constant_kept_whole("masked_fill", input, value.real);
+  const Tensor filler = fill_value("masked_fill", input, value);
   require_defined("masked_fill", mask);
   if (mask.dtype() != Dtype::boolean) {
     fail("masked_fill: the mask must be boolean, not {}", mask.dtype());
   }
   broadcast_shapes("masked_fill", input.shape(), mask.shape());
-  return where(mask, filler.to(input.dtype()), input);
+  return where(mask, filler, input);
 }
 
 Tensor maximum(const Tensor& a, const Tensor& b) {

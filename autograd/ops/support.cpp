@@ -77,15 +77,33 @@ Array contiguous_array(const Tensor& tensor) {
 
 Tensor constant(std::string_view op, const Tensor& other, args::Number number) {
   require_defined(op, other);
-  return Tensor(number.is_integer ? constant_beside(array_of(other), number.integer)
-                                  : constant_beside(array_of(other), number.real));
+  if (number.is_boolean && other.dtype() == Dtype::boolean) {
+    return full({}, number, options_like(other));
+  }
+  return Tensor(number.is_integer && !is_floating(other.dtype())
+                    ? constant_beside(array_of(other), number.integer)
+                    : constant_beside(array_of(other), number.real));
 }
 
-Tensor constant_kept_whole(std::string_view op, const Tensor& other, double value) {
-  const bool whole = std::trunc(value) == value && std::abs(value) < 0x1p63;
-  return whole && other.defined() && !is_floating(other.dtype())
-             ? constant(op, other, static_cast<std::int64_t>(value))
-             : constant(op, other, value);
+Tensor constant_kept_whole(std::string_view op, const Tensor& other, args::Number number) {
+  require_defined(op, other);
+  const bool whole = std::trunc(number.real) == number.real && std::abs(number.real) < 0x1p63;
+  return whole && !number.is_integer && !is_floating(other.dtype())
+             ? constant(op, other, static_cast<std::int64_t>(number.real))
+             : constant(op, other, number);
+}
+
+Tensor fill_value(std::string_view op, const Tensor& target, args::Number number) {
+  require_defined(op, target);
+  const Dtype dtype = target.dtype();
+  const double value = number.real;
+  // As in PyTorch, a negative number wraps around in uint8, so that -1 sets every bit.
+  const bool overflows =
+      (dtype == Dtype::uint8 && !(std::abs(value) < 256)) ||
+      (dtype == Dtype::int32 && !(value >= -0x1p31 && value < 0x1p31)) ||
+      (dtype == Dtype::int64 && !number.is_integer && !(value >= -0x1p63 && value < 0x1p63));
+  if (overflows) fail("{}: {} is outside the range of {}", op, value, dtype);
+  return full({}, number, options_like(target));
 }
 
 Tensor sum_to(const Tensor& tensor, const Shape& shape) {

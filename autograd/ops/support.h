@@ -83,8 +83,10 @@ Array contiguous_array(const Tensor&);
 
 /// A number as an operand beside `other`.
 Tensor constant(std::string_view op, const Tensor& other, args::Number);
-/// The same for an op whose interface takes a double: a whole one keeps an integer tensor integer.
-Tensor constant_kept_whole(std::string_view op, const Tensor& other, double);
+/// The same for an op that cannot change the dtype: beside integers, 2.0 counts as 2.
+Tensor constant_kept_whole(std::string_view op, const Tensor& other, args::Number);
+/// A number that will be stored in `target`. Refuses one outside the range of an integer dtype.
+Tensor fill_value(std::string_view op, const Tensor& target, args::Number);
 
 /// Undoes broadcasting from `shape`.
 Tensor sum_to(const Tensor&, const Shape& shape);

@@ -80,6 +80,18 @@ Tensor Tensor::reshape(Shape wanted) const {
       [](const Tensor& grad, const Spec& input) { return grad.reshape(input.shape); });
 }
 
+Tensor Tensor::view(Shape wanted) const {
+  require_defined("view", *this);
+  const Shape sizes = resolve_reshape(shape(), wanted, "view");
+  if (!reshaped_strides(shape(), array().strides(), sizes)) {
+    fail(
+        "view: shape {} with strides {} has no view of shape {}. To read it, use reshape(), which "
+        "copies; to write through a view, first replace the tensor with its contiguous()",
+        shape(), array().strides(), wanted);
+  }
+  return reshape(sizes);
+}
+
 Tensor Tensor::permute(Shape dims) const {
   return linear_map(
       "permute", *this, [=](const Array& x) { return x.permute(dims); },

@@ -1,4 +1,5 @@
-// Special values, dtypes and bad input. The expected values are PyTorch's.
+// Special values, dtypes and bad input. The expected values are PyTorch's, but for the differences
+// that docs/pytorch.md lists.
 #include <cmath>
 #include <limits>
 #include <numbers>
@@ -95,6 +96,46 @@ TEST(SpecialValues, PowersOfZeroHaveFiniteSlopes) {
   EXPECT_TRUE(holds(slope(pow(base, exponent.to(uint8)), base), {0, 1, 0, 0}));
 }
 
+TEST(SpecialValues, ThePowerZeroIsConstantEverywhere) {
+  const Tensor x = list({0, 1e-42, -1e-30, inf, nan});
+  const std::vector<double> none(5, 0);
+  EXPECT_TRUE(holds(x.pow(0), {1, 1, 1, 1, 1}));
+  EXPECT_TRUE(holds(slope(x.pow(0), x), none));
+  EXPECT_TRUE(holds(slope(pow(x, zeros({5})), x), none));
+  EXPECT_TRUE(holds(slope(grad({x.pow(0).sum()}, {x}, {.create_graph = true})[0], x), none));
+  const Tensor exponent = list({-1});
+  EXPECT_TRUE(holds(slope(pow(zeros({1}), exponent), exponent), {-inf}));
+}
+
+TEST(SpecialValues, AClassThatCannotOccurAddsNoLoss) {
+  constexpr double ln2 = std::numbers::ln2;
+  const Tensor logits = list({-inf, 0, 0});
+  const Tensor loss = cross_entropy(logits, tensor({0, 0.25, 0.75}, {3}));
+  EXPECT_TRUE(holds(loss, {ln2}, 1e-7));  // PyTorch gives NaN.
+  EXPECT_TRUE(holds(slope(loss, logits), {0, 0.25, -0.25}, 1e-7));
+  EXPECT_TRUE(holds(cross_entropy(logits, tensor({0.5, 0.5, 0}, {3})), {inf}));
+  for (const double smoothing : {0.1, 0.5, 1.0}) {
+    for (const int label : {0, 1}) {
+      const Tensor target = full({}, label, {int64});
+      EXPECT_TRUE(holds(cross_entropy(logits, target, {.label_smoothing = smoothing}), {inf}));
+    }
+  }
+
+  const Tensor certain = list({-inf, inf, -inf, inf});
+  const Tensor losses =
+      binary_cross_entropy_with_logits(certain, tensor({0, 1, 1, 0}, {4}), Reduction::none);
+  EXPECT_TRUE(holds(losses, {0, 0, inf, inf}));
+  EXPECT_TRUE(holds(slope(losses, certain), {0, 0, -1, 1}));
+}
+
+TEST(SpecialValues, ATensorMayChangeInPlaceAfterItsVariance) {
+  const Tensor x = list({1, 3});
+  const Tensor y = x.clone();
+  const Tensor variance = y.var();
+  y.mul_(5);
+  EXPECT_TRUE(holds(slope(variance, x), {-2, 2}));
+}
+
 TEST(SpecialValues, ExponentialsDoNotOverflow) {
   const Tensor x = list({1000, -inf, 1000});
   EXPECT_TRUE(holds(softmax(x, 0), {0.5, 0, 0.5}));
@@ -173,6 +214,15 @@ TEST(Promotion, FollowsPyTorch) {
       {floor(many(int32)), int32},
       {many(int32).pow(4), int32},
       {many(int32).pow(0.5), float32},
+      {many(int32).pow(2.0), float32},
+      {many(boolean).pow(true), boolean},
+      {many(boolean) + true, boolean},
+      {false * lone(boolean), boolean},
+      {many(boolean) - true, int64},
+      {many(uint8) + true, uint8},
+      {lone(float16).pow(0.1), float16},
+      {lerp(lone(float16), lone(float16), 0.1), float16},
+      {many(bfloat16).sum(), bfloat16},
       {pow(many(uint8), many(int64)), int64},
       {many(boolean).sum(), int64},
       {many(uint8).max(), uint8},
@@ -198,6 +248,77 @@ TEST(Promotion, IntegersStayExact) {
   EXPECT_TRUE(holds(full({}, 200, {uint8}) < 300, {1}));
 }
 
+TEST(Promotion, IntegersStayExactInPlaceAndAsFillers) {
+  constexpr std::int64_t large = (std::int64_t{1} << 53) + 1;
+  const auto one = [](std::int64_t value) { return full({1}, value, {int64}); };
+  const Tensors results{one(large),
+                        one(0).add_(large),
+                        one(0).add_(one(1), large),
+                        one(1).mul_(large),
+                        one(0).fill_(large),
+                        one(0).clamp_(large, large + 2),
+                        one(large + 2).clamp_(0, large),
+                        masked_fill(one(0), one(0) == 0, large),
+                        pad(one(0), {1, -1}, large)};
+  for (std::size_t row = 0; row < results.size(); ++row) {
+    EXPECT_EQ(results[row].item<std::int64_t>(), large) << row;
+  }
+  EXPECT_TRUE(holds(one(3).mul_(2.0), {6}));
+  EXPECT_TRUE(holds(ones({1}) * std::numeric_limits<std::uint64_t>::max(), {0x1p64}));
+}
+
+TEST(Promotion, BooleansStayBooleanInPlace) {
+  EXPECT_TRUE(holds(list({0, 1}, boolean).add_(true), {1, 1}));
+  EXPECT_TRUE(holds(list({0, 1}, boolean).mul_(true), {0, 1}));
+  EXPECT_TRUE(holds(list({0, 1}, boolean).mul_(false), {0, 0}));
+}
+
+TEST(Promotion, AComparisonRoundsTheNumberAsTheTensorWas) {
+  for (const Dtype dtype : {float16, bfloat16, float32}) {
+    const Tensor x = list({0.1}, dtype);
+    EXPECT_TRUE(holds(cat({x == 0.1, x <= 0.1, x >= 0.1, x == full({}, 0.1)}), {1, 1, 1, 1}));
+    EXPECT_TRUE(holds(cat({x != 0.1, x < 0.1, x > 0.1}), {0, 0, 0}));
+  }
+}
+
+TEST(Promotion, ArithmeticDoesNotRoundTheNumber) {
+  const auto scalar = [](double value) { return full({}, value, {float16}); };
+  EXPECT_TRUE(holds(scalar(0x1p12).mul_(0x1p-26) * 0x1p14, {1}));
+  EXPECT_TRUE(holds(scalar(0).add_(scalar(0x1p-10), 0x1p20), {0x1p10}));
+  EXPECT_TRUE(holds(scalar(0).lerp_(scalar(0x1p12), 0x1p-26) * 0x1p14, {1}));
+  EXPECT_TRUE(holds(lerp(scalar(0), ones({1}, {float64}), 0.1), {0.1}));
+  EXPECT_TRUE(holds(scalar(-1).pow(2049), {-1}));
+}
+
+TEST(View, SharesMemoryOrFails) {
+  const Tensor x = list({1, 2, 3, 4, 5, 6});
+  const Tensor y = x.clone();
+  y.view({2, -1}).select(0, 1).mul_(2);
+  EXPECT_TRUE(holds(y, {1, 2, 3, 8, 10, 12}));
+  EXPECT_TRUE(holds(slope(y, x), {1, 1, 1, 2, 2, 2}));
+  EXPECT_ERROR(y.view({4}), "view:", "[6]", "[4]");
+  EXPECT_ERROR(y.view({2, 3}).transpose(0, 1).view({6}), "view:", "[3, 2]", "[1, 3]", "reshape()");
+
+  // A convolution leaves the channels last in memory, where reshape() would copy.
+  const Tensor images = conv2d(ones({1, 1, 2, 2}), ones({2, 1, 1, 1}));
+  EXPECT_ERROR(images.view({-1}), "view:", "contiguous()");
+  images.view({2, 4}).select(0, 1).fill_(3);
+  EXPECT_TRUE(holds(images, {1, 1, 1, 1, 3, 3, 3, 3}));
+}
+
+TEST(Gather, HasTheShapeOfItsIndex) {
+  const Tensor x = list({1, 2, 3, 4, 5, 6, 7, 8, 9});
+  const Tensor square = x.view({3, 3});
+  const Tensor one_row = gather(square, 1, tensor({2, 0, 2, 2}, {1, 4}, {int64}));
+  EXPECT_TRUE(are_close(one_row, tensor({3, 1, 3, 3}, {1, 4})));
+  EXPECT_TRUE(holds(slope(one_row, x), {1, 0, 3, 0, 0, 0, 0, 0, 0}));
+  EXPECT_TRUE(are_close(gather(square, -2, tensor({2, 0, 1, 1}, {2, 2}, {int32})),
+                        tensor({7, 2, 4, 5}, {2, 2})));
+  EXPECT_ERROR(gather(square, 1, zeros({4, 1}, {int64})), "gather:", "[4, 1]", "[3, 3]");
+  EXPECT_ERROR(gather(square, 1, arange(2)), "gather:", "[3, 3]", "[2]");
+  EXPECT_ERROR(gather(x, 0, arange(10)), "gather:", "index 9");
+}
+
 TEST(Promotion, EachGradientHasTheDtypeOfItsInput) {
   const Tensor narrow = list({2, 3});
   const Tensor wide = list({5}, float64);
@@ -220,6 +341,9 @@ TEST(BadInput, ToElementWiseOps) {
   EXPECT_ERROR(dropout(x, 1.5), "dropout:", "1.5");
   EXPECT_ERROR(ones({3}).add_(x), "add_:", "[2, 3]", "[3]");
   EXPECT_ERROR(arange(3).mul_(0.5), "mul_:", "float32", "int64");
+  EXPECT_ERROR(arange(3).fill_(nan), "fill_:", "nan", "int64");
+  EXPECT_ERROR(zeros({1}, {uint8}).fill_(256), "fill_:", "256", "uint8");
+  EXPECT_ERROR(masked_fill(x.to(int32), x > 0, -inf), "masked_fill:", "-inf", "int32");
   EXPECT_ERROR(ones({1}).expand({3}).add_(1), "add_:", "expanded");
 }
 
