@@ -45,6 +45,29 @@ bool is_sole_owner(const Array& array) {
          !repeats_elements(array.shape(), array.strides());
 }
 
+Array raw_bytes(const std::shared_ptr<Storage>& storage) {
+  return Array::wrap(storage->data, {static_cast<std::int64_t>(storage->bytes)}, Dtype::uint8,
+                     storage, storage->device);
+}
+
+void note_use_by_graph(const Array& array) {
+  ArrayAccess::storage(array)->version_in_graph.store(array.version(), std::memory_order_relaxed);
+}
+
+void preserve_for_graph(const Array& array) {
+  const std::shared_ptr<Storage>& storage = ArrayAccess::storage(array);
+  if (storage->version_in_graph != array.version()) return;
+  storage->preserved = ArrayAccess::storage(raw_bytes(storage).clone());
+  storage->preserved->version = array.version();
+}
+
+Array at_version(const Array& array, std::uint64_t version) {
+  if (array.version() == version) return array;
+  const std::shared_ptr<Storage>& preserved = ArrayAccess::storage(array)->preserved;
+  const bool is_preserved = preserved && preserved->version == version;
+  return is_preserved ? ArrayAccess::rebased(array, preserved) : Array();
+}
+
 Array empty_like(const Array& model, Dtype dtype) {
   const Shape shape = model.shape();
   Array result = Array::empty(shape, dtype, model.device());

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <memory>
 #include <string_view>
+#include <utility>
 
 #include <lockstep/array/array.h>
 
@@ -23,6 +24,9 @@ struct Storage {
   std::uint64_t serial = next_serial();
   std::atomic<std::uint64_t> version = 0;
   bool borrowed = false;  ///< Others may know the memory by its address.
+  /// The latest version that a recorded graph depends on.
+  std::atomic<std::uint64_t> version_in_graph = UINT64_MAX;
+  std::shared_ptr<Storage> preserved;  ///< A copy of an earlier version. See preserve_for_graph().
 };
 
 struct ArrayAccess {
@@ -34,6 +38,12 @@ struct ArrayAccess {
     array.shape_ = shape;
     array.strides_ = strides;
     array.offset_ = offset;
+    return array;
+  }
+
+  /// The same view of another storage, which is laid out alike.
+  static Array rebased(Array array, std::shared_ptr<Storage> storage) {
+    array.storage_ = std::move(storage);
     return array;
   }
 
@@ -56,6 +66,17 @@ void require_writable(std::string_view op, const Array&);
 
 /// Whether nothing else can see this array's memory, all of which it covers.
 bool is_sole_owner(const Array&);
+
+/// All the bytes of a storage. Writes through this handle are seen by no journal and no version.
+Array raw_bytes(const std::shared_ptr<Storage>&);
+
+/// Notes that a backward may read the array's present values.
+void note_use_by_graph(const Array&);
+/// For the library to call before a write that the user did not ask for, such as the average of a
+/// buffer. If a graph depends on the present values, they are copied to Storage::preserved.
+void preserve_for_graph(const Array&);
+/// The array as it was at `version`, or an undefined one if those values are gone.
+Array at_version(const Array&, std::uint64_t version);
 
 /// New memory whose dimensions lie in the same order as those of `model`.
 Array empty_like(const Array& model, Dtype);

@@ -17,11 +17,14 @@ Deferred& deferred() {
   return instance.value;
 }
 
+thread_local bool keeps_failures_deferred = false;
+
 }  // namespace
 
 void wait(const EventHandle& event) {
   if (!event) return;
   event->block_until_reached();
+  if (keeps_failures_deferred) return;
   const std::scoped_lock lock(deferred().mutex);
   if (const auto failure = std::exchange(deferred().failure, nullptr))
     std::rethrow_exception(failure);
@@ -31,5 +34,7 @@ void defer_failure(std::exception_ptr failure) {
   const std::scoped_lock lock(deferred().mutex);
   if (!deferred().failure) deferred().failure = std::move(failure);
 }
+
+KeepFailuresDeferred::KeepFailuresDeferred() : keeps_(keeps_failures_deferred, true) {}
 
 }  // namespace lockstep::detail

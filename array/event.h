@@ -3,6 +3,8 @@
 #include <exception>
 #include <memory>
 
+#include <lockstep/array/scoped.h>
+
 namespace lockstep::detail {
 
 /// A point in a device's work. It is reached when all that was enqueued before it has run.
@@ -22,5 +24,15 @@ void wait(const EventHandle&);
 /// For a kernel that fails after its launch has returned. What it should have computed may since
 /// have gone to other devices, so the next wait() for any device throws the first such failure.
 void defer_failure(std::exception_ptr);
+
+/// While one lives, wait() on this thread leaves a deferred failure for a later wait() to throw.
+/// It is for work that other ranks depend on, which must not stop half way.
+class KeepFailuresDeferred {
+ public:
+  [[nodiscard]] KeepFailuresDeferred();
+
+ private:
+  Scoped<bool> keeps_;
+};
 
 }  // namespace lockstep::detail

@@ -10,12 +10,6 @@ namespace {
 
 thread_local Journal* current_journal = nullptr;
 
-/// Writes through this handle are seen by no journal and no version counter.
-Array raw_bytes(const std::shared_ptr<Storage>& storage) {
-  return Array::wrap(storage->data, {static_cast<std::int64_t>(storage->bytes)}, Dtype::uint8,
-                     storage, storage->device);
-}
-
 }  // namespace
 
 Journal::Snapshot::Snapshot(const std::shared_ptr<Storage>& original)
@@ -38,7 +32,7 @@ void Journal::record(const std::function<void()>& code) {
 }
 
 void Journal::replay(const std::function<void()>& code) {
-  require_reads_unchanged();
+  recover_changed_reads();
   std::vector<Snapshot> present;
   present.reserve(overwritten_.size());
   for (const Snapshot& past : overwritten_) present.emplace_back(past.storage);
@@ -65,10 +59,16 @@ bool Journal::is_replaying() const {
   return replaying_ || (outer_ != nullptr && outer_->is_replaying());
 }
 
-void Journal::require_reads_unchanged() const {
+/// An array that the code read and that has changed since is rewound too, if its values were
+/// preserved.
+void Journal::recover_changed_reads() {
   for (const auto& [serial, read] : reads_) {
     const auto storage = read.storage.lock();
     if (!storage || storage->version == read.version || rewinds(storage)) continue;
+    if (storage->preserved && storage->preserved->version == read.version) {
+      overwritten_.emplace_back(storage->preserved).storage = storage;
+      continue;
+    }
     fail(
         "checkpoint: a tensor (shape {}) that the segment reads was changed in place after the "
         "forward pass, so the segment cannot be run again",
@@ -80,6 +80,7 @@ void Journal::before_read(const Array& array) {
   if (replaying_ || !predates(array)) return;
   if (outer_ != nullptr) outer_->before_read(array);
   const auto& storage = ArrayAccess::storage(array);
+  note_use_by_graph(array);
   reads_.try_emplace(storage->serial, Read{storage, array.version(), array.shape()});
 }
 

@@ -61,7 +61,7 @@ class Journal {
   };
 
   bool rewinds(const std::shared_ptr<Storage>&) const;
-  void require_reads_unchanged() const;
+  void recover_changed_reads();
 
   Journal* outer_ = nullptr;
   bool replaying_ = false;

@@ -54,6 +54,7 @@ void Replay::keep_inputs(const Tensors& inputs) {
   for (const Tensor& input : inputs) {
     SavedTensor& saved = node_of(*inputs_).saved.emplace_back();
     if (!input.defined()) continue;
+    note_use_by_graph(array_of(input));
     saved = {array_of(input), array_of(input).version(), gradient_edge(input)};
   }
   if (current_replay != nullptr) current_replay->note_node(inputs_);

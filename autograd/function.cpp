@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include <lockstep/array/access.h>
 #include <lockstep/array/fail.h>
 #include <lockstep/array/scoped.h>
 #include <lockstep/autograd/engine.h>
@@ -14,6 +15,7 @@ namespace lockstep {
 namespace detail {
 namespace {
 
+std::atomic<std::uint64_t> sequence_clock = 0;
 thread_local std::uint64_t priority_clock = 0;
 
 /// Frees the nodes that only `node` keeps alive. A loop does it, where destructors that called one
@@ -42,7 +44,8 @@ void free_upstream(Node& node) {
 
 Tensor unpack(const Function& function, const SavedTensor& saved, std::size_t index) {
   if (!saved.array.defined()) return {};
-  if (saved.array.version() != saved.version) {
+  Array values = at_version(saved.array, saved.version);
+  if (!values.defined()) {
     fail(
         "{}: saved tensor {} (shape {}) was changed in place after it was saved: its version is {} "
         "but was {}. Change a clone(), or change it after backward",
@@ -50,9 +53,9 @@ Tensor unpack(const Function& function, const SavedTensor& saved, std::size_t in
   }
   if (saved.edge.function) {
     const Tensor& leaf = node_of(*saved.edge.function).leaf;
-    if (leaf.defined() && array_of(leaf).shares_memory_with(saved.array)) return leaf;
+    if (leaf.defined() && array_of(leaf).shares_memory_with(values)) return leaf;
   }
-  Tensor tensor(saved.array);
+  Tensor tensor(std::move(values));
   impl_of(tensor).history =
       saved.own_output ? Edge{node_of(function).self.lock(), *saved.own_output} : saved.edge;
   return tensor;
@@ -78,9 +81,10 @@ void Spec::check(std::string_view source, const Tensor& gradient) const {
        to_string(*this));
 }
 
+std::uint64_t nodes_recorded() { return sequence_clock; }
+
 void Node::stamp() {
-  static std::atomic<std::uint64_t> clock = 0;
-  sequence = ++clock;
+  sequence = ++sequence_clock;
   priority = ++priority_clock;
 }
 

@@ -2,6 +2,7 @@
 #include <lockstep/array/compute.h>
 #include <lockstep/array/fail.h>
 #include <lockstep/array/geometry.h>
+#include <lockstep/array/process.h>
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/node.h>
 #include <lockstep/autograd/ops.h>
@@ -24,20 +25,25 @@ Edge gradient_edge(const Tensor& tensor) {
   return {std::move(accumulator), 0};
 }
 
-void accumulate_grad(TensorImpl& owner, const Tensor& gradient) {
+void store_grad(TensorImpl& owner, Tensor gradient) {
+  // The old gradient may own a graph, so it is destroyed only after the lock is released.
   const std::scoped_lock lock(owner.mutex);
-  Tensor& sum = owner.grad;
+  std::swap(owner.grad, gradient);
+}
+
+void accumulate_grad(TensorImpl& owner, const Tensor& gradient) {
+  const std::scoped_lock one_at_a_time(owner.accumulating);
+  const Tensor sum = [&] {
+    const std::scoped_lock lock(owner.mutex);
+    return owner.grad;
+  }();
   if (!sum.defined()) {
-    if (!array_of(gradient).is_contiguous()) {
-      sum = gradient.contiguous();
-    } else {
-      sum = is_expendable(gradient) ? gradient : gradient.clone();
-    }
-    return;
+    if (!array_of(gradient).is_contiguous()) return store_grad(owner, gradient.contiguous());
+    return store_grad(owner, is_expendable(gradient) ? gradient : gradient.clone());
   }
   const Array& memory = array_of(sum);
   if (is_grad_enabled() || sum.requires_grad() || repeats_elements(sum.shape(), memory.strides())) {
-    sum = sum + gradient;
+    store_grad(owner, sum + gradient);
   } else {
     map_into("AccumulateGrad", memory, functor::Add{}, memory, array_of(gradient));
   }
@@ -81,6 +87,12 @@ Tensors AccumulateGrad::backward(const Tensors& grad_outputs) {
   if (const auto sink = leaf.sink.lock()) {
     sink->receive(gradient);
   } else if (gradient.defined()) {
+    if (leaf.lost_wrapper) {
+      std::call_once(*leaf.lost_wrapper, detail::warn,
+                     "backward: the DistributedDataParallel around this module has been "
+                     "destroyed, so each rank now keeps its own gradients. Keep it alive for as "
+                     "long as the module trains");
+    }
     detail::accumulate_grad(leaf, gradient);
   }
   return {};

@@ -89,6 +89,9 @@ struct Node {
   Requests* requests = nullptr;               ///< Only during forward.
 };
 
+/// How many nodes this process has recorded so far.
+std::uint64_t nodes_recorded();
+
 /// While one lives, the branches that this thread records one after another count as recorded side
 /// by side. Backward then takes them in turns, which keeps all their devices busy.
 class Interleaving {

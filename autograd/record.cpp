@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <span>
 
+#include <lockstep/array/access.h>
 #include <lockstep/array/fail.h>
 #include <lockstep/array/scoped.h>
 #include <lockstep/array/timeline.h>
@@ -69,6 +70,7 @@ bool link_alias(const Tensor& output, std::span<const Tensor> candidates, bool i
 SavedTensor pack(const Tensor& tensor, const Tensors& inputs, const Tensors& results,
                  const Tensors& outputs) {
   if (!tensor.defined()) return {};
+  note_use_by_graph(array_of(tensor));
   SavedTensor saved{.array = array_of(tensor), .version = array_of(tensor).version()};
   const auto output = position_of(tensor, inputs) ? std::nullopt : position_of(tensor, results);
   if (!output) {

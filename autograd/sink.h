@@ -19,7 +19,10 @@ class PassListener {
   virtual std::uint64_t seniority() const = 0;
   /// A task has announced all its leaves, or a node that communicates has run.
   virtual void proceed() = 0;
-  /// The engine has finished, or has given up with `failure`. It must not wait for other ranks.
+  /// The engine has stopped. The listener completes its own work on the device, and throws any
+  /// error that shows only now, so that the pass fails for every listener.
+  virtual void flush() = 0;
+  /// The pass is over, or has failed with `failure`. It must not wait for other ranks.
   virtual void close(const std::optional<std::string>& failure) = 0;
   /// Called once every listener has been closed.
   virtual void wait() = 0;
@@ -45,8 +48,6 @@ class GradientSink {
   virtual void announce(Pass& pass, bool nested) = 0;
   /// Memory that the gradient may be computed straight into, or an undefined array.
   virtual Array destination() = 0;
-  /// Whether destination() or receive() may write to the memory that `array` shows.
-  virtual bool may_overwrite(const Array& array) = 0;
   /// The task's whole gradient; undefined if nothing flowed.
   virtual void receive(const Tensor& gradient) = 0;
   /// The user has set or cleared `.grad`.
@@ -55,6 +56,8 @@ class GradientSink {
   virtual void require_complete() const = 0;
   /// An optimizer takes a step, whether or not this leaf has a gradient.
   virtual void count_step() = 0;
+  /// Whether other ranks have a replica of the leaf.
+  virtual bool spans_ranks() const { return false; }
 };
 
 }  // namespace lockstep::detail

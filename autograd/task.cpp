@@ -231,13 +231,7 @@ std::shared_ptr<GradientSink> Task::direct_sink(const Function& function, const 
   const Visit& visit = visits_.at(next.sequence);
   const bool only_source = visit.dependencies == 1 && visit.gradients.empty();
   const bool watched = node_of(function).hooks || next.hooks || !impl_of(next.leaf).hooks.empty();
-  auto sink = impl_of(next.leaf).sink.lock();
-  if (!sink || !visit.runs || !only_source || watched) return nullptr;
-  // An earlier `.grad` may be an operand of this very function.
-  const auto is_at_risk = [&](const SavedTensor& saved) {
-    return sink->may_overwrite(saved.array);
-  };
-  return std::ranges::any_of(node_of(function).saved, is_at_risk) ? nullptr : sink;
+  return visit.runs && only_source && !watched ? impl_of(next.leaf).sink.lock() : nullptr;
 }
 
 Array Task::destination(const Function& function, const Edge& edge) {

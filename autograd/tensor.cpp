@@ -93,10 +93,7 @@ Tensor Tensor::grad() const {
 
 void Tensor::set_grad(const Tensor& gradient) const {
   if (gradient.defined()) detail::Spec(*this).check("set_grad", gradient);
-  {
-    const std::scoped_lock lock(impl_of(*this).mutex);
-    impl_->grad = gradient;
-  }
+  detail::store_grad(impl_of(*this), gradient);
   if (const auto sink = impl_->sink.lock()) sink->gradient_replaced();
 }
 

@@ -31,10 +31,16 @@ struct TensorImpl {
 
   // For leaves
   bool wants_grad = false;
+  bool is_known_local = false;  ///< The user knows that no wrapper synchronises it.
   TensorHooks hooks;
   std::weak_ptr<GradientSink> sink;
+  /// Set when a wrapper that spanned several ranks was destroyed. All its leaves share one warning.
+  std::shared_ptr<std::once_flag> lost_wrapper;
 
-  std::mutex mutex;  ///< Guards these two, for threads whose graphs share a leaf.
+  // For threads whose graphs share a leaf. No op runs while `mutex` is held, since recording one
+  // takes the `mutex` of its inputs.
+  std::mutex accumulating;  ///< Held for the whole of an addition to `grad`.
+  std::mutex mutex;         ///< Guards the next two.
   std::weak_ptr<Function> accumulator;
   Tensor grad;
 };
@@ -76,6 +82,8 @@ Edge gradient_edge(const Tensor&);
 /// Whether the tensor may be overwritten or kept without anyone noticing.
 bool is_expendable(const Tensor&);
 
+/// Replaces `.grad`, with no checks and without telling the sink.
+void store_grad(TensorImpl&, Tensor gradient);
 /// Adds to `.grad`, as a leaf does that has no sink.
 void accumulate_grad(TensorImpl&, const Tensor& gradient);
 

@@ -64,6 +64,7 @@ void Link::wait_until(const std::function<bool()>& ready) {
     if (waited >= next_look) {
       next_look = waited + between_looks_at_notices;
       read_notices();
+      abort_if_past_limit(waited);
       throw_if_broken();
     }
     if (waited > timeout_) {
@@ -76,6 +77,20 @@ void Link::wait_until(const std::function<bool()>& ready) {
     wait.goes_on(waited, is_awaited);
     pause_between_polls(waited, is_awaited);
   }
+}
+
+void Link::limit_waits(Seconds limit, std::string reason) {
+  const std::scoped_lock lock(reason_mutex_);
+  wait_limit_ = limit;
+  reason_for_limit_ = std::move(reason);
+}
+
+void Link::abort_if_past_limit(Seconds waited) {
+  std::unique_lock lock(reason_mutex_);
+  if (waited <= wait_limit_) return;
+  const std::string deed = "aborted: " + reason_for_limit_;
+  lock.unlock();
+  withdraw(deed);
 }
 
 void Link::exchange(std::span<const Message> sends, std::span<const Message> receives) {

@@ -56,8 +56,11 @@ class Link {
   void withdraw(const std::string& deed, watchdog::Moment left = {});
   [[noreturn]] void break_and_throw(const std::string& reason);
   bool broken() const;
+  /// From now on, a wait that lasts longer than `limit` aborts the group with `reason`.
+  void limit_waits(Seconds limit, std::string reason);
 
  private:
+  void abort_if_past_limit(Seconds waited);
   void throw_if_broken() const;
   void throw_if_mpi_has_ended() const;
   void read_notices();
@@ -77,6 +80,8 @@ class Link {
   mutable std::mutex reason_mutex_;
   std::optional<std::string> reason_;
   watchdog::Moment left_;  ///< Of the rank whose mere going is the reason, if any.
+  Seconds wait_limit_ = Seconds::max();
+  std::string reason_for_limit_;
 };
 
 /// A copy of the bytes of `value`, which a transfer that is given up can keep.

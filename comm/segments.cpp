@@ -69,6 +69,14 @@ std::vector<std::string> all_gather_text(const Group& group, const std::string& 
 
 int node_count(const Group& group) { return GroupAccess::state(group).node.node_count(); }
 
+WaitLimit::WaitLimit(Group group, double seconds, std::string reason) : group_(std::move(group)) {
+  GroupAccess::state(group_).link.limit_waits(Seconds(seconds), std::move(reason));
+}
+
+WaitLimit::~WaitLimit() { GroupAccess::state(group_).link.limit_waits(Seconds::max(), {}); }
+
+bool is_broken(const Group& group) { return GroupAccess::state(group).link.broken(); }
+
 std::uint64_t handshake_count(const Group& group) {
   return GroupAccess::state(group).link.sequence();
 }

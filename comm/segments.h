@@ -44,6 +44,22 @@ std::vector<std::string> all_gather_text(const Group&, const std::string& text);
 /// How many sets of ranks that share memory the group has. With one, nothing uses the network.
 int node_count(const Group&);
 
+/// While it lives, a wait in the group that lasts longer than `seconds` aborts it with `reason`.
+/// The thread that waits does so itself, so this works where MPI allows no other thread.
+class WaitLimit {
+ public:
+  WaitLimit(Group, double seconds, std::string reason);
+  WaitLimit(const WaitLimit&) = delete;
+  WaitLimit& operator=(const WaitLimit&) = delete;
+  ~WaitLimit();
+
+ private:
+  Group group_;
+};
+
+/// Whether this rank knows that the group has been aborted, or has lost a rank.
+bool is_broken(const Group&);
+
 /// How many collectives this rank has begun in the group.
 std::uint64_t handshake_count(const Group&);
 

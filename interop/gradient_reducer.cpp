@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -15,6 +16,12 @@ using Named = GradientReducer::Named;
 /// Nobody says which parameters are frozen. One that has had no gradient for this many steps is
 /// taken to be, and so leaves its bucket.
 constexpr int steps_until_frozen = 32;
+
+std::optional<nn::BufferSync> sync_of(const Named& buffer, const GradientReducerOptions& options) {
+  const auto chosen = options.buffer_sync.find(buffer.name);
+  if (chosen != options.buffer_sync.end()) return chosen->second;
+  return is_floating(buffer.values.dtype()) ? std::optional(nn::BufferSync::mean) : std::nullopt;
+}
 
 /// A collective: unless it throws on every rank, all now hold the values of rank 0.
 void replicate(const std::vector<Named>& parameters, const std::vector<Named>& buffers,
@@ -37,6 +44,15 @@ void replicate(const std::vector<Named>& parameters, const std::vector<Named>& b
         problem = error.what();
       }
     }
+  }
+  for (const auto& [name, sync] : options.buffer_sync) {
+    const auto buffer = std::ranges::find(buffers, name, &Named::name);
+    if (buffer == buffers.end()) {
+      problem = fmt::format("buffer_sync names '{}', which is not a buffer", name);
+    } else if (sync == nn::BufferSync::mean && !is_floating(buffer->values.dtype())) {
+      problem = fmt::format("buffer '{}' is {}, which has no mean", name, buffer->values.dtype());
+    }
+    lines.push_back(fmt::format("buffer_sync for '{}'{}", name, detail::describe_sync(sync)));
   }
   lines.push_back(fmt::format("bucket_bytes {} and checksum_interval {}", options.bucket_bytes,
                               options.checksum_interval));
@@ -75,14 +91,14 @@ struct GradientReducer::State {
     int steps_unused = steps_until_frozen;
   };
 
-  State(std::vector<NamedArray> named, const std::vector<Array>& buffer_arrays, const Group& group,
-        detail::ReducerOptions options)
+  State(std::vector<NamedArray> named, const std::vector<detail::ReplicatedBuffer>& replicated,
+        const Group& group, detail::ReducerOptions options)
       : parameters(std::move(named)),
         entries(parameters.size()),
-        reducer(parameters, std::vector<bool>(parameters.size()), buffer_arrays, group,
+        reducer(parameters, std::vector<bool>(parameters.size()), replicated, group,
                 std::move(options)) {
-    for (const Array& buffer : buffer_arrays) {
-      if (is_floating(buffer.dtype())) buffers.emplace_back(buffer);
+    for (const auto& [values, sync] : replicated) {
+      if (sync) buffers.emplace_back(values);
     }
   }
 
@@ -120,8 +136,10 @@ struct GradientReducer::State {
       if (!array.defined()) return "undefined";
       return fmt::format("{} {} on {}", array.dtype(), array.shape(), array.device());
     };
-    if (!gradient.defined() || gradient.dtype() != values.dtype() ||
-        gradient.shape() != values.shape() || gradient.device() != values.device()) {
+    const bool has_dtype =
+        gradient.dtype() == values.dtype() || gradient.dtype() == detail::sum_dtype(values);
+    if (!gradient.defined() || !has_dtype || gradient.shape() != values.shape() ||
+        gradient.device() != values.device()) {
       detail::fail("GradientReducer::add: '{}' is {}, but its gradient is {}", name,
                    describe(values), describe(gradient));
     }
@@ -146,11 +164,12 @@ GradientReducer::GradientReducer(std::vector<Named> parameters, const Group& gro
   std::vector<NamedArray> named;
   named.reserve(parameters.size());
   for (auto& [name, values] : parameters) named.push_back({std::move(name), std::move(values)});
-  std::vector<Array> buffer_arrays;
-  buffer_arrays.reserve(buffers.size());
-  for (Named& buffer : buffers) buffer_arrays.push_back(std::move(buffer.values));
+  std::vector<detail::ReplicatedBuffer> replicated;
+  replicated.reserve(buffers.size());
+  for (const Named& buffer : buffers)
+    replicated.push_back({buffer.values, sync_of(buffer, options)});
   state_ = std::make_unique<State>(
-      std::move(named), buffer_arrays, group,
+      std::move(named), replicated, group,
       detail::ReducerOptions{.bucket_bytes = options.bucket_bytes,
                              .checksum_interval = options.checksum_interval});
 }
@@ -219,11 +238,20 @@ std::vector<Array> GradientReducer::finish() {
     trainable.push_back(entry.steps_unused < steps_until_frozen);
     entry = {.steps_unused = std::min(entry.steps_unused + 1, steps_until_frozen)};
   }
-  for (const WatchedBuffer& buffer : state.buffers) buffer.mark_if_changed();
+  try {
+    state.reducer.flush();
+    for (const WatchedBuffer& buffer : state.buffers) buffer.mark_if_changed();
+  } catch (const std::exception& error) {
+    state.spoil(error.what());
+  }
   state.reducer.close(trainable);
   state.in_step = false;
   std::vector<Array> means = state.reducer.wait();
   for (WatchedBuffer& buffer : state.buffers) buffer.remember_if_marked();
+  for (std::size_t index = 0; index < means.size(); ++index) {
+    Array& mean = means[index];
+    if (mean.defined()) mean = mean.to(state.parameters[index].values.dtype());
+  }
   return means;
 }
 

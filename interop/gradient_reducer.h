@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include <lockstep/array/array.h>
 #include <lockstep/comm/group.h>
+#include <lockstep/nn/buffer_sync.h>
 #include <lockstep/reducer/step_stats.h>
 
 namespace lockstep {
@@ -16,8 +18,11 @@ namespace lockstep {
 struct GradientReducerOptions {
   /// A bucket is full once it holds this much, so no parameter is split. 0: chosen by the library.
   std::size_t bucket_bytes = 0;
-  /// Every this many steps, check that the ranks' parameters are identical. 0: never.
+  /// Every this many steps, and more often at first, check that the ranks' parameters are
+  /// identical. 0: never.
   std::int64_t checksum_interval = 50;
+  /// By name, the buffers that the ranks agree on in another way than a floating-point mean.
+  std::map<std::string, nn::BufferSync> buffer_sync = {};
 };
 
 /// Averages over ranks the gradients that a program computes by itself, while it computes the rest.
@@ -47,11 +52,12 @@ class GradientReducer {
   /// more are waited for as came unexpected in recent steps. Only overlap depends on it.
   void expect(std::size_t parameter);
   /// Copies the gradient, or adds it to an earlier one of the step. It never waits for other ranks.
+  /// That of a 16-bit parameter may be float32.
   void add(std::size_t parameter, const Array& gradient);
   /// This rank cannot complete the step. Call finish() next, to tell the others.
   void fail(const std::string& reason);
   /// A collective: the mean for each parameter, undefined where no rank had a gradient, and valid
-  /// until the next begin(). It also averages the floating-point buffers that changed on any rank.
+  /// until the next begin(). It also makes the ranks agree on the buffers that changed on any.
   /// If the step was spoiled anywhere it throws a GroupError on every rank, and the next may begin.
   std::vector<Array> finish();
 

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -24,8 +25,11 @@ struct DdpOptions {
   std::size_t bucket_bytes = 0;
   /// Parameters and buffers that each rank keeps to itself.
   std::vector<torch::Tensor> local = {};
-  /// Every this many synchronisations, check that the replicas are identical. 0: never.
+  /// Every this many synchronisations, and more often at first, check that the replicas are
+  /// identical. 0: never.
   std::int64_t checksum_interval = 50;
+  /// By name, the buffers that the ranks agree on in another way than a floating-point mean.
+  std::map<std::string, nn::BufferSync> buffer_sync = {};
 };
 
 /// Keeps a module on the CPU the same on every rank, by the rules of
@@ -44,7 +48,8 @@ class DistributedDataParallel {
     synchronizer_ = std::make_shared<Synchronizer>(
         detail::libtorch::Replicated(module, options.local), group,
         GradientReducerOptions{.bucket_bytes = options.bucket_bytes,
-                               .checksum_interval = options.checksum_interval});
+                               .checksum_interval = options.checksum_interval,
+                               .buffer_sync = options.buffer_sync});
   }
   DistributedDataParallel(const DistributedDataParallel&) = delete;
   DistributedDataParallel& operator=(const DistributedDataParallel&) = delete;

@@ -1,3 +1,6 @@
+#include <algorithm>
+#include <cmath>
+
 #include <lockstep/autograd/ops/support.h>
 #include <lockstep/nn/clip.h>
 
@@ -13,17 +16,31 @@ Tensors gradients_of(const char* op, const Tensors& parameters, double limit) {
   return gradients;
 }
 
+Tensor norm_of(const Tensors& gradients, double scale = 1) {
+  const Tensor squares = zeros({}, {Dtype::float64, gradients[0].device()});
+  for (const Tensor& gradient : gradients) {
+    detail::add_sum_of_squares("clip_grad_norm_", squares,
+                               scale == 1 ? gradient : gradient.to(Dtype::float64) * scale);
+  }
+  return sqrt(squares);
+}
+
+/// The squares are summed in float64, so only those of float64 gradients can overflow.
+Tensor norm_without_overflow(const Tensors& gradients) {
+  Tensor norm = norm_of(gradients);
+  if (std::ranges::count(gradients, Dtype::float64, &Tensor::dtype) == 0) return norm;
+  if (norm.device() == Device() && std::isfinite(norm.item<double>())) return norm;
+  constexpr double scale = 0x1p-600;
+  return where(isfinite(norm), norm, norm_of(gradients, scale) / scale);
+}
+
 }  // namespace
 
 Tensor clip_grad_norm_(const Tensors& parameters, double max_norm) {
   const NoGrad unrecorded;
   const Tensors gradients = gradients_of("clip_grad_norm_", parameters, max_norm);
   if (gradients.empty()) return zeros({}, {Dtype::float64});
-  const Tensor squares = zeros({}, {Dtype::float64, gradients[0].device()});
-  for (const Tensor& gradient : gradients) {
-    detail::add_sum_of_squares("clip_grad_norm_", squares, gradient);
-  }
-  Tensor norm = sqrt(squares);
+  Tensor norm = norm_without_overflow(gradients);
   const Tensor factor = clamp(max_norm / (norm + 1e-6), 0.0, 1.0);
   // On any other device, looking at the factor would mean waiting for it.
   if (factor.device() == Device() && factor.item<double>() == 1) return norm;

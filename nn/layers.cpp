@@ -5,9 +5,12 @@
 #include <lockstep/autograd/ops/support.h>
 #include <lockstep/nn/init.h>
 #include <lockstep/nn/layers.h>
+#include <lockstep/nn/module_access.h>
 
 namespace lockstep::nn {
 namespace {
+
+using detail::ModuleAccess;
 
 /// The channels in one group of `second`.
 std::int64_t per_group(const char* layer, std::int64_t first, std::int64_t second,
@@ -36,11 +39,18 @@ void Affine::neutral_parameters(const Shape& shape, Bias wanted) {
   if (wanted == Bias::with) bias = register_parameter("bias", zeros(shape));
 }
 
+std::vector<detail::LayerMember> Affine::assignable_layer_members() const {
+  return {{"weight", weight}, {"bias", bias}};
+}
+
 Linear::Linear(std::int64_t in, std::int64_t out, Bias wanted) {
   draw_parameters({out, in}, out, wanted);
 }
 
-Tensor Linear::forward(const Tensor& input) { return linear(input, weight, bias); }
+Tensor Linear::forward(const Tensor& input) {
+  ModuleAccess::require_wrapped_members("Linear", *this);
+  return linear(input, weight, bias);
+}
 
 Conv1d::Conv1d(std::int64_t in, std::int64_t out, std::int64_t kernel, Conv1dOptions chosen,
                Bias wanted)
@@ -48,7 +58,10 @@ Conv1d::Conv1d(std::int64_t in, std::int64_t out, std::int64_t kernel, Conv1dOpt
   draw_parameters({out, per_group("Conv1d", out, in, options.groups), kernel}, out, wanted);
 }
 
-Tensor Conv1d::forward(const Tensor& input) { return conv1d(input, weight, bias, options); }
+Tensor Conv1d::forward(const Tensor& input) {
+  ModuleAccess::require_wrapped_members("Conv1d", *this);
+  return conv1d(input, weight, bias, options);
+}
 
 Conv2d::Conv2d(std::int64_t in, std::int64_t out, args::Size2d kernel, Conv2dOptions chosen,
                Bias wanted)
@@ -57,7 +70,10 @@ Conv2d::Conv2d(std::int64_t in, std::int64_t out, args::Size2d kernel, Conv2dOpt
   draw_parameters({out, depth, kernel.height, kernel.width}, out, wanted);
 }
 
-Tensor Conv2d::forward(const Tensor& input) { return conv2d(input, weight, bias, options); }
+Tensor Conv2d::forward(const Tensor& input) {
+  ModuleAccess::require_wrapped_members("Conv2d", *this);
+  return conv2d(input, weight, bias, options);
+}
 
 ConvTranspose2d::ConvTranspose2d(std::int64_t in, std::int64_t out, args::Size2d kernel,
                                  ConvTranspose2dOptions chosen, Bias wanted)
@@ -67,13 +83,21 @@ ConvTranspose2d::ConvTranspose2d(std::int64_t in, std::int64_t out, args::Size2d
 }
 
 Tensor ConvTranspose2d::forward(const Tensor& input) {
+  ModuleAccess::require_wrapped_members("ConvTranspose2d", *this);
   return conv_transpose2d(input, weight, bias, options);
 }
 
 Embedding::Embedding(std::int64_t count, std::int64_t width)
     : weight(register_parameter("weight", randn({count, width}))) {}
 
-Tensor Embedding::forward(const Tensor& ids) { return embedding(ids, weight); }
+Tensor Embedding::forward(const Tensor& ids) {
+  ModuleAccess::require_wrapped_members("Embedding", *this);
+  return embedding(ids, weight);
+}
+
+std::vector<detail::LayerMember> Embedding::assignable_layer_members() const {
+  return {{"weight", weight}};
+}
 
 BatchNorm::BatchNorm(std::int64_t channels, double epsilon, double update_rate)
     : running_mean(register_buffer("running_mean", zeros({channels}))),
@@ -85,10 +109,19 @@ BatchNorm::BatchNorm(std::int64_t channels, double epsilon, double update_rate)
 }
 
 Tensor BatchNorm::forward(const Tensor& input) {
+  ModuleAccess::require_wrapped_members("BatchNorm", *this);
   Tensor output = batch_norm(input, running_mean, running_var, weight, bias,
                              {.training = is_training(), .momentum = momentum, .eps = eps});
   if (is_training()) num_batches_tracked.add_(1);
   return output;
+}
+
+std::vector<detail::LayerMember> BatchNorm::assignable_layer_members() const {
+  return {{"weight", weight},
+          {"bias", bias},
+          {"running_mean", running_mean, true},
+          {"running_var", running_var, true},
+          {"num_batches_tracked", num_batches_tracked, true}};
 }
 
 LayerNorm::LayerNorm(const args::Dims& normalized_shape, double epsilon, Bias wanted)
@@ -97,6 +130,7 @@ LayerNorm::LayerNorm(const args::Dims& normalized_shape, double epsilon, Bias wa
 }
 
 Tensor LayerNorm::forward(const Tensor& input) {
+  ModuleAccess::require_wrapped_members("LayerNorm", *this);
   return layer_norm(input, weight.shape(), weight, bias, eps);
 }
 
@@ -105,6 +139,7 @@ RMSNorm::RMSNorm(const args::Dims& normalized_shape, std::optional<double> epsil
 }
 
 Tensor RMSNorm::forward(const Tensor& input) {
+  ModuleAccess::require_wrapped_members("RMSNorm", *this);
   return rms_norm(input, weight.shape(), weight, eps);
 }
 
@@ -117,6 +152,7 @@ GroupNorm::GroupNorm(std::int64_t group_count, std::int64_t channels, double eps
 }
 
 Tensor GroupNorm::forward(const Tensor& input) {
+  ModuleAccess::require_wrapped_members("GroupNorm", *this);
   return group_norm(input, groups, weight, bias, eps);
 }
 

@@ -1,4 +1,5 @@
-// The standard layers, with PyTorch's parameter names and starting values.
+// The standard layers, with PyTorch's parameter names and starting values. As in PyTorch, assigning
+// to a `weight`, a `bias` or a running statistic replaces it or ties it. Do so before wrapping.
 #pragma once
 
 #include <cstdint>
@@ -22,6 +23,7 @@ struct Affine : Module {
   void draw_parameters(const Shape& weight_shape, std::int64_t outputs, Bias);
   /// Ones and zeros, which leave a normalised input as it is.
   void neutral_parameters(const Shape&, Bias);
+  std::vector<detail::LayerMember> assignable_layer_members() const override;
 };
 
 struct Linear : Affine {
@@ -54,6 +56,9 @@ struct Embedding : Module {
   Embedding(std::int64_t count, std::int64_t width);
   Tensor forward(const Tensor& ids);
   Tensor weight;
+
+ protected:
+  std::vector<detail::LayerMember> assignable_layer_members() const override;
 };
 
 /// For [n, channels, ...], with any number of further dimensions.
@@ -66,6 +71,9 @@ struct BatchNorm : Affine {
   Tensor num_batches_tracked;
   double eps;
   double momentum;
+
+ protected:
+  std::vector<detail::LayerMember> assignable_layer_members() const override;
 };
 struct BatchNorm1d : BatchNorm {
   using BatchNorm::BatchNorm;

@@ -1,28 +1,17 @@
 #include <algorithm>
+#include <cstring>
+#include <optional>
+#include <unordered_map>
 #include <unordered_set>
 
 #include <lockstep/array/access.h>
 #include <lockstep/array/fail.h>
+#include <lockstep/array/process.h>
 #include <lockstep/autograd/tensor_impl.h>
 #include <lockstep/nn/module.h>
 #include <lockstep/nn/module_access.h>
 
-namespace lockstep {
-
-void detail::ModuleAccess::seal(nn::Module& module, const std::shared_ptr<const void>& token) {
-  if (module.seal_.expired()) module.seal_ = token;
-  for (const auto& child : module.children_) seal(*child.module, token);
-}
-
-void detail::ModuleAccess::copy_modes(const nn::Module& from, nn::Module& to) {
-  to.training_ = from.training_;
-  for (std::size_t child = 0; child < std::min(from.children_.size(), to.children_.size());
-       ++child) {
-    copy_modes(*from.children_[child].module, *to.children_[child].module);
-  }
-}
-
-namespace nn {
+namespace lockstep::nn {
 namespace {
 
 using detail::fail;
@@ -60,6 +49,38 @@ std::string listed(const std::vector<std::string>& differences) {
   return text;
 }
 
+std::vector<std::string> describe(const IncompatibleKeys& skipped) {
+  std::vector<std::string> lines;
+  for (const std::string& name : skipped.unexpected_keys) {
+    lines.push_back(fmt::format("'{}' is not in the model", name));
+  }
+  for (const std::string& name : skipped.missing_keys) {
+    lines.push_back(fmt::format("'{}' is missing", name));
+  }
+  return lines;
+}
+
+/// Why `array` cannot be loaded into `tensor`, or nothing if it can.
+std::optional<std::string> find_misfit(const std::string& name, const Array& array,
+                                       const Tensor& tensor) {
+  if (!array.defined()) return fmt::format("'{}' is undefined", name);
+  if (array.shape() != tensor.shape()) {
+    return fmt::format("'{}' has shape {}, but the model's has {}", name, array.shape(),
+                       tensor.shape());
+  }
+  if (is_floating(array.dtype()) != is_floating(tensor.dtype())) {
+    return fmt::format("'{}' is {}, but the model's is {}", name, array.dtype(), tensor.dtype());
+  }
+  return std::nullopt;
+}
+
+/// Whether either array would leave the same bits in a tensor of `dtype`.
+bool load_alike(const Array& one, const Array& other, Dtype dtype) {
+  const Array first = one.to(Device()).to(dtype).contiguous();
+  const Array second = other.to(Device()).to(dtype).contiguous();
+  return first.numel() == 0 || std::memcmp(first.data(), second.data(), first.nbytes()) == 0;
+}
+
 /// Arrays that are the module's own memory are set aside first, or one copy could spoil the next.
 void copy_by_name(std::map<std::string, Array> sources, const std::map<std::string, Tensor>& own) {
   using detail::ArrayAccess;
@@ -82,7 +103,7 @@ Module::~Module() = default;
 
 void Module::require_free(const char* op, const std::string& name) const {
   if (name.empty()) fail("{}: the name is empty", op);
-  if (!seal_.expired()) {
+  if (!wrapper_.expired()) {
     fail("{}: '{}' comes too late, since DistributedDataParallel already wraps the module", op,
          name);
   }
@@ -108,15 +129,50 @@ Tensor Module::register_buffer(std::string name, Tensor tensor) {
   return tensor;
 }
 
+Tensor Module::register_buffer(std::string name, Tensor tensor, BufferSync sync) {
+  if (sync == BufferSync::mean && tensor.defined() && !is_floating(tensor.dtype())) {
+    fail("register_buffer: '{}' is {}, which has no mean", name, tensor.dtype());
+  }
+  register_buffer(name, tensor);
+  buffer_syncs_.emplace(std::move(name), sync);
+  return tensor;
+}
+
 void Module::adopt(std::string name, std::unique_ptr<Module> child) {
   require_free("add", name);
   names_.insert(name);
   children_.push_back({std::move(name), std::move(child)});
 }
 
+std::vector<detail::LayerMember> Module::assignable_layer_members() const { return {}; }
+
+/// This module's registry, with what has been assigned to a layer's members. A member that is
+/// computed from other tensors, as in weight normalisation, leaves the registered one in place.
+std::vector<NamedTensor> Module::own(Registry registry) const {
+  std::vector<NamedTensor> tensors = this->*registry;
+  for (const detail::LayerMember& member : assignable_layer_members()) {
+    const Tensor& tensor = member.tensor;
+    if (member.is_buffer != (registry == &Module::buffers_)) continue;
+    if (tensor.defined() && !tensor.is_leaf()) continue;
+    const auto is_member = [&](const NamedTensor& named) { return named.tensor.is_same(tensor); };
+    const auto entry = std::ranges::find(tensors, member.name, &NamedTensor::name);
+    if (entry == tensors.end()) {
+      // A class that derives from the layer may have registered the member in another way.
+      const bool is_new = tensor.defined() && std::ranges::none_of(parameters_, is_member) &&
+                          std::ranges::none_of(buffers_, is_member);
+      if (is_new) tensors.push_back({member.name, tensor});
+    } else if (tensor.defined()) {
+      entry->tensor = tensor;
+    } else {
+      tensors.erase(entry);
+    }
+  }
+  return tensors;
+}
+
 void Module::collect(Registry registry, const std::string& prefix,
                      std::vector<NamedTensor>& found) const {
-  for (const auto& [name, tensor] : this->*registry) found.push_back({prefix + name, tensor});
+  for (const auto& [name, tensor] : own(registry)) found.push_back({prefix + name, tensor});
   for (const auto& [name, child] : children_) child->collect(registry, prefix + name + ".", found);
 }
 
@@ -153,35 +209,46 @@ std::map<std::string, Array> Module::state_dict() const {
   return arrays;
 }
 
-void Module::load_state_dict(const std::map<std::string, Array>& arrays, bool strict) {
-  const std::map<std::string, Tensor> own = state();
+IncompatibleKeys Module::copy_in(const std::map<std::string, Array>& arrays, bool strict) {
+  const std::map<std::string, Tensor> tensors = state();
+  IncompatibleKeys skipped;
   std::vector<std::string> differences;
-  std::unordered_set<const void*> given;  // One name is enough for tied tensors.
+  // For each tensor, the first of its names that was given. One is enough for tied tensors.
+  std::unordered_map<const void*, std::string> given_as;
   for (const auto& [name, array] : arrays) {
-    const auto entry = own.find(name);
-    if (entry == own.end()) {
-      if (strict) differences.push_back(fmt::format("'{}' is not in the model", name));
+    const auto entry = tensors.find(name);
+    if (entry == tensors.end()) {
+      skipped.unexpected_keys.push_back(name);
       continue;
     }
     const Tensor& tensor = entry->second;
-    given.insert(&impl_of(tensor));
-    if (!array.defined()) {
-      differences.push_back(fmt::format("'{}' is undefined", name));
-    } else if (array.shape() != tensor.shape()) {
-      differences.push_back(fmt::format("'{}' has shape {}, but the model's has {}", name,
-                                        array.shape(), tensor.shape()));
-    } else if (is_floating(array.dtype()) != is_floating(tensor.dtype())) {
+    const std::string& first = given_as.try_emplace(&impl_of(tensor), name).first->second;
+    if (const auto misfit = find_misfit(name, array, tensor)) {
+      differences.push_back(*misfit);
+    } else if (first != name && !find_misfit(first, arrays.at(first), tensor) &&
+               !load_alike(arrays.at(first), array, tensor.dtype())) {
       differences.push_back(
-          fmt::format("'{}' is {}, but the model's is {}", name, array.dtype(), tensor.dtype()));
+          fmt::format("'{}' and '{}' have different values, but the model ties them", first, name));
     }
   }
-  for (const auto& [name, tensor] : own) {
-    if (strict && !given.contains(&impl_of(tensor)))
-      differences.push_back("'" + name + "' is missing");
+  for (const auto& [name, tensor] : tensors) {
+    if (!given_as.contains(&impl_of(tensor))) skipped.missing_keys.push_back(name);
   }
+  if (strict) std::ranges::copy(describe(skipped), std::back_inserter(differences));
   if (!differences.empty()) fail("load_state_dict: {}", listed(differences));
 
-  copy_by_name(arrays, own);
+  copy_by_name(arrays, tensors);
+  if (const auto wrapper = wrapper_.lock()) wrapper->state_loaded();
+  return skipped;
+}
+
+void Module::load_state_dict(const std::map<std::string, Array>& arrays, bool strict) {
+  const std::vector<std::string> skipped = describe(copy_in(arrays, strict));
+  if (!skipped.empty()) detail::warn("load_state_dict skipped some names: " + listed(skipped));
+}
+
+IncompatibleKeys Module::load_matching(const std::map<std::string, Array>& arrays) {
+  return copy_in(arrays, /*strict=*/false);
 }
 
 void Module::to(Device device) {
@@ -198,6 +265,9 @@ void Module::to(Dtype dtype) {
 
 void Module::zero_grad() {
   for (const auto& [name, parameter] : parameters_) parameter.set_grad({});
+  for (const auto& [name, tensor, is_buffer] : assignable_layer_members()) {
+    if (tensor.defined() && !is_buffer && tensor.is_leaf()) tensor.set_grad({});
+  }
   for (const auto& [name, child] : children_) child->zero_grad();
 }
 
@@ -208,5 +278,4 @@ void Module::train(bool training) {
 
 void Module::eval() { train(false); }
 
-}  // namespace nn
-}  // namespace lockstep
+}  // namespace lockstep::nn

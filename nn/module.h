@@ -8,11 +8,20 @@
 #include <vector>
 
 #include <lockstep/autograd/tensor.h>
+#include <lockstep/nn/buffer_sync.h>
 
 namespace lockstep {
 
 namespace detail {
 struct ModuleAccess;
+class ModuleWrapper;
+
+/// A public member of a standard layer, such as `weight`, that the user may assign to.
+struct LayerMember {
+  const char* name;
+  const Tensor& tensor;
+  bool is_buffer = false;
+};
 }  // namespace detail
 
 namespace nn {
@@ -20,6 +29,12 @@ namespace nn {
 struct NamedTensor {
   std::string name;  ///< With the names of the children on the way, as in "blocks.0.qkv.weight".
   Tensor tensor;
+};
+
+/// The names that load_matching() skipped.
+struct IncompatibleKeys {
+  std::vector<std::string> missing_keys;     ///< The module has them, and they were not given.
+  std::vector<std::string> unexpected_keys;  ///< They were given, and the module lacks them.
 };
 
 /// A plain class: derive from it, and give forward() whatever signature fits. It needs no backward,
@@ -35,7 +50,10 @@ class Module {
   /// Turns requires_grad on. Registering one tensor in two places ties them.
   Tensor register_parameter(std::string name, Tensor);
   /// State that is saved but not trained. Change it in place, so that the module sees the change.
+  /// The ranks average a floating-point buffer, and leave any other alone.
   Tensor register_buffer(std::string name, Tensor);
+  /// A buffer that the ranks agree on in another way.
+  Tensor register_buffer(std::string name, Tensor, BufferSync);
   /// Constructs a child that this module owns.
   template <class M, class... Arguments>
   M& add(std::string name, Arguments&&... arguments) {
@@ -54,8 +72,10 @@ class Module {
   /// With PyTorch's names and layouts. The arrays share the module's memory.
   std::map<std::string, Array> state_dict() const;
   /// Copies in. If anything does not fit, it changes nothing, and the error lists what differs.
-  /// Unless `strict`, names may be missing or unknown.
+  /// Unless `strict`, names may be missing or unknown, and a warning lists them.
   void load_state_dict(const std::map<std::string, Array>&, bool strict = true);
+  /// As load_state_dict() without `strict`, but it returns those names and prints nothing.
+  IncompatibleKeys load_matching(const std::map<std::string, Array>&);
 
   void to(Device);  ///< Handles to parameters and buffers stay valid and follow.
   void to(Dtype);   ///< The same, for those that are floating-point.
@@ -63,6 +83,10 @@ class Module {
   void train(bool = true);
   void eval();
   bool is_training() const { return training_; }
+
+ protected:
+  /// A leaf that is assigned to one of these members takes the place of the registered tensor.
+  virtual std::vector<detail::LayerMember> assignable_layer_members() const;
 
  private:
   friend detail::ModuleAccess;
@@ -74,15 +98,18 @@ class Module {
 
   void adopt(std::string name, std::unique_ptr<Module>);
   void require_free(const char* op, const std::string& name) const;
+  std::vector<NamedTensor> own(Registry) const;
   void collect(Registry, const std::string& prefix, std::vector<NamedTensor>&) const;
   std::vector<NamedTensor> distinct(Registry) const;
   std::map<std::string, Tensor> state() const;
+  IncompatibleKeys copy_in(const std::map<std::string, Array>&, bool strict);
 
   std::vector<NamedTensor> parameters_;
   std::vector<NamedTensor> buffers_;
   std::vector<Child> children_;
-  std::set<std::string> names_;  ///< Of all three.
-  std::weak_ptr<const void> seal_;
+  std::set<std::string> names_;                     ///< Of all three.
+  std::map<std::string, BufferSync> buffer_syncs_;  ///< Only those that were chosen.
+  std::weak_ptr<detail::ModuleWrapper> wrapper_;
   bool training_ = true;
 };
 

@@ -4,6 +4,7 @@
 
 #include <lockstep/array/compute.h>
 #include <lockstep/array/fail.h>
+#include <lockstep/array/process.h>
 #include <lockstep/array/scoped.h>
 #include <lockstep/array/timeline.h>
 #include <lockstep/autograd/grad_mode.h>
@@ -37,6 +38,19 @@ Array current_master(const Tensor& kept, const Array& weight) {
   return master;
 }
 
+/// A module cannot see an assignment to a member of the user's own, so this is where one shows.
+void warn_of_unwrapped(const Tensors& parameters) {
+  const auto is_trained = [](const Tensor& parameter) { return parameter.grad().defined(); };
+  const auto first = std::ranges::find_if(parameters, is_trained);
+  if (first == parameters.end()) return;
+  detail::warn(fmt::format(
+      "step: DistributedDataParallel does not synchronise a parameter (shape {}) that this "
+      "optimizer updates, so each rank trains its own. Register it before wrapping the module, and "
+      "list it in DdpOptions::local if that is meant",
+      first->shape()));
+  for (const Tensor& parameter : parameters) detail::impl_of(parameter).is_known_local = true;
+}
+
 }  // namespace
 
 Optimizer::Optimizer(Tensors parameters, double lr) { add_group(std::move(parameters), lr); }
@@ -64,9 +78,18 @@ void Optimizer::add_group(Tensors parameters, double lr) {
 
 void Optimizer::step() {
   const detail::Span span(detail::SpanKind::optimizer, "optimizer step");
-  detail::for_each_with_leaf(members_, &Member::parameter, [](const Member& member) {
-    if (const auto sink = detail::impl_of(member.parameter).sink.lock()) sink->require_complete();
+  bool is_distributed = false;
+  Tensors unwrapped;
+  detail::for_each_with_leaf(members_, &Member::parameter, [&](const Member& member) {
+    const detail::TensorImpl& leaf = detail::impl_of(member.parameter);
+    if (const auto sink = leaf.sink.lock()) {
+      sink->require_complete();
+      is_distributed = is_distributed || sink->spans_ranks();
+    } else if (!leaf.is_known_local) {
+      unwrapped.push_back(member.parameter);
+    }
   });
+  if (is_distributed) warn_of_unwrapped(unwrapped);
   const NoGrad unrecorded;
   detail::for_each_with_leaf(members_, &Member::parameter, [this](Member& member) {
     if (const auto sink = detail::impl_of(member.parameter).sink.lock()) sink->count_step();

@@ -39,20 +39,6 @@ std::string describe_steps(const Group& group, std::int64_t own) {
       ahead - steps.begin(), *ahead, behind - steps.begin(), *behind);
 }
 
-std::string describe_divergence(const Group& group, std::span<const NamedArray> parameters) {
-  const std::vector<std::int64_t> hashes = gather_numbers(group, hashes_of(parameters));
-  for (std::size_t index = 0; index < parameters.size(); ++index) {
-    for (int rank = 1; rank < group.size(); ++rank) {
-      if (hashes[rank * parameters.size() + index] == hashes[index]) continue;
-      return fmt::format(
-          "the replicas differ, first in '{}', between rank 0 and rank {}. Change a parameter or "
-          "its gradient alike on every rank, or list it in DdpOptions::local",
-          parameters[index].name, rank);
-    }
-  }
-  return "the replicas differ: a parameter was being changed during backward";
-}
-
 }  // namespace
 
 std::optional<std::string> first_complaint(const Group& group, const std::string& own,
@@ -63,11 +49,8 @@ std::optional<std::string> first_complaint(const Group& group, const std::string
   return fmt::format("rank {} {}: {}", found - texts.begin(), verb, *found);
 }
 
-void require_same_model(std::string_view op, const Group& group,
-                        const std::vector<std::string>& lines, const std::string& problem) {
-  if (const auto complaint = first_complaint(group, problem, "cannot wrap its module")) {
-    fail("{}: {}", op, *complaint);
-  }
+void require_same_lines(std::string_view op, std::string_view what, const Group& group,
+                        const std::vector<std::string>& lines) {
   std::string text;
   for (const std::string& line : lines) text += line + '\0';
   const std::vector<std::int64_t> hashes = gather_numbers(group, {hash_of(text)});
@@ -86,14 +69,37 @@ void require_same_model(std::string_view op, const Group& group,
     const std::string expected = next_line(ours);
     const std::string found = next_line(theirs);
     if (expected == found) continue;
-    fail("{}: the ranks' modules differ: where rank 0 has {}, rank {} has {}", op, expected, rank,
+    fail("{}: the ranks' {} differ: where rank 0 has {}, rank {} has {}", op, what, expected, rank,
          found);
   }
+}
+
+void require_same_model(std::string_view op, const Group& group,
+                        const std::vector<std::string>& lines, const std::string& problem) {
+  if (const auto complaint = first_complaint(group, problem, "cannot wrap its module")) {
+    fail("{}: {}", op, *complaint);
+  }
+  require_same_lines(op, "modules", group, lines);
 }
 
 std::int64_t checksum(std::span<const NamedArray> arrays) {
   const std::vector<std::int64_t> hashes = hashes_of(arrays);
   return hash_of({reinterpret_cast<const char*>(hashes.data()), std::span(hashes).size_bytes()});
+}
+
+std::optional<std::string> find_divergence(const Group& group,
+                                           std::span<const NamedArray> parameters) {
+  const std::vector<std::int64_t> hashes = gather_numbers(group, hashes_of(parameters));
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    for (int rank = 1; rank < group.size(); ++rank) {
+      if (hashes[rank * parameters.size() + index] == hashes[index]) continue;
+      return fmt::format(
+          "the replicas differ, first in '{}', between rank 0 and rank {}. Change a parameter or "
+          "its gradient alike on every rank, or list it in DdpOptions::local",
+          parameters[index].name, rank);
+    }
+  }
+  return std::nullopt;
 }
 
 std::optional<std::string> find_fault(const Group& group, const Ledger& ledger,
@@ -110,7 +116,10 @@ std::optional<std::string> find_fault(const Group& group, const Ledger& ledger,
     return first_complaint(group, complaint, "failed");
   }
   if (differs(steps)) return describe_steps(group, own.steps);
-  if (differs(checksum)) return describe_divergence(group, parameters);
+  if (differs(checksum)) {
+    return find_divergence(group, parameters)
+        .value_or("the replicas differ: a parameter was being changed during backward");
+  }
   if (on_any_rank(plain) && on_any_rank(weighed)) {
     return "some passes since the last synchronisation came with a count and some with none, so "
            "they cannot be weighed against each other. Use DistributedDataParallel::backward for "

@@ -10,7 +10,7 @@
 
 namespace lockstep {
 
-/// Gradients of one dtype that travel together.
+/// Gradients of one dtype that travel together. Those of 16-bit parameters are float32 here.
 struct GradientBucket {
   struct Slot {
     std::string name;  ///< The parameter's.

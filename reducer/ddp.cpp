@@ -43,10 +43,13 @@ struct Replicated {
       describe("parameter", named);
       parameters.push_back(std::move(named));
     }
-    for (const nn::NamedTensor& named : module.named_buffers()) {
+    const auto syncs = detail::ModuleAccess::buffer_syncs(module);
+    for (auto next = syncs.begin(); const nn::NamedTensor& named : module.named_buffers()) {
+      const std::optional<nn::BufferSync> sync = *next++;
       if (is_local(named.tensor)) continue;
       describe("buffer", named);
-      buffers.push_back(array_of(named.tensor));
+      description.back() += detail::describe_sync(sync);
+      buffers.push_back({array_of(named.tensor), sync});
     }
     if (!unmatched.empty()) problem = "DdpOptions::local lists a tensor that is not the module's";
   }
@@ -57,7 +60,7 @@ struct Replicated {
   }
 
   std::vector<nn::NamedTensor> parameters;
-  std::vector<Array> buffers;
+  std::vector<detail::ReplicatedBuffer> buffers;
   std::vector<std::string> description;
   std::string problem;
 };
@@ -105,15 +108,15 @@ DistributedDataParallel::DistributedDataParallel(nn::Module& module, Group group
   }
   detail::require_same_model("DistributedDataParallel", group, shared.description, shared.problem);
   for (const auto& [name, tensor] : shared.parameters) group.broadcast(array_of(tensor), 0);
-  for (const Array& buffer : shared.buffers) group.broadcast(buffer, 0);
+  for (const auto& [values, sync] : shared.buffers) group.broadcast(values, 0);
 
   synchronizer_ = std::make_shared<detail::Synchronizer>(
-      shared.parameters, shared.buffers, group,
+      shared.parameters, std::move(shared.buffers), module.buffers(), group,
       detail::ReducerOptions{options.bucket_bytes, options.checksum_interval,
                              std::move(options.bucket_hook), options.wire, options.powersgd_rank,
                              options.overlap});
-  buffers_ = std::move(shared.buffers);
   synchronizer_->attach();
+  for (const Tensor& tensor : options.local) impl_of(tensor).is_known_local = true;
   detail::ModuleAccess::seal(module, synchronizer_);
 }
 
@@ -143,7 +146,7 @@ double DistributedDataParallel::backward_in_shards(const ShardedStep& step,
   if (synchronizer_->reducer().options().wire != Wire::float32) {
     fail("backward_in_shards: the same bits on any number of ranks need Wire::float32");
   }
-  return detail::ShardedBackward(*synchronizer_, buffers_, step).run(forward);
+  return detail::ShardedBackward(*synchronizer_, step).run(forward);
 }
 
 std::map<std::string, Array> DistributedDataParallel::state_dict() const {
@@ -177,7 +180,17 @@ bool DistributedDataParallel::gradients_are_finite() const {
   }
   verdict = verdict.to(Device());
   synchronizer_->reducer().group().all_reduce(verdict);
-  return verdict.item<float>() == 0;
+  const bool are_finite = verdict.item<float>() == 0;
+  if (are_finite) {
+    synchronizer_->accept_step();
+  } else {
+    synchronizer_->skip_step();
+  }
+  return are_finite;
+}
+
+void DistributedDataParallel::check_replicas() const {
+  synchronizer_->reducer().compare_replicas("check_replicas");
 }
 
 StepStats DistributedDataParallel::last_step() const {

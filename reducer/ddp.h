@@ -26,7 +26,8 @@ struct DdpOptions {
   /// A bucket is full once it holds this much, so no parameter is split. 0: chosen by the library.
   std::size_t bucket_bytes = 0;
   Tensors local = {};  ///< Parameters and buffers that each rank keeps to itself.
-  /// Every this many synchronisations, check that the replicas are identical. 0: never.
+  /// Every this many steps, and more often at first, check that the replicas are identical.
+  /// 0: never.
   std::int64_t checksum_interval = 50;
   BucketHook bucket_hook = {};
   Wire wire = Wire::float32;
@@ -40,7 +41,7 @@ struct DdpOptions {
 ///
 /// An outermost `loss.backward()` that reaches one of its parameters, through a nested backward
 /// too, synchronises: it adds to `.grad` the mean over ranks of the passes since the last
-/// synchronisation, and averages the floating-point buffers that changed. What was already
+/// synchronisation, and makes the ranks agree on the buffers that changed. What was already
 /// synchronised is never rescaled. If a rank may reach no parameter at all, use backward() below;
 /// ranks that fall out of step get a GroupError.
 ///
@@ -78,8 +79,12 @@ class DistributedDataParallel {
   [[nodiscard]] NoSync no_sync(bool active = true);  ///< While it lives, gradients stay local.
 
   /// A collective: whether every gradient of every rank, local ones too, is free of NaN and
-  /// infinity. All ranks get the same answer, so all skip a step or none does.
+  /// infinity. All ranks get the same answer, so all skip a step or none does. If it is
+  /// false, the buffers go back to what they were before the step.
   bool gradients_are_finite() const;
+  /// A collective: throws a GroupError on every rank unless all have the same parameters, bit for
+  /// bit. Call it before you save the result of a loop of your own.
+  void check_replicas() const;
 
   StepStats last_step() const;
 
@@ -92,9 +97,9 @@ class DistributedDataParallel {
  private:
   friend detail::OptimizerSlices;
   friend detail::Replicas;
+  friend detail::Synchronizer;
 
   Tensors parameters_;
-  std::vector<Array> buffers_;
   std::shared_ptr<detail::Synchronizer> synchronizer_;
 };
 

@@ -1,5 +1,7 @@
+#include <lockstep/array/access.h>
 #include <lockstep/autograd/ops/support.h>
 #include <lockstep/comm/replica_sum.h>
+#include <lockstep/nn/module_access.h>
 #include <lockstep/reducer/followers.h>
 
 namespace lockstep::detail {
@@ -67,6 +69,8 @@ Followers::Followers(std::span<const std::unique_ptr<nn::Module>> modules,
   };
   parameters_ = families_of(&nn::Module::named_parameters);
   buffers_ = families_of(&nn::Module::named_buffers);
+  const auto syncs = ModuleAccess::buffer_syncs(*modules[0]);
+  for (std::size_t index = 0; index < buffers_.size(); ++index) buffers_[index].sync = syncs[index];
   for (std::size_t index = 0; index < modules.size(); ++index) modules[index]->to(devices[index]);
 }
 
@@ -107,22 +111,32 @@ void Followers::follow() {
   }
 }
 
-void Followers::note_forward() {
+void Followers::note_forward(std::size_t replicas_that_ran) {
+  followers_that_ran_ = std::max(followers_that_ran_, replicas_that_ran - 1);
   for (Family& family : buffers_) family.version_followed = array_of(family.leader).version();
 }
 
 void Followers::merge_buffers() {
+  using enum nn::BufferSync;
+  const std::size_t count = std::exchange(followers_that_ran_, 0);
   for (Family& family : buffers_) {
     // What the user has written since the forward pass stands.
     if (family.leader_has_news() || sum_of_versions(family) == family.versions_merged) continue;
-    if (!is_floating(family.leader.dtype())) {
-      family.version_followed.reset();  // The leader's stands.
+    const nn::BufferSync sync = family.sync.value_or(rank_zero);
+    if (sync == rank_zero || count == 0) {
+      family.version_followed.reset();  // The leader's values stand.
       continue;
     }
     const NoGrad unrecorded;
-    Tensor sum = family.leader.to(Dtype::float64);
-    for (const Tensor& follower : family.followers) sum = sum + follower.to(sum.device());
-    family.leader.copy_(sum / (family.followers.size() + 1));
+    Tensor merged = sync == mean ? family.leader.to(Dtype::float64) : family.leader;
+    for (const Tensor& follower : std::span(family.followers).first(count)) {
+      const Tensor values = follower.to(merged.device());
+      if (sync == mean) merged = merged + values;
+      if (sync == min) merged = minimum(merged, values);
+      if (sync == max) merged = maximum(merged, values);
+    }
+    preserve_for_graph(array_of(family.leader));
+    family.leader.copy_(sync == mean ? merged / (count + 1) : merged);
   }
 }
 

@@ -23,9 +23,9 @@ class Followers {
   /// Before a forward pass: copies what has changed in the leader, and nothing else.
   void follow();
   /// After it: what changed meanwhile is each replica's own doing, and must not be copied.
-  void note_forward();
-  /// Averages into the leader the floating-point buffers that any replica changed.
-  /// The next follow() spreads them, and the leader's other buffers.
+  void note_forward(std::size_t replicas_that_ran);
+  /// Combines in the leader the buffers that any replica changed, each by its BufferSync and over
+  /// the replicas that ran. The next follow() spreads them, and the leader's other buffers.
   void merge_buffers();
 
  private:
@@ -38,6 +38,7 @@ class Followers {
     Tensors followers;
     std::optional<std::uint64_t> version_followed;
     std::uint64_t versions_merged = 0;  ///< Of a buffer: the sum over all replicas.
+    std::optional<nn::BufferSync> sync;
   };
 
   static void link_gradients(const Family&);
@@ -45,6 +46,7 @@ class Followers {
 
   std::vector<Family> parameters_;
   std::vector<Family> buffers_;
+  std::size_t followers_that_ran_ = 0;  ///< Since the last merge. They are the first ones.
 };
 
 }  // namespace lockstep::detail

@@ -1,7 +1,10 @@
 #include <algorithm>
 #include <map>
+#include <memory>
+#include <utility>
 
 #include <lockstep/array/access.h>
+#include <lockstep/array/backend.h>
 #include <lockstep/array/geometry.h>
 #include <lockstep/reducer/layout.h>
 
@@ -19,7 +22,7 @@ std::vector<std::int64_t> slot_offsets(std::span<const NamedArray> parameters,
   std::vector<std::int64_t> offsets;
   std::int64_t end = 0;
   for (const std::size_t member : members) {
-    const auto bytes = static_cast<std::int64_t>(parameters[member].values.nbytes());
+    const auto bytes = static_cast<std::int64_t>(slot_bytes(parameters[member].values));
     end = offsets.emplace_back(bytes >= 16 * cache_line ? align(end) : end) + bytes;
   }
   offsets.push_back(end);
@@ -41,7 +44,7 @@ Layout plan_layout(std::span<const NamedArray> parameters, std::span<const std::
     const Array& values = parameters[order[place]].values;
     Filling& bucket = open[values.dtype()];
     bucket.members.push_back(order[place]);
-    bucket.bytes += values.nbytes();
+    bucket.bytes += slot_bytes(values);
     last_place[values.dtype()] = place;
     if (bucket.bytes >= bucket_bytes) by_last_place[place] = std::exchange(bucket, {}).members;
   }
@@ -66,7 +69,7 @@ std::vector<GradientBucket> allocate_buckets(std::span<const NamedArray> paramet
   std::int64_t start = 0;
   for (const auto& members : layout) {
     const std::vector<std::int64_t> offsets = slot_offsets(parameters, members);
-    const Dtype dtype = parameters[members[0]].values.dtype();
+    const Dtype dtype = sum_dtype(parameters[members[0]].values);
     // Each view counts its own writes, so that one gradient's do not show as changes to another.
     const auto view = [&](std::int64_t offset, const Shape& shape) {
       return Array::wrap(memory.data<std::byte>() + start + offset, shape, dtype,
@@ -82,6 +85,23 @@ std::vector<GradientBucket> allocate_buckets(std::span<const NamedArray> paramet
     start += align(offsets.back());
   }
   return buckets;
+}
+
+void reclaim_slot(Array& slot) {
+  const auto is_shared = [&] { return ArrayAccess::storage(slot).use_count() > 1; };
+  if (!is_shared()) return;
+  // Kernels that a stream has yet to run hold the storage too, and it must not move under them.
+  if (Backend& backend = backend_of(slot.device()); backend.stream() != nullptr) {
+    backend.record()->block_until_reached();
+    if (!is_shared()) return;
+  }
+  const std::shared_ptr<Storage> lent = ArrayAccess::storage(slot);
+  const std::shared_ptr<Storage> copy = ArrayAccess::storage(raw_bytes(lent).clone());
+  slot = Array::wrap(slot.data(), slot.shape(), slot.dtype(), lent->owner, slot.device());
+  lent->data = copy->data;
+  // The bucket stays alive too, for whoever has taken its address from data().
+  lent->owner = std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<Storage>>>(
+      std::move(lent->owner), copy);
 }
 
 }  // namespace lockstep::detail

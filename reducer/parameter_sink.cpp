@@ -17,11 +17,6 @@ void ParameterSink::announce(Pass& pass, bool nested) {
 
 Array ParameterSink::destination() { return owner_.reducer().destination(index_); }
 
-bool ParameterSink::may_overwrite(const Array& array) {
-  return array.shares_memory_with(destination()) ||
-         array.shares_memory_with(owner_.reducer().local_sum(index_));
-}
-
 void ParameterSink::receive(const Tensor& gradient) {
   if (!owner_.is_in_pass()) fail("AccumulateGrad: '{}' got a gradient outside backward", name_);
   has_history_ = has_history_ || gradient.requires_grad();
@@ -38,9 +33,15 @@ void ParameterSink::gradient_replaced() {
   owner_.reducer().set_local_sum(index_, {});
   settled_ = shown_ = {};
   has_history_ = false;
+  owner_.gradient_cleared();
 }
 
 void ParameterSink::require_complete() const {
+  require_no_local_sum();
+  if (parameter_.grad().defined()) owner_.reducer().compare_before_step(index_);
+}
+
+void ParameterSink::require_no_local_sum() const {
   if (!owner_.is_in_pass() && !owner_.reducer().local_sum(index_).defined()) return;
   fail(
       "step: the gradient of '{}' has not been synchronised. Run the last backward before a step "
@@ -48,12 +49,23 @@ void ParameterSink::require_complete() const {
       name_);
 }
 
-void ParameterSink::count_step() { owner_.reducer().count_step(index_); }
+void ParameterSink::count_step() {
+  owner_.reducer().count_step(index_);
+  owner_.accept_step();
+}
 
-void ParameterSink::set_grad(Tensor grad) {
-  TensorImpl& leaf = impl_of(parameter_);
-  const std::scoped_lock lock(leaf.mutex);
-  leaf.grad = std::move(grad);
+bool ParameterSink::spans_ranks() const { return owner_.group().size() > 1; }
+
+void ParameterSink::set_grad(Tensor grad) { store_grad(impl_of(parameter_), std::move(grad)); }
+
+/// Makes `values` the whole of `.grad`. As with no wrapper, a handle that the user took during an
+/// accumulation follows the sum.
+void ParameterSink::show(const Array& values) {
+  Array narrow = values.to(parameter_.dtype());
+  if (!held_by_user_.defined()) return set_grad(Tensor(std::move(narrow)));
+  impl_of(held_by_user_).array = std::move(narrow);
+  impl_of(held_by_user_).alias = {};
+  set_grad(std::exchange(held_by_user_, {}));
 }
 
 void ParameterSink::take_grad_as_local() {
@@ -74,43 +86,51 @@ void ParameterSink::accept_users_change() {
   }
 }
 
-void ParameterSink::withdraw() {
-  const Tensor grad = parameter_.grad();
+bool ParameterSink::withdraw() {
+  const bool has_gradient = parameter_.grad().defined();
   if (shown_.defined()) {
-    if (!grad.is_same(shown_) || array_of(grad).version() != shown_version_) accept_users_change();
-    shown_ = {};
+    const bool is_ours = parameter_.grad().is_same(shown_);
+    if (!is_ours || array_of(shown_).version() != shown_version_) accept_users_change();
+    const bool shows_sum_alone = is_ours && made_shown_ && !settled_.defined() && !has_history_;
+    Tensor shown = std::exchange(shown_, {});
     set_grad(std::exchange(settled_, {}));
-  } else if (grad.defined() && array_of(grad).shares_memory_with(destination())) {
-    impl_of(grad).array = array_of(grad).clone();
-    impl_of(grad).alias = {};
+    if (shows_sum_alone && !TensorAccess::is_only_handle(shown)) held_by_user_ = std::move(shown);
   }
+  // An earlier `.grad` may be an operand of this very backward.
+  owner_.reducer().reclaim(index_);
+  return has_gradient;
 }
 
 void ParameterSink::show_local_sum() {
-  const Tensor sum(owner_.reducer().local_sum(index_));
+  const Array sum = owner_.reducer().local_sum(index_);
   if (!sum.defined()) return;
   const NoGrad unrecorded;
   settled_ = parameter_.grad();
-  set_grad(settled_.defined() ? settled_ + sum : sum);
+  show(settled_.defined() ? Array(settled_ + Tensor(sum)) : sum);
   keep_undifferentiable();
   shown_ = parameter_.grad();
   shown_version_ = array_of(shown_).version();
+  made_shown_ = true;
 }
 
 Array ParameterSink::take_local_sum() {
   if (shown_.defined()) withdraw();
+  held_by_user_ = {};
   Array sum = owner_.reducer().local_sum(index_);
   owner_.reducer().set_local_sum(index_, {});
   return sum;
 }
 
 void ParameterSink::settle(const Array& mean) {
-  if (!mean.defined()) return;
+  if (!mean.defined()) {
+    held_by_user_ = {};
+    return;
+  }
   if (parameter_.grad().defined()) {
     const NoGrad unrecorded;
-    accumulate_grad(impl_of(parameter_), Tensor(mean));
+    accumulate_grad(impl_of(parameter_), Tensor(mean.to(parameter_.dtype())));
   } else {
-    set_grad(Tensor(mean));
+    show(mean);
   }
   keep_undifferentiable();
 }

@@ -1,7 +1,11 @@
 // The Reducer's work on the thread that runs backward: counting, summing and handing over.
 #include <algorithm>
+#include <bit>
+#include <cmath>
 #include <exception>
+#include <span>
 
+#include <lockstep/array/access.h>
 #include <lockstep/array/backend.h>
 #include <lockstep/array/compute.h>
 #include <lockstep/array/fail.h>
@@ -29,7 +33,18 @@ void store(const Array& sum, const Array& gradient, double scale, bool adds) {
 }
 
 std::unique_ptr<Array> room_for(const Array& sum) {
-  return std::make_unique<Array>(Array::empty(sum.shape(), sum.dtype(), sum.device()));
+  return std::make_unique<Array>(Array::empty(sum.shape(), sum_dtype(sum), sum.device()));
+}
+
+/// Looks at the start of a sum on the host. One bad sample makes nearly all of a gradient NaN, and
+/// a pass over the whole of it would cost several percent of a step.
+bool starts_finite(const Array& sum) {
+  constexpr std::int64_t sample = 16;
+  if (sum.device() != Device()) return true;
+  return for_real(sum.dtype(), [&]<class T>() {
+    const std::span values(sum.data<T>(), std::min(sum.numel(), sample));
+    return std::ranges::all_of(values, [](T value) { return std::isfinite(value); });
+  });
 }
 
 std::vector<std::string> names_of(const std::vector<NamedArray>& parameters) {
@@ -41,12 +56,13 @@ std::vector<std::string> names_of(const std::vector<NamedArray>& parameters) {
 }  // namespace
 
 Reducer::Reducer(std::vector<NamedArray> parameters, const std::vector<bool>& trainable,
-                 const std::vector<Array>& buffers, const Group& group, ReducerOptions options)
+                 const std::vector<ReplicatedBuffer>& buffers, const Group& group,
+                 ReducerOptions options)
     : parameters_(std::move(parameters)),
       activity_(names_of(parameters_)),
       group_(group.duplicate()),
       options_(std::move(options)),
-      buffers_(buffers),
+      buffers_(buffers, group),
       entries_(parameters_.size()) {
   std::vector<bool> flags = trainable;
   flags.push_back(!parameters_.empty() &&
@@ -61,6 +77,12 @@ Reducer::Reducer(std::vector<NamedArray> parameters, const std::vector<bool>& tr
   }
   choose_transport(order);
   adopt(plan_layout(parameters_, order, bucket_bytes_));
+}
+
+void Reducer::reclaim(std::size_t parameter) {
+  const Entry& entry = entries_[parameter];
+  if (entry.slot != nullptr) reclaim_slot(*entry.slot);
+  if (entry.side && !is_sole_owner(*entry.side)) *entry.side = entry.side->clone();
 }
 
 void Reducer::begin(std::optional<double> count) {
@@ -97,7 +119,9 @@ void Reducer::announce(std::size_t parameter, bool nested) {
 
 Array Reducer::destination(std::size_t parameter) const {
   const Entry& entry = entries_[parameter];
-  return can_use_slot(entry) && !entry.slot_filled ? *entry.slot : Array();
+  const bool is_free = can_use_slot(entry) && !entry.slot_filled;
+  const bool fits = is_free && entry.slot->dtype() == parameters_[parameter].values.dtype();
+  return fits ? *entry.slot : Array();
 }
 
 void Reducer::receive(std::size_t parameter, const Array& gradient) {
@@ -108,34 +132,49 @@ void Reducer::receive(std::size_t parameter, const Array& gradient) {
 
   entry.last_arrival = ++arrivals_;
   if (!entry.has_sum()) ++sums_held_;
-  if (can_use_slot(entry)) {
-    store(*entry.slot, gradient, scale_, std::exchange(entry.slot_filled, true));
-    return;
+  const bool uses_slot = can_use_slot(entry);
+  const bool adds = uses_slot ? std::exchange(entry.slot_filled, true) : entry.side != nullptr;
+  if (!uses_slot && !adds) entry.side = room_for(gradient);
+  const Array& sum = uses_slot ? *entry.slot : *entry.side;
+  store(sum, gradient, scale_, adds);
+  saw_non_finite_ = saw_non_finite_ || !starts_finite(sum);
+}
+
+/// For work that must not keep a bucket or the ledger from leaving, since other ranks wait for
+/// them.
+template <class Action>
+void Reducer::attempt(const Action& action) {
+  try {
+    action();
+  } catch (const std::exception& error) {
+    if (!passes_.failure) spoil(error.what());
   }
-  const bool adds = entry.side != nullptr;
-  if (!adds) entry.side = room_for(gradient);
-  store(*entry.side, gradient, scale_, adds);
 }
 
 /// From here until wait(), the bucket belongs to the group's thread.
 Reducer::Sealed Reducer::seal_next_bucket() {
-  for (const std::size_t member : layout_[sent_]) {
-    const Entry& entry = entries_[member];
-    if (entry.slot_filled) {
-      entry.slot->mark_changed();
-    } else {
-      entry.slot->fill_(0);
-    }
-  }
   const GradientBucket& bucket = buckets_[sent_++];
-  activity_.count_sent(sent_);
   const bool travels = !is_compressed(bucket.flat);
+  Sealed sealed{travels ? &bucket : nullptr};
+  attempt([&] {
+    for (const std::size_t member : layout_[bucket.index]) {
+      const Entry& entry = entries_[member];
+      if (entry.slot_filled) {
+        entry.slot->mark_changed();
+      } else {
+        entry.slot->fill_(0);
+      }
+    }
+    sealed.ready = backend_of(bucket.flat.device()).record();
+  });
+  activity_.count_sent(sent_);
   if (travels) ++stats_.collectives;
-  return {travels ? &bucket : nullptr, backend_of(bucket.flat.device()).record()};
+  return sealed;
 }
 
 void Reducer::submit(std::function<void()> job) {
   in_flight_.push_back(group_.submit([this, job = std::move(job)] {
+    const KeepFailuresDeferred for_flush;
     const std::uint64_t before = handshake_count(group_);
     try {
       job();
@@ -169,39 +208,66 @@ void Reducer::update_guesses() {
   }
 }
 
+void Reducer::forget_steps() {
+  for (Entry& entry : entries_) entry.steps = 0;
+  steps_by_hand_in_a_row_ = 0;
+}
+
+/// Adds one to `counter`, and says whether the replicas are then due to be compared. Before the
+/// first interval that is at 2, 4, 8 and so on, so that a short run is checked too.
+bool Reducer::counts_to_checksum(std::int64_t& counter) const {
+  const std::int64_t interval = options_.checksum_interval;
+  if (interval <= 0 || group_.size() == 1) return false;
+  if (++counter % interval == 0) return true;
+  return counter > 1 && counter < interval &&
+         std::has_single_bit(static_cast<std::uint64_t>(counter));
+}
+
 Ledger Reducer::write_ledger(const std::vector<bool>& trainable) {
+  using Figure = Ledger::Figure;
   Ledger ledger(entries_.size(), buffers_.size());
-  testimony_ = {.failure = passes_.failure};
+  std::int64_t steps = 0;
   for (std::size_t index = 0; index < entries_.size(); ++index) {
-    Entry& entry = entries_[index];
+    const Entry& entry = entries_[index];
     ledger.set(Ledger::Mark::used, index, entry.has_sum());
     ledger.set(Ledger::Mark::late, index, entry.side != nullptr);
     ledger.set(Ledger::Mark::trainable, index, trainable[index]);
-    testimony_.steps = std::max(testimony_.steps, std::exchange(entry.steps, 0));
+    steps = std::max(steps, entry.steps);
   }
+  forget_steps();
   buffers_.write_changes(ledger);
+  ledger.set(Figure::checksum, 0);
+  if (counts_to_checksum(synchronisations_)) {
+    attempt([&] { ledger.set(Figure::checksum, checksum(parameters_)); });
+  }
 
-  using Figure = Ledger::Figure;
+  testimony_ = {.failure = passes_.failure, .steps = steps};
   ledger.set(Figure::failed, testimony_.failure.has_value());
-  ledger.set(Figure::steps, testimony_.steps);
+  ledger.set(Figure::steps, steps);
   ledger.set(Figure::plain, passes_.plain);
   // A rank whose count is 1 weighs what a rank of plain passes does.
   ledger.set(Figure::weighed, passes_.count != 0 && (passes_.plain || passes_.count != 1));
-  const bool checks = options_.checksum_interval > 0 && group_.size() > 1 &&
-                      ++synchronisations_ % options_.checksum_interval == 0;
-  ledger.set(Figure::checksum, checks ? checksum(parameters_) : 0);
   return ledger;
 }
 
-void Reducer::close(const std::vector<bool>& trainable) {
-  update_guesses();
+void Reducer::flush() {
   while (sent_ + 1 < buckets_.size()) send_next_bucket();
-  const Sealed last = buckets_.empty() ? Sealed() : seal_next_bucket();
-  // One job does all that is left, so that no Reducer's progress waits on another's.
-  submit([this, last, ledger = write_ledger(trainable)] { finish(last, ledger); });
+  if (!parameters_.empty()) synchronize(parameters_[0].values.device());
 }
 
-bool Reducer::is_done() const { return std::ranges::all_of(in_flight_, &Work::done); }
+void Reducer::close(const std::vector<bool>& trainable) {
+  try {
+    update_guesses();
+    while (sent_ + 1 < buckets_.size()) send_next_bucket();
+    const Sealed last = buckets_.empty() ? Sealed() : seal_next_bucket();
+    // One job does all that is left, so that no Reducer's progress waits on another's.
+    submit([this, last, ledger = write_ledger(trainable)] { finish(last, ledger); });
+  } catch (const std::exception& error) {
+    // Not even a ledger can be sent, so only an abort can release the other ranks.
+    group_.abort(error.what());
+    fault_ = error.what();
+  }
+}
 
 std::vector<Array> Reducer::wait() {
   activity_.begin_waiting();
@@ -240,6 +306,7 @@ Array Reducer::local_sum(std::size_t parameter) const {
 
 void Reducer::set_local_sum(std::size_t parameter, const Array& sum) {
   Entry& entry = entries_[parameter];
+  if (sum.defined()) reclaim(parameter);
   if (entry.has_sum()) --sums_held_;
   entry.slot_filled = sum.defined() && entry.bucket != no_bucket;
   entry.side = sum.defined() && !entry.slot_filled ? room_for(sum) : nullptr;
@@ -254,5 +321,24 @@ void Reducer::set_local_sum(std::size_t parameter, const Array& sum) {
 }
 
 void Reducer::count_step(std::size_t parameter) { ++entries_[parameter].steps; }
+
+void Reducer::compare_replicas(std::string_view op) const {
+  if (group_.size() == 1) return;
+  const KeepFailuresDeferred since_others_wait;
+  if (const auto fault = find_divergence(group_, parameters_))
+    fail<GroupError>("{}: {}", op, *fault);
+}
+
+void Reducer::compare_before_step(std::size_t parameter) {
+  // An optimizer calls this for each of its parameters, and only the first call counts.
+  if (entries_[parameter].steps <= steps_by_hand_in_a_row_) return;
+  steps_by_hand_in_a_row_ = entries_[parameter].steps;
+  if (counts_to_checksum(steps_by_hand_)) compare_replicas("step");
+}
+
+void Reducer::compare_as_synchronisation(std::string_view op) {
+  forget_steps();
+  if (counts_to_checksum(synchronisations_elsewhere_)) compare_replicas(op);
+}
 
 }  // namespace lockstep::detail

@@ -5,12 +5,14 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 #include <vector>
 
 #include <lockstep/array/event.h>
 #include <lockstep/comm/activity.h>
 #include <lockstep/reducer/agreement.h>
-#include <lockstep/reducer/buffer_averager.h>
+#include <lockstep/reducer/buffer_reducer.h>
 #include <lockstep/reducer/layout.h>
 #include <lockstep/reducer/ledger.h>
 #include <lockstep/reducer/power_sgd.h>
@@ -36,13 +38,16 @@ struct ReducerOptions {
 /// bucket is sent afterwards, once the ledger has told every rank about it.
 ///
 /// A pass is begin(), any number of announce() and receive(), and then, if it is to synchronise,
-/// close() and wait().
+/// flush(), close() and wait().
 class Reducer {
  public:
   /// A collective. `trainable` says which parameters start with a slot.
   Reducer(std::vector<NamedArray> parameters, const std::vector<bool>& trainable,
-          const std::vector<Array>& buffers, const Group&, ReducerOptions);
+          const std::vector<ReplicatedBuffer>& buffers, const Group&, ReducerOptions);
 
+  /// Between passes: makes sure that the next pass changes no array that wait() or local_sum() has
+  /// returned for `parameter`. It costs a copy only if such an array is still in use.
+  void reclaim(std::size_t parameter);
   /// `count` is the number of samples that the pass's loss is a mean over.
   void begin(std::optional<double> count);
   /// A gradient for `parameter` is on its way.
@@ -56,17 +61,33 @@ class Reducer {
 
   /// The sums cannot be trusted. Unless they are cleared first, wait() says why on every rank.
   void spoil(const std::string& reason) { passes_.failure = reason; }
-  /// Sends all the rest, without waiting.
+  /// Sends all buckets but the last, and waits for this rank's device. It throws any error of a
+  /// kernel that shows only now; the caller then spoils the step, and goes on to close().
+  void flush();
+  /// Sends all the rest and the ledger, without waiting. What goes wrong here spoils the step.
   void close(const std::vector<bool>& trainable);
-  bool is_done() const;
-  /// The mean for each parameter that any rank used, valid until the next pass. If anything went
-  /// wrong anywhere, it throws a GroupError on every rank. Either way the sums start afresh.
+  /// The mean for each parameter that any rank used, valid until the next pass, in sum_dtype(). If
+  /// anything went wrong anywhere, it throws a GroupError on every rank. Either way the sums start
+  /// afresh.
   std::vector<Array> wait();
 
   /// Between passes: this rank's sum so far, which may be undefined, and a way to replace it.
   Array local_sum(std::size_t parameter) const;
   void set_local_sum(std::size_t parameter, const Array&);
   void count_step(std::size_t parameter);
+  /// Whether a gradient since the last call was seen not to be finite. Only a sample of each is
+  /// looked at, and only on "cpu", so this can name a culprit but never clear one.
+  bool saw_non_finite_gradient() { return std::exchange(saw_non_finite_, false); }
+
+  // Comparing the replicas where there is no ledger to carry a checksum. All three are collectives
+  // if they compare, and then throw a GroupError on every rank if the replicas differ.
+  void compare_replicas(std::string_view op) const;
+  /// An optimizer is about to use the gradient of `parameter`. If nothing has been synchronised
+  /// since its last step, the gradient was set by hand, and now and then this compares.
+  void compare_before_step(std::size_t parameter);
+  /// The gradients of a step are being summed by other means. Now and then this compares.
+  void compare_as_synchronisation(std::string_view op);
+
   /// The pass is over, and keeps its gradients local.
   void leave_local() { activity_.end_local_backward(); }
 
@@ -85,7 +106,7 @@ class Reducer {
     bool has_sum() const { return slot_filled || side; }
 
     std::size_t bucket = no_bucket;
-    const Array* slot = nullptr;  ///< In that bucket.
+    Array* slot = nullptr;        ///< In that bucket.
     bool slot_filled = false;     ///< Otherwise it holds whatever the last step left.
     std::unique_ptr<Array> side;  ///< Takes what cannot go into the slot.
 
@@ -103,6 +124,7 @@ class Reducer {
   /// The passes since the last synchronisation.
   struct Passes {
     Weight weight() const { return {.scale = unit, .count = plain ? 1 : count}; }
+    bool has_samples() const { return plain || count > 0; }
 
     double unit = 1;  ///< The weight of the first. Later ones are scaled to match.
     double count = 0;
@@ -124,11 +146,15 @@ class Reducer {
   bool is_compressed(const Array& gradients) const {
     return power_sgd_ && PowerSgd::carries(gradients);
   }
+  template <class Action>
+  void attempt(const Action&);
   Sealed seal_next_bucket();
   void send_next_bucket();
   void submit(std::function<void()> job);
   void update_guesses();
   void forget_sums();
+  void forget_steps();
+  bool counts_to_checksum(std::int64_t& counter) const;
   Ledger write_ledger(const std::vector<bool>& trainable);
 
   // On the group's thread, in reducer_exchange.cpp
@@ -147,11 +173,14 @@ class Reducer {
   ReducerActivity activity_;
   Group group_;
   ReducerOptions options_;
-  BufferAverager buffers_;
+  BufferReducer buffers_;
   std::vector<Entry> entries_;
   Layout layout_;
   std::vector<GradientBucket> buckets_;
   std::int64_t synchronisations_ = 0;
+  std::int64_t synchronisations_elsewhere_ = 0;
+  std::int64_t steps_by_hand_ = 0;
+  std::int64_t steps_by_hand_in_a_row_ = 0;
   bool follows_arrival_order_ = false;
 
   bool all_on_host_ = true;  ///< Whether no rank has its parameters on a GPU.
@@ -164,6 +193,7 @@ class Reducer {
   Passes passes_;
   std::size_t sums_held_ = 0;
   std::uint64_t arrivals_ = 0;
+  bool saw_non_finite_ = false;
 
   // Of the present pass
   double scale_ = 1;

@@ -52,7 +52,7 @@ void Reducer::exchange(const Sealed& sealed, std::vector<Segment> riders) {
 
 void Reducer::finish(const Sealed& last, const Ledger& ledger) {
   std::vector<Segment> riders = ledger.segments();
-  append(riders, buffers_.pack_expected());
+  append(riders, buffers_.pack_expected(passes_.has_samples()));
   exchange(last, std::move(riders));
   fault_ = find_fault(group_, ledger, testimony_, parameters_);
   if (fault_) return;
@@ -81,11 +81,11 @@ void Reducer::exchange_late(const Ledger& ledger) {
     const Array& like = parameters_[index].values;
     std::unique_ptr<Array>& side = entries_[index].side;
     if (!side)
-      side = std::make_unique<Array>(Array::zeros(like.shape(), like.dtype(), like.device()));
+      side = std::make_unique<Array>(Array::zeros(like.shape(), sum_dtype(like), like.device()));
     segments.push_back({.array = *side, .weighted = true, .travels_as = travels_as_});
   }
   if (!segments.empty()) ++stats_.collectives;
-  append(segments, buffers_.pack_unexpected(ledger));
+  append(segments, buffers_.pack_unexpected(ledger, passes_.has_samples(), total_count_ > 0));
   if (!segments.empty()) all_reduce_segments(group_, segments, passes_.weight());
 }
 
@@ -139,7 +139,7 @@ void Reducer::adopt(Layout layout) {
   buckets_ = allocate_buckets(parameters_, layout, group_);
   layout_ = std::move(layout);
   activity_.set_layout(layout_);
-  for (const GradientBucket& bucket : buckets_) {
+  for (GradientBucket& bucket : buckets_) {
     for (std::size_t place = 0; place < bucket.slots.size(); ++place) {
       Entry& entry = entries_[layout_[bucket.index][place]];
       entry.bucket = bucket.index;

@@ -21,7 +21,7 @@ void warn_once_of_idle_wire(const Group& group) {
 
 std::size_t bytes_of(std::span<const NamedArray> parameters, std::span<const std::size_t> chosen) {
   std::size_t bytes = 0;
-  for (const std::size_t index : chosen) bytes += parameters[index].values.nbytes();
+  for (const std::size_t index : chosen) bytes += slot_bytes(parameters[index].values);
   return bytes;
 }
 

@@ -70,8 +70,9 @@ Replicas::Forward::Forward(Replicas& replicas, const std::vector<Tensors>& batch
   const Replay::Pause unseen;
   if (!is_grad_enabled() || !replicas.module(0).is_training()) replicas.followers_->merge_buffers();
   replicas.followers_->follow();
-  for (const auto& module : replicas.modules_)
-    ModuleAccess::copy_modes(replicas.module(0), *module);
+  if (replicas.modules_.size() == 1) return;
+  const std::vector<bool> modes = ModuleAccess::modes(replicas.module(0));
+  for (const auto& module : replicas.modules_) ModuleAccess::set_modes(*module, modes);
 }
 
 Tensors Replicas::Forward::copy(const Tensor& tensor) const {
@@ -102,7 +103,7 @@ void Replicas::Forward::run(const std::function<void(std::size_t)>& run_replica)
     run_replica(replica);
   }
   if (Replay::is_second_run()) return;
-  replicas_.followers_->note_forward();
+  replicas_.followers_->note_forward(devices_.size());
   if (!is_grad_enabled()) replicas_.followers_->merge_buffers();  // No backward will come to do it.
 }
 

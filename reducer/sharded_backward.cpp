@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 #include <exception>
 
@@ -39,21 +40,26 @@ std::vector<bool> on_any_rank(const Group& group, const std::vector<bool>& own) 
 
 }  // namespace
 
-ShardedBackward::ShardedBackward(Synchronizer& synchronizer, const std::vector<Array>& buffers,
-                                 const ShardedStep& step)
+ShardedBackward::ShardedBackward(Synchronizer& synchronizer, const ShardedStep& step)
     : synchronizer_(synchronizer),
       group_(synchronizer.reducer().group()),
       step_(step),
       own_(shards_of_rank(step.shards, group_.rank(), group_.size())) {
+  if (is_in_backward() || synchronizer.is_held()) {
+    fail("{}: it is a whole step, so it cannot run inside backward or no_sync()", shards_op);
+  }
+  require_same_lines(shards_op, "settings", group_,
+                     {fmt::format("{} shards", step.shards), fmt::format("seed {}", step.seed),
+                      fmt::format("step {}", step.step)});
   if (step.shards < group_.size() || step.shards > most_shards) {
     fail("{}: {} shards cannot go to {} ranks; there must be from {} to {}", shards_op, step.shards,
          group_.size(), group_.size(), most_shards);
   }
-  if (is_in_backward() || synchronizer.is_held()) {
-    fail("{}: it is a whole step, so it cannot run inside backward or no_sync()", shards_op);
+  // A counter takes its highest value, and so advances once a step.
+  for (const auto& [values, sync] : synchronizer.buffers()) {
+    buffers_.push_back(
+        {values, sync.value_or(nn::BufferSync::max), values.clone(), values.version()});
   }
-  for (const Array& values : buffers)
-    buffers_.push_back({values, values.clone(), values.version()});
 }
 
 Array ShardedBackward::Place::in(const std::map<Dtype, Array>& vectors) const {
@@ -75,7 +81,7 @@ void ShardedBackward::plan() {
     if (has_place) gradients_.back() = reserve(parameter.shape(), compute_dtype(parameter.dtype()));
   }
   for (Buffer& buffer : buffers_) {
-    if (is_floating(buffer.values.dtype()))
+    if (buffer.sync == nn::BufferSync::mean)
       buffer.place = reserve(buffer.values.shape(), Dtype::float64);
   }
   for (const auto& [dtype, length] : lengths_) trees_.try_emplace(dtype, own_.begin);
@@ -108,11 +114,12 @@ void ShardedBackward::run_shard(int shard, const ShardForward& forward) {
       gradients_[index]->in(vectors).fill_(absent);
     }
   }
-  collect_buffers(vectors, count);
+  collect_buffers(shard, vectors, count);
   for (auto& [dtype, vector] : vectors) trees_.at(dtype).push(std::move(vector));
 }
 
-void ShardedBackward::collect_buffers(const std::map<Dtype, Array>& vectors, double count) {
+void ShardedBackward::collect_buffers(int shard, const std::map<Dtype, Array>& vectors,
+                                      double count) {
   for (std::size_t index = 0; index < buffers_.size(); ++index) {
     const Buffer& buffer = buffers_[index];
     if (count > 0 && buffer.values.version() != buffer.version)
@@ -123,9 +130,13 @@ void ShardedBackward::collect_buffers(const std::map<Dtype, Array>& vectors, dou
       store_weighted(buffer.place->in(vectors), buffer.values, count);
     } else if (buffer.place) {
       buffer.place->in(vectors).fill_(absent);
+    } else if (buffer.sync == nn::BufferSync::rank_zero) {
+      if (shard == 0) buffer.result = buffer.values.clone();
     } else if (count > 0) {
-      const Array& so_far = buffer.highest.defined() ? buffer.highest : buffer.values;
-      buffer.highest = map(shards_op, functor::Maximum{}, so_far, buffer.values);
+      const Array& so_far = buffer.result.defined() ? buffer.result : buffer.values;
+      const bool is_min = buffer.sync == nn::BufferSync::min;
+      buffer.result = map(shards_op, is_min ? Functor(functor::Minimum{}) : functor::Maximum{},
+                          so_far, buffer.values);
     }
   }
   restore_buffers();
@@ -139,6 +150,17 @@ void ShardedBackward::restore_buffers() {
   for (Buffer& buffer : buffers_) buffer.version = buffer.values.version();
 }
 
+void ShardedBackward::settle_buffer(const Buffer& buffer, const std::map<Dtype, Array>& means) {
+  if (buffer.place) return buffer.values.copy_(buffer.place->in(means));
+  // Rank 0 has the first shard. A rank whose shards were all empty has no say.
+  const ReduceOp op = op_for(buffer.sync);
+  const Array& values = buffer.values;
+  const Array result = Array::empty(values.shape(), packed_dtype(values), values.device());
+  result.copy_(buffer.result.defined() ? buffer.result : identity_of(op, result.dtype()));
+  group_.all_reduce(result, op);
+  values.copy_(result);
+}
+
 void ShardedBackward::settle(const std::map<Dtype, Array>& means) {
   for (std::size_t index = 0; index < gradients_.size(); ++index) {
     if (!touched_[index]) continue;
@@ -149,28 +171,21 @@ void ShardedBackward::settle(const std::map<Dtype, Array>& means) {
                             mean.device()));
   }
   for (std::size_t index = 0; index < buffers_.size(); ++index) {
-    const Buffer& buffer = buffers_[index];
-    if (!touched_[gradients_.size() + index]) continue;
-    if (buffer.place) {
-      buffer.values.copy_(buffer.place->in(means));
-      continue;
-    }
-    // A counter advances once a step. A rank whose shards were all empty has no say.
-    const Array highest =
-        buffer.highest.defined()
-            ? buffer.highest.to(Dtype::int64)
-            : Array::full(buffer.values.shape(), -0x1p63, Dtype::int64, buffer.values.device());
-    group_.all_reduce(highest, ReduceOp::max);
-    buffer.values.copy_(highest);
+    if (touched_[gradients_.size() + index]) settle_buffer(buffers_[index], means);
   }
 }
 
 double ShardedBackward::run(const ShardForward& forward) {
+  synchronizer_.reducer().compare_as_synchronisation(shards_op);
+  synchronizer_.commit_buffers();
+  synchronizer_.open_step(std::ranges::any_of(synchronizer_.sinks(), [](const ParameterSink& sink) {
+    return sink.parameter().grad().defined();
+  }));
   plan();
   std::exception_ptr failure;
   std::string complaint;
   try {
-    for (const ParameterSink& sink : synchronizer_.sinks()) sink.require_complete();
+    for (const ParameterSink& sink : synchronizer_.sinks()) sink.require_no_local_sum();
     const cpu::FixedSums on_any_number_of_threads;
     synchronizer_.hold(1);
     const OnExit release([&] { synchronizer_.hold(-1); });
@@ -181,6 +196,10 @@ double ShardedBackward::run(const ShardForward& forward) {
     complaint = "'" + message_of(failure) + "'";
     for (ParameterSink& sink : synchronizer_.sinks()) sink.take_local_sum();
     restore_buffers();
+    try {
+      synchronize(device_);
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): it must not fail the next step too.
+    }
   }
   const auto fault = first_complaint(group_, complaint, "failed");
   if (failure) std::rethrow_exception(failure);
@@ -189,10 +208,6 @@ double ShardedBackward::run(const ShardForward& forward) {
   touched_ = on_any_rank(group_, touched_);
   const Array tallies =
       group_.all_gather(Array::from_vector(tallies_, {std::ssize(tallies_) / 2, 2}));
-  if (tallies.size(0) != step_.shards) {
-    fail<GroupError>("{}: the ranks disagree on the number of shards; rank {} has {}", shards_op,
-                     group_.rank(), step_.shards);
-  }
   TreeSum tally_tree(0);
   for (int shard = 0; shard < step_.shards; ++shard) tally_tree.push(tallies.select(0, shard));
   const std::vector<double> totals = tally_tree.total().to_vector<double>();
@@ -202,6 +217,7 @@ double ShardedBackward::run(const ShardForward& forward) {
     for (auto& [dtype, tree] : trees_) means[dtype] = tree.finish(group_, step_.shards, count);
     settle(means);
   }
+  synchronizer_.commit_buffers();
   return totals[1] / count;
 }
 

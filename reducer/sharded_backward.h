@@ -15,7 +15,7 @@ namespace lockstep::detail {
 /// laid end to end in one vector for each precision, and those vectors go through a TreeSum.
 class ShardedBackward {
  public:
-  ShardedBackward(Synchronizer&, const std::vector<Array>& buffers, const ShardedStep&);
+  ShardedBackward(Synchronizer&, const ShardedStep&);
 
   /// A collective. Returns the mean loss.
   double run(const ShardForward&);
@@ -31,17 +31,19 @@ class ShardedBackward {
   };
   struct Buffer {
     Array values;
+    nn::BufferSync sync;
     Array at_start;
     std::uint64_t version;
-    std::optional<Place> place;  ///< Only for floating-point ones.
-    Array highest;               ///< Only for the others: what the shards have made of it.
+    std::optional<Place> place;  ///< Only for a mean.
+    Array result;                ///< Only for the others: what this rank's shards have made of it.
   };
 
   Place reserve(const Shape&, Dtype);
   void plan();
   void run_shard(int shard, const ShardForward&);
-  void collect_buffers(const std::map<Dtype, Array>& vectors, double count);
+  void collect_buffers(int shard, const std::map<Dtype, Array>& vectors, double count);
   void restore_buffers();
+  void settle_buffer(const Buffer&, const std::map<Dtype, Array>& means);
   void settle(const std::map<Dtype, Array>& means);
 
   Synchronizer& synchronizer_;

@@ -1,6 +1,7 @@
 #include <algorithm>
 
 #include <lockstep/autograd/ops/images.h>
+#include <lockstep/nn/module_access.h>
 #include <lockstep/reducer/collectives.h>
 #include <lockstep/reducer/sync_batch_norm.h>
 
@@ -44,6 +45,7 @@ Tensor SyncBatchNorm::forward(const Tensor& given_input) {
   const Tensor input = detail::autocast_up(given_input);
   if (!is_training() || group.size() == 1) return BatchNorm::forward(input);
   constexpr const char* op = "SyncBatchNorm";
+  detail::ModuleAccess::require_wrapped_members(op, *this);
   detail::require_same_float(op, input, {weight});
   if (input.dim() < 2 || input.size(1) != weight.size(0)) {
     detail::fail("{}: the input has shape {}, not [n, {}, ...]", op, input.shape(), weight.size(0));

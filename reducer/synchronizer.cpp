@@ -1,8 +1,10 @@
-#include <chrono>
-#include <thread>
+#include <exception>
+#include <mutex>
+#include <utility>
 
 #include <lockstep/array/fail.h>
 #include <lockstep/array/scoped.h>
+#include <lockstep/autograd/node.h>
 #include <lockstep/autograd/tensor_impl.h>
 #include <lockstep/reducer/synchronizer.h>
 
@@ -10,7 +12,7 @@ namespace lockstep::detail {
 namespace {
 
 Reducer make_reducer(const std::vector<nn::NamedTensor>& parameters,
-                     const std::vector<Array>& buffers, const Group& group,
+                     const std::vector<ReplicatedBuffer>& buffers, const Group& group,
                      ReducerOptions options) {
   std::vector<NamedArray> arrays;
   std::vector<bool> trainable;
@@ -30,12 +32,20 @@ std::uint64_t next_seniority() {
 }  // namespace
 
 Synchronizer::Synchronizer(const std::vector<nn::NamedTensor>& parameters,
-                           const std::vector<Array>& buffers, const Group& group,
-                           ReducerOptions options)
+                           std::vector<ReplicatedBuffer> buffers, const Tensors& all_buffers,
+                           const Group& group, ReducerOptions options)
     : group_(group),
-      reducer_(make_reducer(parameters, buffers, group, std::move(options))),
-      seniority_(next_seniority()) {
+      buffers_(std::move(buffers)),
+      reducer_(make_reducer(parameters, buffers_, group, std::move(options))),
+      seniority_(next_seniority()),
+      rollback_(all_buffers),
+      nodes_at_commit_(nodes_recorded()) {
   for (const nn::NamedTensor& named : parameters) sinks_.emplace_back(*this, sinks_.size(), named);
+}
+
+Synchronizer::~Synchronizer() {
+  const auto warning = group_.size() > 1 ? std::make_shared<std::once_flag>() : nullptr;
+  for (const ParameterSink& sink : sinks_) impl_of(sink.parameter()).lost_wrapper = warning;
 }
 
 void Synchronizer::attach() {
@@ -56,9 +66,45 @@ void Synchronizer::enlist(Pass& pass) {
   }
   pass.listeners.push_back(shared_from_this());
   synchronises_ = holds_ == 0;
-  for_each_with_leaf(sinks_, &ParameterSink::parameter,
-                     [](ParameterSink& sink) { sink.withdraw(); });
+  bool accumulates = false;
+  try {
+    for_each_with_leaf(sinks_, &ParameterSink::parameter,
+                       [&](ParameterSink& sink) { accumulates = sink.withdraw() || accumulates; });
+  } catch (const std::exception& error) {
+    reducer_.spoil(error.what());  // This rank has joined, so the others must hear of it.
+  }
   reducer_.begin(pass.count);
+  open_step(accumulates);
+}
+
+void Synchronizer::open_step(bool accumulates) {
+  if (!std::exchange(step_is_open_, true) || !accumulates) rollback_.begin_step();
+  nodes_at_commit_.reset();
+}
+
+void Synchronizer::commit_buffers() {
+  rollback_.commit();
+  nodes_at_commit_ = nodes_recorded();
+}
+
+void Synchronizer::state_loaded() {
+  commit_buffers();
+  rollback_.begin_step();
+}
+
+void Synchronizer::skip_step() {
+  if (std::exchange(step_is_open_, false)) rollback_.undo_step();
+}
+
+void Synchronizer::skip_step_if_poisoned() {
+  if (step_is_open_ && rollback_.step_left_nan()) skip_step();
+}
+
+void Synchronizer::gradient_cleared() {
+  // Once a forward pass has been recorded, there is no telling who has changed a buffer.
+  if (std::exchange(nodes_at_commit_, {}) != nodes_recorded()) return;
+  skip_step_if_poisoned();
+  rollback_.commit();
 }
 
 void Synchronizer::proceed() {
@@ -75,27 +121,29 @@ std::vector<bool> Synchronizer::trainable() const {
   return flags;
 }
 
+void Synchronizer::flush() {
+  if (!synchronises_) return;
+  if (prepare_) prepare_();
+  reducer_.flush();
+}
+
 void Synchronizer::close(const std::optional<std::string>& failure) {
   failure_ = failure;
   if (failure) reducer_.spoil(*failure);
-  if (!synchronises_) return;
-  if (prepare_) prepare_();
-  reducer_.close(trainable());
+  if (synchronises_) reducer_.close(trainable());
 }
 
 /// A backward that fails before one of the model's own collectives may leave the other ranks inside
 /// it, where the ledger cannot reach them. Unless they soon show up, the groups must be broken.
-void Synchronizer::release_blocked_ranks() {
-  using namespace std::chrono_literals;
-  const auto deadline = std::chrono::steady_clock::now() + 2s;
-  while (!reducer_.is_done()) {
-    if (std::chrono::steady_clock::now() > deadline) {
-      group_.abort("backward failed: " + *failure_);
-      reducer_.group().abort("backward failed: " + *failure_);
-      return;
-    }
-    std::this_thread::sleep_for(1ms);
-  }
+std::vector<Array> Synchronizer::wait_for_means() {
+  if (!failure_ || pass_.load()->collectives_ahead == 0) return reducer_.wait();
+  constexpr double seconds_to_show_up = 2;
+  const std::string reason = "backward failed: " + *failure_;
+  const OnExit release_the_others([&] {
+    if (is_broken(reducer_.group())) group_.abort(reason);
+  });
+  const WaitLimit limit(reducer_.group(), seconds_to_show_up, reason);
+  return reducer_.wait();
 }
 
 void Synchronizer::wait() {
@@ -105,11 +153,19 @@ void Synchronizer::wait() {
     reducer_.leave_local();
     return;
   }
-  if (failure_ && pass_.load()->collectives_ahead > 0) release_blocked_ranks();
-  const std::vector<Array> means = reducer_.wait();
+  std::vector<Array> means;
+  try {
+    means = wait_for_means();
+  } catch (...) {
+    for (ParameterSink& sink : sinks_) sink.settle({});
+    rollback_.undo_passes();
+    commit_buffers();
+    throw;
+  }
   auto mean = means.begin();
   for_each_with_leaf(sinks_, &ParameterSink::parameter,
                      [&](ParameterSink& sink) { sink.settle(*mean++); });
+  commit_buffers();
 }
 
 }  // namespace lockstep::detail

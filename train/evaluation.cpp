@@ -1,6 +1,7 @@
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/ops.h>
 #include <lockstep/comm/section.h>
+#include <lockstep/nn/module_access.h>
 #include <lockstep/train/evaluation.h>
 
 namespace lockstep::train {
@@ -8,15 +9,16 @@ namespace {
 
 class EvaluationMode {
  public:
-  explicit EvaluationMode(nn::Module& model) : model_(model), was_training_(model.is_training()) {
+  explicit EvaluationMode(nn::Module& model)
+      : model_(model), modes_(detail::ModuleAccess::modes(model)) {
     model.eval();
   }
   EvaluationMode(const EvaluationMode&) = delete;
-  ~EvaluationMode() { model_.train(was_training_); }
+  ~EvaluationMode() { detail::ModuleAccess::set_modes(model_, modes_); }
 
  private:
   nn::Module& model_;
-  bool was_training_;
+  std::vector<bool> modes_;  ///< Each submodule has its own, as a frozen BatchNorm does.
 };
 
 Evaluation sum_over_ranks(const Evaluation& own, const Group& group) {
@@ -33,15 +35,16 @@ Evaluation evaluate(nn::Module& model, const Classifier& classify, Loader& loade
   const Section section("evaluation");
   const EvaluationMode mode(model);
   const NoGrad no_grad;
+  const CrossEntropyOptions as_sum{.reduction = Reduction::sum};
   Evaluation own;
   for (std::int64_t step = 0; step < loader.steps_per_epoch(); ++step) {
     const Batch batch = loader.load(step);
     if (batch.size == 0) continue;
     const Tensor targets = batch.targets.reshape({-1});
     const Tensor logits = classify(batch.inputs).reshape({targets.numel(), -1});
-    own.loss_sum += cross_entropy(logits, targets, {.reduction = Reduction::sum}).item<double>();
-    own.correct += (logits.argmax(1) == targets).to(Dtype::int64).sum().item<std::int64_t>();
-    own.count += targets.numel();
+    own.loss_sum += cross_entropy(logits, targets, as_sum).item<double>();
+    own.correct += (logits.argmax(1) == targets).sum().item<std::int64_t>();
+    own.count += (targets != as_sum.ignore_index).sum().item<std::int64_t>();
   }
   return sum_over_ranks(own, loader.group());
 }

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include <lockstep/array/fail.h>
+#include <lockstep/reducer/agreement.h>
 #include <lockstep/reducer/tree_sum.h>
 #include <lockstep/train/batch_prefetcher.h>
 #include <lockstep/train/loader.h>
@@ -8,7 +9,9 @@
 namespace lockstep::train {
 namespace {
 
-std::int64_t agreed_size(const Dataset* dataset, const Group& group) {
+/// Each rank takes its part of one batch, so all must draw the same batches.
+std::int64_t agreed_size(const Dataset* dataset, const SamplerOptions& options,
+                         const Group& group) {
   if (dataset == nullptr) detail::fail("Loader: the dataset is null");
   const Array own = Array::from_vector<std::int64_t>({dataset->size()}, {1});
   const auto sizes = group.all_gather(own).to_vector<std::int64_t>();
@@ -18,6 +21,10 @@ std::int64_t agreed_size(const Dataset* dataset, const Group& group) {
                    sizes[rank], rank);
     }
   }
+  detail::require_same_lines(
+      "Loader", "settings", group,
+      {fmt::format("batch_size {}", options.batch_size),
+       options.shuffle ? fmt::format("shuffling with seed {}", options.seed) : "no shuffling"});
   return sizes[0];
 }
 
@@ -25,7 +32,7 @@ std::int64_t agreed_size(const Dataset* dataset, const Group& group) {
 
 Loader::Loader(std::shared_ptr<const Dataset> dataset, SamplerOptions options, Device device,
                Group group)
-    : sampler_(agreed_size(dataset.get(), group), options),
+    : sampler_(agreed_size(dataset.get(), options, group), options),
       device_(device),
       group_(std::move(group)),
       prefetcher_(

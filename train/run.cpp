@@ -1,12 +1,19 @@
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <limits>
 #include <utility>
 
 #include <lockstep/array/files/atomic_file.h>
 #include <lockstep/array/files/safetensors.h>
+#include <lockstep/array/process.h>
+#include <lockstep/autograd/ops.h>
+#include <lockstep/autograd/tensor_impl.h>
 #include <lockstep/comm/activity.h>
 #include <lockstep/nn/schedule.h>
+#include <lockstep/reducer/synchronizer.h>
 #include <lockstep/reducer/tree_sum.h>
+#include <lockstep/train/finite_check.h>
 #include <lockstep/train/outputs.h>
 #include <lockstep/train/process_status.h>
 #include <lockstep/train/rank_zero.h>
@@ -20,7 +27,34 @@ namespace {
 
 namespace fs = std::filesystem;
 
+/// What all ranks must agree on. A path may differ, since a machine may keep its data anywhere.
+std::vector<std::string> shared_settings(const Options& options) {
+  const auto with_number = [](const char* flag, const auto& number) {
+    return number ? fmt::format("{} {}", flag, *number) : fmt::format("no {}", flag);
+  };
+  const auto given = [](const char* flag, bool is_given) {
+    return fmt::format("{}{}", is_given ? "" : "no ", flag);
+  };
+  return {with_number("--epochs", options.epochs),
+          with_number("--steps", options.steps),
+          fmt::format("--batch-size {}", options.batch_size),
+          fmt::format("--lr {}", options.lr),
+          options.schedule == ScheduleKind::cosine ? "--schedule cosine" : "--schedule constant",
+          fmt::format("--dropout {}", options.dropout),
+          fmt::format("--seed {}", options.seed),
+          options.shuffle ? "shuffling" : "--no-shuffle",
+          options.eval ? "evaluation" : "--no-eval",
+          with_number("--shards", options.shards),
+          with_number("--checkpoint-every", options.checkpoint_every),
+          given("--checkpoint-dir", !options.checkpoint_dir.empty()),
+          given("--init", !options.init.empty()),
+          given("--save", !options.save.empty()),
+          given("--report", !options.report.empty()),
+          given("--trace", !options.trace.empty())};
+}
+
 Options checked_options(const Options& options, const Group& group) {
+  detail::require_same_lines("Run", "settings", group, shared_settings(options));
   if (options.checkpoint_every.value_or(1) < 1) {
     detail::fail("Run: cannot save every {} steps", *options.checkpoint_every);
   }
@@ -53,6 +87,38 @@ void load_weights(nn::Module& model, const fs::path& path) {
   detail::naming_file(path, [&] { model.load_state_dict(weights); });
 }
 
+/// Tells a step that only accumulates gradients from one that also applies them.
+class AccumulationTracker {
+ public:
+  explicit AccumulationTracker(const optim::Optimizer& optimizer) : optimizer_(optimizer) {}
+
+  void begin_step() {
+    versions_.clear();
+    for (const Tensor& parameter : optimizer_.parameters()) {
+      versions_.emplace_back(parameter, detail::array_of(parameter).version());
+    }
+  }
+
+  /// A collective: whether any rank holds a gradient that the latest step did not apply. Gradients
+  /// that are not finite belong to a step that was skipped.
+  bool is_unfinished(const Group& group) const {
+    std::array<bool, 2> flags{};
+    auto& [is_unapplied, is_not_finite] = flags;
+    for (const auto& [parameter, version] : versions_) {
+      const Tensor grad = parameter.grad();
+      if (!grad.defined() || detail::array_of(parameter).version() != version) continue;
+      is_unapplied = true;
+      is_not_finite = is_not_finite || logical_not(isfinite(grad.detach())).sum().item<bool>();
+    }
+    group.all_reduce(Array::wrap(flags.data(), {2}, Dtype::boolean));
+    return is_unapplied && !is_not_finite;
+  }
+
+ private:
+  const optim::Optimizer& optimizer_;
+  std::vector<std::pair<Tensor, std::uint64_t>> versions_;  ///< At the start of the latest step.
+};
+
 }  // namespace
 
 class Run::State {
@@ -69,7 +135,14 @@ class Run::State {
         plan_{total_steps(options, loader_.steps_per_epoch()), loader_.steps_per_epoch(),
               data->size()},
         schedule_(schedule_for(options, plan_.steps)),
-        saved_(options.checkpoint_dir, {.keep = options.checkpoint_keep}, group) {
+        saved_(options.checkpoint_dir, {.keep = options.checkpoint_keep}, group),
+        accumulation_(optimizer) {
+    if (optimizer.reference_lr() != options.lr) {
+      warn_once(fmt::format(
+          "Run replaces the optimizer's learning rate of {} by a schedule that peaks at {}. Set "
+          "Options::lr, or --lr, to the rate that you mean",
+          optimizer.reference_lr(), options.lr));
+    }
     detail::on_rank_zero(group, [&] { detail::require_writable_outputs(options, model); });
     if (!options.init.empty() && !saved_.has_state()) load_weights(model, options.init);
 
@@ -94,12 +167,13 @@ class Run::State {
   std::int64_t step() const { return log_ ? log_->step() : 0; }
 
   bool next_step() {
-    log().end_step(optimizer_.lr());
+    end_step();
     detail::publish_step(step());
     if (step() == plan_.steps) return false;
-    if (saved_.should_stop()) stop();
-    if (has_just_ended(options_.checkpoint_every.value_or(plan_.steps_per_epoch))) save_state();
+    save_or_stop_if_due();
+    if (has_just_ended(steps_between_finite_checks)) require_finite_weights();
     if (has_just_ended(plan_.steps_per_epoch)) test();
+    if (!options_.checkpoint_dir.empty()) accumulation_.begin_step();
     log().begin_step();
     optimizer_.set_lr(schedule_(step()));
     return true;
@@ -122,12 +196,19 @@ class Run::State {
   void record(const Tensor& loss, double count) {
     require_step("record");
     if (options_.shards) detail::fail("Run::record: with shards, backward() records the loss");
-    if (count > 0) log().add_loss(loss.item<double>(), count);
+    if (count > 0) log().add_loss(checked_value(loss), count);
   }
 
   void finish() {
-    log().end_step(optimizer_.lr());
+    end_step();
     const std::vector<double>& losses = log().all_losses();
+    require_sound_weights();
+    if (!options_.checkpoint_dir.empty() && accumulation_.is_unfinished(group_)) {
+      warn_once(fmt::format(
+          "the run ends after step {} with gradients that no optimizer step has applied, and the "
+          "saved state does not hold them",
+          step()));
+    }
     try {
       save_state();
       saved_.wait();
@@ -144,6 +225,8 @@ class Run::State {
   }
 
  private:
+  static constexpr std::int64_t steps_between_finite_checks = 20;
+
   /// The first call resumes, which is as late as can be, so that the user may add to the state.
   detail::RunLog& log() {
     if (log_) return *log_;
@@ -153,8 +236,66 @@ class Run::State {
       detail::fail("{}: the state is of step {}, but this run is to end after step {}",
                    options_.checkpoint_dir.string(), plan_.first_step, plan_.steps);
     }
+    finite_.emplace(model_, group_, plan_.first_step);
     if (!options_.trace.empty()) trace_.emplace(group_);
     return log_.emplace(group_, plan_, saved_losses_, options_.metrics);
+  }
+
+  /// Every rank calls it, and rank 0 prints.
+  void warn_once(const std::string& message) const {
+    if (group_.rank() == 0) detail::warn(message);
+  }
+
+  detail::Synchronizer& synchronizer() const { return detail::Synchronizer::of(wrapper_); }
+
+  void end_step() {
+    const bool saw_gradient = synchronizer().reducer().saw_non_finite_gradient();
+    const bool has_alarm = std::exchange(saw_non_finite_loss_, false) || saw_gradient;
+    if (!log().is_in_step()) return;
+    log().end_step(optimizer_.lr());
+    if (has_alarm) synchronizer().skip_step_if_poisoned();
+    finite_->end_step(step() - 1, has_alarm);
+  }
+
+  double checked_value(const Tensor& loss) {
+    const auto value = loss.item<double>();
+    saw_non_finite_loss_ = saw_non_finite_loss_ || !std::isfinite(value);
+    return value;
+  }
+
+  void require_finite_weights() {
+    synchronizer().skip_step_if_poisoned();
+    const std::optional<std::string> failure = finite_->find_failure();
+    if (!failure) return;
+    log().all_losses();  // The metrics then show how it came about.
+    if (!saved_step_) detail::fail("Run: {}", *failure);
+    saved_.wait();
+    detail::fail("Run: {}. The state after {} steps is kept in {}", *failure, *saved_step_,
+                 options_.checkpoint_dir.string());
+  }
+
+  /// Before anything is saved, since a new state pushes out an old one.
+  void require_sound_weights() {
+    require_finite_weights();
+    const detail::Reducer& reducer = synchronizer().reducer();
+    if (reducer.options().checksum_interval > 0) reducer.compare_replicas("Run");
+  }
+
+  /// A state holds no gradients, so both wait for the end of an accumulation.
+  void save_or_stop_if_due() {
+    if (options_.checkpoint_dir.empty()) return;
+    const bool was_asked_now = saved_.should_stop() && !std::exchange(stop_is_due_, true);
+    save_is_due_ =
+        save_is_due_ || has_just_ended(options_.checkpoint_every.value_or(plan_.steps_per_epoch));
+    if (!stop_is_due_ && !save_is_due_) return;
+    if (accumulation_.is_unfinished(group_)) {
+      if (was_asked_now) warn_once("stopping once the accumulated gradients have been applied");
+      return;
+    }
+    save_is_due_ = false;
+    require_sound_weights();
+    if (std::exchange(stop_is_due_, false)) stop();
+    save_state();
   }
 
   bool has_just_ended(std::int64_t period) const { return step() > 0 && step() % period == 0; }
@@ -170,7 +311,9 @@ class Run::State {
     const double loss =
         wrapper_.backward_in_shards({count, options_.seed, step()}, [&](int number) {
           const Batch& shard = shards.at(number - first);
-          return shard.size > 0 ? loss_of(shard) : ShardLoss{Tensor(), 0};
+          ShardLoss part = shard.size > 0 ? loss_of(shard) : ShardLoss{Tensor(), 0};
+          if (part.count > 0) checked_value(part.loss);
+          return part;
         });
     // It is the mean over all ranks already. The others add zeros, which leave its bits alone.
     if (group_.rank() == 0) log().add_loss(loss, 1);
@@ -239,6 +382,12 @@ class Run::State {
   SavedState saved_;
   std::optional<std::int64_t> saved_step_;
   std::vector<double> saved_losses_;
+  AccumulationTracker accumulation_;
+  bool save_is_due_ = false;
+  bool stop_is_due_ = false;
+
+  std::optional<detail::FiniteCheck> finite_;
+  bool saw_non_finite_loss_ = false;
   std::optional<Trace> trace_;
   std::optional<detail::RunLog> log_;
 };

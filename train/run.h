@@ -43,7 +43,8 @@ class Run {
   SavedState& saved_state();
 
   /// Ends the step before, and begins one with its learning rate set. False once the run is over.
-  /// The first call resumes. After a request to stop, it saves and throws Stopped.
+  /// The first call resumes. After a request to stop, it saves and throws Stopped, once no
+  /// accumulated gradients wait to be applied. It throws an Error if the weights are not finite.
   bool next_step();
   /// How many steps have ended since the start of the run, which is the number of the present one.
   std::int64_t step() const;
@@ -60,7 +61,8 @@ class Run {
   /// `loss` is a mean over `count` samples or tokens. With a count of 0 it is ignored.
   void record(const Tensor& loss, double count);
 
-  /// Saves the state and the weights, evaluates, and writes the report.
+  /// Saves the state and the weights, evaluates, and writes the report. It first refuses weights
+  /// that are not finite, or that differ between the ranks.
   void finish();
 
  private:

@@ -41,14 +41,14 @@ class Gradient {
   }
 
   void scale_local(double factor) {
-    if (has_local()) local_.mul_(factor);
+    if (has_local()) widen_local().mul_(factor);
   }
 
   /// Moves what LibTorch has just put in `.grad()` to the local sum.
   void accumulate(double factor) {
     const at::Tensor grad = take_grad();
     if (has_local()) {
-      local_.add_(grad, factor);
+      widen_local().add_(grad, factor);
     } else {
       local_ = grad;
       if (factor != 1) scale_local(factor);
@@ -76,11 +76,18 @@ class Gradient {
       grad = std::exchange(settled_, {});
       return;
     }
-    grad = shown_ = settled_.defined() ? settled_ + local_ : local_;
+    const at::Tensor sum = settled_.defined() ? settled_ + local_ : local_;
+    grad = shown_ = sum.to(parameter_.tensor().scalar_type());
     shown_version_ = shown_._version();
   }
 
  private:
+  /// A sum of 16-bit gradients can overflow or underflow where their mean does not.
+  at::Tensor& widen_local() {
+    if (local_.element_size() == 2) local_ = local_.to(at::kFloat);
+    return local_;
+  }
+
   static bool is_zero(const at::Tensor& tensor) { return !tensor.any().item<bool>(); }
 
   bool is_unchanged(const at::Tensor& grad, const at::Tensor& shown) const {

@@ -226,5 +226,31 @@ TEST(Engine, ThreadsRunSeparateBackwardsIntoOneLeaf) {
   EXPECT_EQ(values(shared.grad()), (Values{2000, 2000}));
 }
 
+TEST(Engine, ALeafMayBeItsOwnGradient) {
+  const Tensor x = leaf({1, 2});
+  for (const double times : {1, 2}) {
+    (x + 1).backward(x, {.create_graph = true});
+    EXPECT_EQ(values(x.grad()), (Values{times, 2 * times}));
+  }
+  EXPECT_EQ(values(grad({x.grad().sum()}, {x})[0]), (Values{2, 2}));
+  x.set_grad({});
+}
+
+TEST(Engine, ThreadsMayGiveTwoLeavesEachOtherAsGradients) {
+  const Tensor x = scalar(2);
+  const Tensor y = scalar(3);
+  const auto accumulate = [](const Tensor& target, const Tensor& gradient) {
+    for (int pass = 0; pass < 300; ++pass) (target + 1).backward(gradient, {.create_graph = true});
+  };
+  {
+    const std::jthread one(accumulate, x, y);
+    const std::jthread other(accumulate, y, x);
+  }
+  EXPECT_EQ(x.grad().item<double>(), 900);
+  EXPECT_EQ(y.grad().item<double>(), 600);
+  x.set_grad({});
+  y.set_grad({});
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -19,7 +19,6 @@ struct LoggingSink final : detail::GradientSink {
     log += name + "? ";
     return {};
   }
-  bool may_overwrite(const Array& /*array*/) override { return false; }
   void receive(const Tensor& gradient) override {
     log += name + "! ";
     received = values(gradient);

@@ -140,5 +140,20 @@ TEST_F(InteropReducer, LeavingInTheMiddleOfAStepReleasesTheOthers) {
   EXPECT_TRUE(throws<GroupError>([&] { own->finish(); }, {last_rank, "middle of a step"}));
 }
 
+TEST_F(InteropReducer, BuffersChooseHowRanksAgreeAndSixteenBitSumsDoNotOverflow) {
+  const Array peak = Array::zeros({}, Dtype::int64);
+  const std::vector<GradientReducer::Named> narrow{{"w", Array::zeros({2}, Dtype::float16)}};
+  EXPECT_ERROR(GradientReducer(narrow, world, {.buffer_sync = {{"peek", nn::BufferSync::max}}}),
+               "'peek'", "not a buffer");
+  GradientReducer own(narrow, world, {.buffer_sync = {{"peak", nn::BufferSync::max}}},
+                      {{"peak", peak}});
+  own.begin();
+  *peak.data<std::int64_t>() = rank;
+  for (const double part : {60000, 60000, -60000})
+    own.add(0, Array::full({2}, part, Dtype::float16));
+  EXPECT_TRUE(same(own.finish()[0], Array::full({2}, 60000, Dtype::float16)));
+  EXPECT_EQ(peak.item<int>(), last);
+}
+
 }  // namespace
 }  // namespace lockstep::test

@@ -98,6 +98,18 @@ void require_same(const Learner& ours, const Learner& alone) {
   require(gap.item<double>() < 1e-5, "a half learns what one process does");
 }
 
+/// Both ranks fail at the same place, before a collective of the model, so neither is left waiting.
+void survive_a_shared_failure(const Group& group) {
+  nn::Linear model(1, 1);
+  const DistributedDataParallel ddp(model, group);
+  const auto gathered = [&] { return all_gather(model.forward(ones({1, 1})), group); };
+  const Tensor doomed = gathered();
+  doomed.register_hook([](const Tensor& /*gradient*/) -> Tensor { throw Error("out of luck"); });
+  require(refuses([&] { doomed.sum().backward(); }, "out of luck"), "backward fails");
+  gathered().sum().backward();
+  require(model.bias.grad().item<double>() == 2, "the group and the wrapper outlive the failure");
+}
+
 void refuse_an_intercommunicator(MPI_Comm half, int color) {
   MPI_Comm bridge = MPI_COMM_NULL;
   MPI_Intercomm_create(half, 0, MPI_COMM_WORLD, 1 - color, 0, &bridge);
@@ -138,6 +150,7 @@ void host_the_library(int level) {
     require_same(ours, alone);
   };
   train(3 + color);
+  survive_a_shared_failure(group);
   on_half.require_undisturbed();
   MPI_Comm_free(&half);
   train(5 - 3 * color);

@@ -71,6 +71,7 @@ TEST(Module, RefusesBadRegistrations) {
   EXPECT_ERROR(model.add<nn::ReLU>("norm"), "add:", "'norm'");
   EXPECT_ERROR(model.register_parameter("ids", arange(2)), "'ids'", "int64");
   EXPECT_ERROR(model.register_parameter("twice", model.scale * 2), "'twice'", "not a leaf");
+  EXPECT_ERROR(model.register_buffer("n", arange(2), nn::BufferSync::mean), "'n'", "no mean");
   EXPECT_ERROR(model.register_parameter("none", {}), "'none'", "undefined");
 }
 
@@ -86,6 +87,68 @@ TEST(Module, LoadsByCopying) {
 
   model.load_state_dict({{"scale", Array::full({}, 4, Dtype::float16)}, {"other", {}}}, false);
   EXPECT_TRUE(holds(model.scale, {4}));
+}
+
+TEST(Module, ALoadThatIsNotStrictTellsWhatItSkipped) {
+  nn::Linear layer(1, 1);
+  const State state{{"weight", Array::full({1, 1}, 4)}, {"bais", Array::zeros({1})}};
+  testing::internal::CaptureStderr();
+  const nn::IncompatibleKeys skipped = layer.load_matching(state);
+  layer.load_state_dict(layer.state_dict(), false);
+  EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
+  EXPECT_EQ(skipped.missing_keys, Names{"bias"});
+  EXPECT_EQ(skipped.unexpected_keys, Names{"bais"});
+  EXPECT_TRUE(holds(layer.weight, {4}));
+
+  testing::internal::CaptureStderr();
+  layer.load_state_dict(state, false);
+  EXPECT_TRUE(testing::internal::GetCapturedStderr().ends_with(
+      "'bais' is not in the model; 'bias' is missing\n"));
+}
+
+TEST(Module, RefusesTwoValuesForATiedWeight) {
+  Tied model;
+  const Tensors before = snapshot(model.state_dict());
+  State state = Tied().state_dict();
+  state["head.weight"] = Array::full({3, 2}, 7, Dtype::float16);
+  for (const bool strict : {true, false}) {
+    EXPECT_ERROR(model.load_state_dict(state, strict), "'head.weight' and 'table.weight'", "ties");
+  }
+  EXPECT_TRUE(are_close(snapshot(model.state_dict()), before));
+  state["table.weight"] = Array::full({3, 2}, 7);
+  model.load_state_dict(state);
+  EXPECT_EQ(model.head.min().item<double>(), 7);
+}
+
+TEST(Module, AssigningToALayersMemberReplacesOrTiesIt) {
+  nn::Module model;
+  auto& table = model.add<nn::Embedding>("table", 3, 2);
+  auto& norm = model.add<nn::BatchNorm1d>("norm", 2);
+  auto& head = model.add<nn::Linear>("head", 2, 3, nn::Bias::without);
+  table.weight = ones({3, 2}, {.requires_grad = true});
+  head.weight = table.weight;
+  head.bias = zeros({3}, {.requires_grad = true});
+  norm.bias = {};
+  norm.running_mean = full({2}, 5);
+  EXPECT_EQ(names_of(model.named_parameters()),
+            (Names{"table.weight", "norm.weight", "head.bias"}));
+  const State state = model.state_dict();
+  EXPECT_TRUE(state.at("head.weight").shares_memory_with(table.weight));
+  EXPECT_TRUE(holds(Tensor(state.at("norm.running_mean")), {5, 5}));
+
+  model.to(Dtype::float64);
+  head.forward(norm.forward(table.forward(arange(3)))).sum().backward();
+  EXPECT_EQ(head.bias.grad().dtype(), Dtype::float64);
+  model.zero_grad();
+  EXPECT_FALSE(head.bias.grad().defined() || head.weight.grad().defined());
+}
+
+TEST(Module, AComputedWeightLeavesTheRegisteredOneInPlace) {
+  nn::Linear original(2, 2);
+  const Tensor direction = original.weight;
+  original.weight = direction * 2;
+  const nn::Linear moved = std::move(original);
+  EXPECT_TRUE(moved.parameters()[0].is_same(direction));
 }
 
 TEST(Module, LoadsItsOwnArraysUnderOtherNames) {

@@ -312,5 +312,19 @@ TEST(Clipping, ScalesEachGradientOnce) {
   EXPECT_ERROR(nn::clip_grad_norm_(weights, -1), "clip_grad_norm_:", "-1");
 }
 
+TEST(Clipping, AFiniteGradientHasAFiniteNorm) {
+  for (const auto& [dtype, unit] : {std::pair{Dtype::float16, 0x1p13},
+                                    {Dtype::bfloat16, 0x1p100},
+                                    {Dtype::float32, 0x1p100},
+                                    {Dtype::float64, 0x1p1000}}) {
+    for (const Device device : {Device(), Device("cpu:0")}) {
+      const Tensor weight = zeros({2}, {dtype, device});
+      weight.set_grad(tensor({3 * unit, 4 * unit}, {2}, {dtype, device}));
+      EXPECT_EQ(nn::clip_grad_norm_({weight}, 5).item<double>(), 5 * unit) << to_string(dtype);
+      EXPECT_TRUE(holds(weight.grad().to(Device()), {3, 4}, 1e-6)) << to_string(dtype);
+    }
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::test

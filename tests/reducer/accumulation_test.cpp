@@ -3,8 +3,6 @@
 namespace lockstep::test {
 namespace {
 
-// ---- Accumulation and counts
-
 TEST_F(Reducer, NoSyncKeepsGradientsLocal) {
   Ddp ddp(model);
   (a * x).backward();
@@ -31,6 +29,61 @@ TEST_F(Reducer, ALocalSumMayBeChanged) {
   ((a + b) * x).backward();
   EXPECT_TRUE(near(a.grad(), 11 * mean_x));
   EXPECT_TRUE(near(b.grad(), 101 * mean_x));
+}
+
+TEST_F(Reducer, LocalSumsMayChangePlaces) {
+  Ddp ddp(model);
+  {
+    const auto local = ddp.no_sync();
+    ((a + 10 * b) * x).backward();
+  }
+  const Tensor of_a = a.grad();
+  a.set_grad(b.grad());
+  b.set_grad(of_a);
+  ((a + b) * x).backward();
+  EXPECT_TRUE(near(a.grad(), 11 * mean_x));
+  EXPECT_TRUE(near(b.grad(), 2 * mean_x));
+}
+
+TEST_F(Reducer, AHandleToAGradFollowsItsAccumulation) {
+  Ddp ddp(model);
+  Tensor handle;
+  for (int pass = 1; pass <= 3; ++pass) {
+    const auto local = ddp.no_sync(pass < 3);
+    (a * x).backward();
+    if (pass == 1) handle = a.grad();
+    EXPECT_TRUE(near(handle, pass * (pass < 3 ? x_on(rank) : mean_x)));
+  }
+}
+
+TEST_F(Reducer, SixteenBitGradientsAreSummedInFloat32) {
+  const BucketHook sum = [](const GradientBucket& bucket, const Group& group) {
+    group.all_reduce(bucket.flat);
+  };
+  const auto mean_of_passes = [&](Dtype dtype, double gradient, const std::vector<double>& counts,
+                                  const BucketHook& hook, bool has_slot) {
+    nn::Module module;
+    const Tensor w = module.register_parameter("w", zeros({2}, {dtype, home}));
+    w.requires_grad_(has_slot);
+    Ddp ddp(module, world, {.bucket_hook = hook});
+    w.requires_grad_();
+    for (const double& count : counts) {
+      const auto local = ddp.no_sync(&count != &counts.back());
+      ddp.backward((w * full({2}, gradient, {dtype, home})).sum(), count);
+    }
+    EXPECT_EQ(w.grad().dtype(), dtype);
+    return w.grad().to_vector<double>()[1];
+  };
+  for (const BucketHook& hook : {BucketHook(), sum}) {
+    for (const bool has_slot : {true, false}) {
+      for (const double gradient : {0x1p-24, 1.0, 60000.0}) {
+        for (const std::vector<double>& counts : {std::vector{1.0}, {1, 1e5}, {4, 1, 1, 1, 1}}) {
+          EXPECT_EQ(mean_of_passes(Dtype::float16, gradient, counts, hook, has_slot), gradient);
+        }
+      }
+    }
+    EXPECT_EQ(mean_of_passes(Dtype::bfloat16, 1, std::vector(512, 1.0), hook, true), 1);
+  }
 }
 
 TEST_F(Reducer, ChangingAGradientThatIsPartlySynchronisedIsAnError) {
@@ -115,28 +168,6 @@ TEST_F(Reducer, BadCountsThrowOnEveryRank) {
   if (const auto local = ddp.no_sync(); rank == last) (a * x).backward();
   EXPECT_GROUP_ERROR(ddp.backward(a * x, 2), "some with none");
   EXPECT_FALSE(a.grad().defined());
-}
-
-// ---- Buffers and local tensors
-
-TEST_F(Reducer, OnlyChangedFloatingBuffersAreAveraged) {
-  const Tensor moving = model.register_buffer("moving", zeros({3}, float64));
-  const Tensor constant = model.register_buffer("constant", full({3}, 0.1, float64));
-  const Tensor counter = model.register_buffer("counter", zeros({}, {Dtype::int64}));
-  const Tensor own_buffer = model.register_buffer("own_buffer", zeros({}));
-  const Ddp ddp(model, world, {.local = {own_buffer, b}});
-  for (int step = 1; step <= 3; ++step) {
-    if (rank == last) moving.add_(size);
-    counter.fill_(rank);
-    own_buffer.fill_(rank);
-    ((a + b) * x).backward();
-    EXPECT_TRUE(near(moving, step));
-    EXPECT_TRUE(near(constant, full({3}, 0.1, float64), 0));
-    EXPECT_TRUE(near(counter, rank));
-    EXPECT_TRUE(near(own_buffer, rank));
-    EXPECT_TRUE(near(b.grad(), step * x_on(rank)));
-  }
-  EXPECT_EQ(ddp.last_step().exchanges, 1);
 }
 
 }  // namespace

@@ -92,6 +92,49 @@ TEST_F(Reducer, AnEarlierGradMayBeTheInputOfItsOwnLayer) {
   EXPECT_TRUE(near(found[1], expected[1]));
 }
 
+TEST_F(Reducer, AnEarlierGradMayBeAnOperandWhileItsBucketLeaves) {
+  const auto gradient = [&](bool wrapped, bool is_local, bool clears) {
+    nn::Module module;
+    const Tensor first = module.register_parameter("first", waves({4}, 0));
+    const Tensor w = module.register_parameter("w", waves({4, 4}, 1));
+    const Tensor bias = module.register_parameter("bias", waves({4}, 2));
+    std::optional<Ddp> ddp;
+    if (wrapped) ddp.emplace(module, world, one_each);
+    const auto loss_with = [&](const Tensor& matrix) {
+      return linear(waves({8, 4}, 3) * first, matrix, bias).sum();
+    };
+    for (int step = 0; step < 2; ++step) {
+      module.zero_grad();
+      loss_with(w).backward();
+    }
+    if (wrapped && is_local) {
+      module.zero_grad();
+      const auto local = ddp->no_sync();
+      loss_with(w).backward();
+    }
+    const Tensor loss = loss_with(w.grad().transpose(0, 1));
+    if (clears) module.zero_grad();
+    loss.backward();
+    return first.grad();
+  };
+  for (const bool is_local : {false, true}) {
+    for (const bool clears : {false, true}) {
+      EXPECT_TRUE(near(gradient(true, is_local, clears), gradient(false, is_local, clears)));
+    }
+  }
+}
+
+TEST_F(Reducer, AGradThatIsKeptOutlivesItsStep) {
+  const Ddp ddp(model);
+  Tensors kept;
+  for (int step = 0; step < 4; ++step) {
+    model.zero_grad();
+    (a * x * step).backward();
+    kept.push_back(a.grad().detach());
+  }
+  for (int step = 0; step < 4; ++step) EXPECT_TRUE(near(kept[step], step * mean_x));
+}
+
 TEST_F(Reducer, AFrozenBackboneHasNoBucket) {
   Mlp mlp;
   const Tensors parameters = mlp.parameters();
@@ -169,7 +212,7 @@ TEST_F(Reducer, AHookReplacesTheCommunicationOfBucketsAlone) {
     ddp.backward(a * b * x, rank == last ? 5 : 0);
     EXPECT_TRUE(near(a.grad(), 6 * x_on(last)));
     EXPECT_TRUE(near(b.grad(), 6 * x_on(last)));
-    EXPECT_TRUE(near(buffer, mean_x));
+    EXPECT_TRUE(near(buffer, x_on(last))) << "the others have no samples";
   }
   EXPECT_EQ(ddp.last_step().exchanges, 4) << "the hook's two, the total count and the ledger";
 }

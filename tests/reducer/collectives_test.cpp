@@ -175,14 +175,16 @@ TEST_F(ReducerCollectives, BucketsWaitForTheModelsOwnCollectives) {
 }
 
 TEST_F(ReducerCollectives, AFailureReleasesRanksThatWaitInTheModelsCollective) {
-  const Group group = world.duplicate();
-  nn::Linear layer(2, 2);
-  const DistributedDataParallel ddp(layer, group);
-  const Tensor loss = on_the_way_back(all_gather(layer.forward(ones({1, 2})), group), [&] {
-                        if (rank == last) throw Error("out of luck");
-                      }).sum();
-  EXPECT_ERROR(loss.backward(), "out of luck");
-  world.barrier();
+  for (const bool use_thread : {true, false}) {
+    const Group group = detail::duplicate_with(world, {.use_thread = use_thread});
+    nn::Linear layer(2, 2);
+    const DistributedDataParallel ddp(layer, group);
+    const Tensor loss = on_the_way_back(all_gather(layer.forward(ones({1, 2})), group), [&] {
+                          if (rank == last) throw Error("out of luck");
+                        }).sum();
+    EXPECT_ERROR(loss.backward(), "out of luck");
+    world.barrier();
+  }
 }
 
 }  // namespace

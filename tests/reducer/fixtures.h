@@ -41,6 +41,11 @@ inline Tensor on_the_way_back(const Tensor& input, const std::function<void()>& 
   return output;
 }
 
+/// Throws at once on "cpu". On a device with a stream, the next wait does.
+inline void look_up_a_bad_index(Device device = home) {
+  embedding(full({1}, 9, {Dtype::int64, device}), zeros({2, 1}, {.device = device}));
+}
+
 /// Values that every rank can work out for itself.
 inline Tensor waves(const Shape& shape, double phase) {
   const auto wave = [&](std::int64_t i) { return std::sin(phase + 1.7 * static_cast<double>(i)); };

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <chrono>
+#include <optional>
 #include <random>
 #include <thread>
 
@@ -14,7 +15,13 @@ namespace lockstep::test {
 struct RandomModel : nn::Module {
   static constexpr std::int64_t width = 16;
   static constexpr int weight_count = 7;
-  static constexpr int buffer_count = 3;
+  static constexpr int buffer_count = 6;
+  static constexpr std::array<std::optional<nn::BufferSync>, buffer_count> buffer_syncs{
+      nn::BufferSync::mean, nn::BufferSync::mean, std::nullopt,
+      nn::BufferSync::min,  nn::BufferSync::max,  nn::BufferSync::rank_zero};
+  /// The weights in float64, whose gradients are exact enough to be operands.
+  static constexpr int exact_vector = 0;
+  static constexpr int exact_matrix = 3;
 
   RandomModel() {
     using enum Dtype;
@@ -27,12 +34,15 @@ struct RandomModel : nn::Module {
     for (const Dtype dtype : {float64, float32, int64}) {
       register_buffer(to_string(dtype), ones({2}, {dtype, home}));
     }
+    register_buffer("min", ones({2}, {float32, home}), nn::BufferSync::min);
+    register_buffer("max", ones({2}, {int64, home}), nn::BufferSync::max);
+    register_buffer("rank_zero", ones({2}, {float64, home}), nn::BufferSync::rank_zero);
   }
 };
 using Models = std::array<RandomModel, 2>;
 
 struct Layer {
-  enum class Kind { weight, reentrant, builtin, branch, delay };
+  enum class Kind { weight, reentrant, builtin, branch, delay, earlier_grad };
   Kind kind;
   int model = 0;
   int weight = 0;
@@ -46,6 +56,7 @@ struct RandomPass {
   double input;
   double count;
   std::vector<std::pair<int, int>> changed_buffers;  ///< A model, and one of its buffers.
+  bool fails = false;  ///< At the end of its backward, in a way that a stream reports late.
 };
 
 struct RankStep {
@@ -57,7 +68,9 @@ struct RandomStep {
   std::vector<int> models;             ///< Those that its backwards go through.
   std::array<bool, 2> clears{};        ///< Whether it starts with zero_grad.
   std::array<bool, 2> synchronises{};  ///< Otherwise the last pass stays local too.
+  std::array<bool, 2> lends_grad{};    ///< Whether `.grad` is the same on all ranks at the start.
   bool counted = false;
+  bool fails = false;  ///< Whether the last pass of some rank does.
   std::vector<RankStep> ranks;
 };
 
@@ -68,6 +81,7 @@ class ProgramWriter {
   const RandomStep& next_step() {
     step_.models = one_in(3) ? std::vector{0, 1} : std::vector{below(2)};
     for (int model = 0; model < 2; ++model) {
+      step_.lends_grad[model] = !holds_local_sums_[model];
       step_.clears[model] = !one_in(3);
       if (step_.clears[model]) holds_local_sums_[model] = false;
       if (one_in(2)) freeze_or_thaw(model);
@@ -84,6 +98,10 @@ class ProgramWriter {
       if (!repeats) rank.passes.assign(one_in(2) ? 1 : 2 + below(2), {});
       for (RandomPass& pass : rank.passes) write_pass(pass, repeats);
     }
+    RandomPass& last = step_.ranks[below(step_.ranks.size())].passes.back();
+    const auto synchronises = [&](int model) { return step_.synchronises[model]; };
+    step_.fails = last.fails =
+        one_in(6) && last.count > 0 && std::ranges::all_of(step_.models, synchronises);
     models_before_ = step_.models;
     return step_;
   }
@@ -106,8 +124,10 @@ class ProgramWriter {
   void write_pass(RandomPass& pass, bool keeps_layers) {
     pass.input = 0.5 + below(100) / 100.0;
     pass.count = one_in(4) ? 0 : 1 + below(20);
+    if (one_in(8)) pass.count *= 10000;  // Weighted sums would then overflow float16.
+    pass.fails = false;
     pass.changed_buffers.clear();
-    if (one_in(4)) pass.changed_buffers.emplace_back(below(2), below(RandomModel::buffer_count));
+    while (one_in(2)) pass.changed_buffers.emplace_back(below(2), below(RandomModel::buffer_count));
     if (!keeps_layers) pass.layers = layers(0);
     // Only DistributedDataParallel::backward may miss its model.
     for (const int model : step_.models) {
@@ -121,10 +141,11 @@ class ProgramWriter {
   Layers layers(int depth) {
     Layers drawn(below(5 - depth));
     for (Layer& layer : drawn) {
-      layer.kind = depth == 3 || one_in(3) ? Layer::Kind::weight : Layer::Kind(below(5));
+      layer.kind = depth == 3 || one_in(3) ? Layer::Kind::weight : Layer::Kind(below(6));
       layer.model = any_model();
       layer.weight = below(RandomModel::weight_count);
-      const bool nests = layer.kind != Layer::Kind::weight && layer.kind != Layer::Kind::delay;
+      using enum Layer::Kind;
+      const bool nests = layer.kind == reentrant || layer.kind == builtin || layer.kind == branch;
       if (nests) layer.inside = layers(depth + 1);
     }
     return drawn;
@@ -136,9 +157,12 @@ class ProgramWriter {
   std::array<bool, 2> holds_local_sums_{};
 };
 
-/// Runs a pass's forward. The reference leaves out what must not matter: checkpoints and delays.
+/// Runs a pass's forward. The reference leaves out checkpoints, delays and failures.
 class Interpreter {
  public:
+  /// For each model, the `.grad` of its exact matrix from before the step. It may be undefined.
+  std::array<Tensor, 2> earlier_grads;
+
   Interpreter(const Models& models, bool is_reference)
       : models_(models), is_reference_(is_reference) {}
 
@@ -155,7 +179,9 @@ class Interpreter {
       models_[model].buffers()[buffer].add_(std::floor(100 * pass.input));
     }
     const Tensor input = full({2, RandomModel::width}, pass.input, float64).requires_grad_();
-    return run(pass.layers, input).sum();
+    const bool fails = pass.fails && !is_reference_;
+    return run(pass.layers, fails ? on_the_way_back(input, [] { look_up_a_bad_index(); }) : input)
+        .sum();
   }
 
  private:
@@ -178,8 +204,18 @@ class Interpreter {
         return (x + inside(x)) / 2;
       case Layer::Kind::delay:
         return is_reference_ || !x.clone().requires_grad() ? x : on_the_way_back(x, sleep);
+      case Layer::Kind::earlier_grad:
+        return through_grad(layer.model, x);
     }
     return {};
+  }
+
+  /// The bias's gradient is handed over, and buckets may leave, before the matrix is read.
+  Tensor through_grad(int model, const Tensor& x) const {
+    const Tensor& matrix = earlier_grads[model];
+    if (!matrix.defined()) return x;
+    const Tensor bias = models_[model].parameters()[RandomModel::exact_vector];
+    return linear(x, matrix, bias) / (1 + matrix.mean() * RandomModel::width);
   }
 
   /// A float64 matrix takes its gradient straight into its bucket.

@@ -1,6 +1,7 @@
 // Whatever each rank runs, the result is that of one process that runs every rank's program.
 #include <cstdlib>
 #include <deque>
+#include <numeric>
 
 #include "reducer/programs.h"
 
@@ -13,19 +14,32 @@ using Ddp = DistributedDataParallel;
 class OneProcess {
  public:
   explicit OneProcess(int ranks) : copies_(ranks) {
-    for (Account& account : accounts_) account.sums.resize(ranks);
+    for (int model = 0; model < 2; ++model) {
+      accounts_[model] = Account(ranks);
+      commit_buffers(model);
+    }
   }
 
   void run(const RandomStep& step) {
     for (int model = 0; model < 2; ++model) {
-      if (step.clears[model]) accounts_[model] = {.sums = std::vector<Gradients>(copies_.size())};
+      earlier_grads_[model] =
+          step.lends_grad[model] ? gradient(model, RandomModel::exact_matrix) : Tensor();
+      if (step.clears[model]) accounts_[model] = Account(copies_.size());
     }
     for (std::size_t rank = 0; rank < copies_.size(); ++rank) {
       Interpreter(copies_[rank], true).freeze(step.ranks[rank]);
       for (const RandomPass& pass : step.ranks[rank].passes) run(step, pass, rank);
     }
     for (int model = 0; model < 2; ++model) {
-      if (step.synchronises[model]) synchronise(model, step.counted);
+      if (!step.synchronises[model]) continue;
+      if (step.fails) {
+        restore_buffers(model);
+      } else {
+        settle_gradients(model, step.counted);
+        settle_buffers(model);
+        commit_buffers(model);
+      }
+      accounts_[model] = Account(copies_.size(), accounts_[model].settled);
     }
   }
 
@@ -48,9 +62,13 @@ class OneProcess {
  private:
   using Gradients = std::array<Tensor, RandomModel::weight_count>;
   struct Account {
+    explicit Account(std::size_t ranks = 0, Gradients earlier = {})
+        : settled(std::move(earlier)), sums(ranks), counts(ranks) {}
+
     Gradients settled;
-    std::vector<Gradients> sums;  ///< Each rank's, since the last synchronisation.
-    double count = 0;
+    // Each rank's, since the last synchronisation.
+    std::vector<Gradients> sums;
+    std::vector<double> counts;
   };
 
   static void add(Tensor& sum, const Tensor& term, double factor) {
@@ -61,11 +79,13 @@ class OneProcess {
 
   void run(const RandomStep& step, const RandomPass& pass, std::size_t rank) {
     Models& copy = copies_[rank];
-    const Tensor loss = Interpreter(copy, true).loss(pass);
+    Interpreter interpreter(copy, true);
+    interpreter.earlier_grads = earlier_grads_;
+    const Tensor loss = interpreter.loss(pass);
     const double count = step.counted ? pass.count : 1;
     if (count > 0) loss.backward();
     for (const int model : step.models) {
-      accounts_[model].count += count;
+      accounts_[model].counts[rank] += count;
       for (int weight = 0; weight < RandomModel::weight_count; ++weight) {
         add(accounts_[model].sums[rank][weight], copy[model].parameters()[weight].grad(), count);
       }
@@ -73,43 +93,71 @@ class OneProcess {
     }
   }
 
-  void synchronise(int model, bool counted) {
+  double total_count(int model) const {
+    return std::reduce(accounts_[model].counts.begin(), accounts_[model].counts.end());
+  }
+
+  void settle_gradients(int model, bool counted) {
     Account& account = accounts_[model];
-    const double total = counted ? account.count : static_cast<double>(copies_.size());
-    for (Gradients& sums : account.sums) {
+    const double total = counted ? total_count(model) : static_cast<double>(copies_.size());
+    for (const Gradients& sums : account.sums) {
       for (int weight = 0; weight < RandomModel::weight_count; ++weight) {
-        add(account.settled[weight], std::exchange(sums[weight], {}), 1 / total);
+        add(account.settled[weight], sums[weight], 1 / total);
       }
     }
-    account.count = 0;
+  }
 
+  void settle_buffers(int model) {
     for (int index = 0; index < RandomModel::buffer_count; ++index) {
-      Tensors values;
-      for (const Models& copy : copies_) values.push_back(copy[model].buffers()[index]);
-      if (!is_floating(values[0].dtype())) continue;
-      const Tensor mean = stack(values).to(Dtype::float64).mean(0);
-      for (const Tensor& value : values) value.copy_(mean);
+      const auto sync = RandomModel::buffer_syncs[index];
+      if (!sync) continue;
+      Tensors with_a_say;
+      for (int rank = 0; rank < std::ssize(copies_); ++rank) {
+        const bool has_say = accounts_[model].counts[rank] > 0 || total_count(model) == 0;
+        if (has_say) with_a_say.push_back(buffer(model, index, rank).to(Dtype::float64));
+      }
+      const Tensor all = stack(with_a_say);
+      const std::array results{all.mean(0), all.min(0), all.max(0),
+                               buffer(model, index, 0).clone()};
+      for (const Models& copy : copies_) {
+        copy[model].buffers()[index].copy_(results[static_cast<int>(*sync)]);
+      }
     }
+  }
+
+  void commit_buffers(int model) {
+    committed_[model].clear();
+    for (const Models& copy : copies_) {
+      for (const Tensor& values : copy[model].buffers()) {
+        committed_[model].emplace_back(values, values.clone());
+      }
+    }
+  }
+
+  void restore_buffers(int model) const {
+    for (const auto& [values, earlier] : committed_[model]) values.copy_(earlier);
   }
 
   std::deque<Models> copies_;
   std::array<Account, 2> accounts_;
+  std::array<Tensor, 2> earlier_grads_;
+  std::array<std::vector<std::pair<Tensor, Tensor>>, 2> committed_;
 };
 
 /// This rank's side of a program.
 class Replica {
  public:
-  Replica(const Group& group, std::size_t bucket_bytes, const RankStep& first)
+  Replica(const Group& group, const DdpOptions& options, const RankStep& first)
       : interpreter_(models, false) {
     interpreter_.freeze(first);
-    for (RandomModel& model : models) {
-      wrappers_.emplace_back(model, group,
-                             DdpOptions{.bucket_bytes = bucket_bytes, .checksum_interval = 3});
-    }
+    for (RandomModel& model : models) wrappers_.emplace_back(model, group, options);
   }
 
   void run(const RandomStep& step, const RankStep& own) {
     for (int model = 0; model < 2; ++model) {
+      const Tensor grad = models[model].parameters()[RandomModel::exact_matrix].grad();
+      interpreter_.earlier_grads[model] =
+          step.lends_grad[model] && grad.defined() ? grad.detach() : Tensor();
       if (step.clears[model]) models[model].zero_grad();
     }
     interpreter_.freeze(own);
@@ -117,13 +165,17 @@ class Replica {
       const bool is_last = &pass == &own.passes.back();
       const auto first_held = wrappers_[0].no_sync(!is_last || !step.synchronises[0]);
       const auto second_held = wrappers_[1].no_sync(!is_last || !step.synchronises[1]);
+      const auto expect = [&](const std::function<void()>& backward) {
+        if (!step.fails || !is_last) return backward();
+        EXPECT_TRUE(throws(backward, {"index 9 is out of range"}));
+      };
       const Tensor loss = interpreter_.loss(pass);
       if (!step.counted) {
-        loss.backward();
+        expect([&] { loss.backward(); });
       } else if (pass.count > 0 || step.models.size() == 1) {
-        wrappers_[step.models[0]].backward(loss, pass.count);
+        expect([&] { wrappers_[step.models[0]].backward(loss, pass.count); });
       } else {
-        for (const int model : step.models) wrappers_[model].backward({}, 0);
+        for (const int model : step.models) expect([&] { wrappers_[model].backward({}, 0); });
       }
     }
   }
@@ -162,7 +214,7 @@ void compare(const Replica& replica, const OneProcess& reference, const RandomSt
     for (int index = 0; index < RandomModel::buffer_count; ++index) {
       EXPECT_TRUE(near(buffers[index], reference.buffer(model, index, rank), 1e-6))
           << "buffer " << index;
-      if (is_floating(buffers[index].dtype())) shared.push_back(buffers[index].to(Dtype::float64));
+      if (RandomModel::buffer_syncs[index]) shared.push_back(buffers[index].to(Dtype::float64));
     }
     if (testing::Test::HasFailure()) return;
     if (step.synchronises[model]) {
@@ -175,7 +227,14 @@ void run_program(const Group& group, std::uint32_t seed) {
   constexpr std::array<std::size_t, 4> bucket_sizes{1, 200, 2500, 0};
   ProgramWriter writer(seed, group.size());
   RandomStep step = writer.next_step();
-  Replica replica(group, bucket_sizes[seed % bucket_sizes.size()], step.ranks[group.rank()]);
+  DdpOptions options{.bucket_bytes = bucket_sizes[seed % bucket_sizes.size()],
+                     .checksum_interval = 3};
+  if (seed % 3 == 2) {
+    options.bucket_hook = [](const GradientBucket& bucket, const Group& ranks) {
+      ranks.all_reduce(bucket.flat);
+    };
+  }
+  Replica replica(group, options, step.ranks[group.rank()]);
   OneProcess reference(group.size());
   for (int number = 0; number < 16 && !testing::Test::HasFailure(); ++number) {
     SCOPED_TRACE("seed " + std::to_string(seed) + ", step " + std::to_string(number));

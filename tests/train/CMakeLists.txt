@@ -5,7 +5,8 @@ target_sources(unit_tests PRIVATE
 target_sources(unit_tests PRIVATE outputs_test.cpp saved_state_test.cpp)
 lockstep_add_fixture(state_format_1 state_format_1)
 
-target_sources(distributed_tests PRIVATE ranks_test.cpp saved_ranks_test.cpp timing_test.cpp)
+target_sources(distributed_tests PRIVATE
+  ranks_test.cpp run_ranks_test.cpp saved_ranks_test.cpp timing_test.cpp)
 lockstep_add_distributed_tests(train Train* RANKS 1 2 3)
 
 target_sources(unit_tests PRIVATE arrays_test.cpp loader_test.cpp metrics_test.cpp)

@@ -61,6 +61,37 @@ TEST(Train, EvaluationWeighsSamplesAlikeAndRestoresTheMode) {
   EXPECT_NEAR(result.loss(), std::log((1 + std::exp(1)) * 2 * (1 + std::exp(-1))) / 3, 1e-6);
 }
 
+TEST(Train, EvaluationGivesEachSubmoduleItsOwnModeBack) {
+  nn::Sequential model;
+  auto& frozen = model.append<nn::BatchNorm1d>(2);
+  const auto& dropout = model.append<nn::Dropout>();
+  frozen.eval();
+  Loader loader(std::make_shared<Counting>(3), {.batch_size = 2});
+  evaluate(model, [&](const Tensor& inputs) { return model.forward(inputs); }, loader);
+  EXPECT_TRUE(model.is_training() && dropout.is_training());
+  EXPECT_FALSE(frozen.is_training());
+}
+
+TEST(Train, EvaluationLeavesOutPadding) {
+  const Tensor logits = tensor({1, 0}, {1, 1, 2}).expand({3, 2, 2}).contiguous();
+  const Tensor targets = tensor({0, -100, -100, -100, 1, 0}, {3, 2}, {Dtype::int64});
+  nn::Module model;
+  Loader loader(make_dataset(logits, targets), {.batch_size = 2});
+  const Evaluation result = evaluate(model, std::identity(), loader);
+  EXPECT_EQ(result.count, 3);
+  EXPECT_EQ(result.correct, 2);
+  EXPECT_NEAR(result.loss(), std::log1p(std::exp(-1)) + 1.0 / 3, 1e-6);
+}
+
+TEST(Train, TheRanksMustDrawTheSameBatches) {
+  if (Group::world().size() == 1) GTEST_SKIP();
+  const auto data = std::make_shared<Counting>(5);
+  const bool is_odd = Group::world().rank() == 1;
+  EXPECT_ERROR(Loader(data, {.batch_size = is_odd ? 3 : 2}), "batch_size 2", "1 has batch_size 3");
+  EXPECT_ERROR(Loader(data, {.shuffle = !is_odd}), "rank 1 has no shuffling");
+  EXPECT_ERROR(Loader(data, {.seed = is_odd ? 7U : 0U}), "seed 0", "seed 7");
+}
+
 TEST(Train, AFailureOfRankZeroReachesEveryRank) {
   const Group world = Group::world();
   bool ran = false;

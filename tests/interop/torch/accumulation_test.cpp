@@ -88,5 +88,20 @@ TEST_F(LibTorch, EarlierAndEditedLocalGradientsAreAveraged) {
   EXPECT_TRUE(same_gradients(ours, alone));
 }
 
+TEST_F(LibTorch, SixteenBitGradientsAreSummedInFloat32) {
+  torch::nn::Module module;
+  const torch::Tensor w = module.register_parameter("w", torch::zeros({2}, torch::kHalf));
+  DistributedDataParallel wrapper(module);
+  for (const double gradient : {0x1p-24, 60000.0}) {
+    module.zero_grad();
+    for (int pass = 0; pass < 4; ++pass) {
+      const auto local = wrapper.no_sync(pass < 3);
+      wrapper.backward((w * torch::full_like(w, gradient)).sum(), 1);
+    }
+    EXPECT_EQ(w.grad().scalar_type(), torch::kHalf);
+    EXPECT_EQ(w.grad()[1].item<double>(), gradient);
+  }
+}
+
 }  // namespace
 }  // namespace lockstep::test
