@@ -3,10 +3,10 @@
 #include <cstddef>
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <unordered_map>
 #include <vector>
 
+#include <lockstep/array/fork.h>
 #include <lockstep/array/memory.h>
 
 namespace lockstep::detail {
@@ -40,7 +40,7 @@ class CachingAllocator {
   void release_cached_blocks();
 
   SystemMemory system_;
-  mutable std::mutex mutex_;
+  mutable ForkSafeMutex mutex_;
   std::unordered_map<std::size_t, std::vector<void*>> cached_by_size_;
   MemoryStats stats_;
 };

@@ -1,6 +1,7 @@
 #include <mutex>
 #include <utility>
 
+#include <lockstep/array/fork.h>
 #include <lockstep/array/scoped.h>
 #include <lockstep/array/timeline.h>
 
@@ -8,7 +9,7 @@ namespace lockstep::detail {
 namespace {
 
 struct Recorder {
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   Timeline timeline;
   std::size_t most = 0;
   int threads = 0;

@@ -8,6 +8,15 @@
 
 namespace lockstep::detail {
 
+/// Describes the thread that made a call, in terms that mean the same on every rank.
+struct ThreadLabel {
+  std::uint32_t number = 0;  ///< Threads are numbered in the order of their first use of the group.
+  bool is_older_than_previous =
+      false;  ///< Whether it was started before the one numbered before it.
+
+  bool operator==(const ThreadLabel&) const = default;
+};
+
 /// All that the ranks must agree on in one collective. It is plain bytes, so it can be sent.
 struct Call {
   enum class Kind {
@@ -38,6 +47,7 @@ struct Call {
   std::optional<int> dim;
   std::optional<std::uint64_t> layout;  ///< A digest of further segments, or of the parts' sizes.
   std::uint64_t sequence = 0;
+  ThreadLabel thread;
 
   bool operator==(const Call&) const = default;
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <exception>
 #include <future>
 #include <map>
 #include <string>
@@ -21,8 +22,10 @@ namespace {
 constexpr Seconds time_to_join{2};
 constexpr Seconds time_to_start_mpi{4};
 
-void print(std::string_view lines) {
-  watchdog::record_first_cause(lines);
+using watchdog::Failure;
+
+void print(int culprit, const std::string& lines) {
+  watchdog::record_first_cause({culprit, Failure::Kind::error, lines});
   std::fputs(fmt::format("{}\n", lines).c_str(), stderr);
 }
 
@@ -50,15 +53,17 @@ void print_each_once(const std::map<int, Notice>& failures) {
   std::map<std::string, std::vector<int>> ranks_by_message;
   for (const auto& [rank, failure] : failures) ranks_by_message[failure.text].push_back(rank);
   std::vector<std::string> lines;
+  int culprit = Failure::no_rank;
   for (const auto& entry : failures) {
     const std::string& message = entry.second.text;
     const std::vector<int>& ranks = ranks_by_message[message];
     if (entry.first != ranks.front() || (is_echo(entry) && !only_echoes)) continue;
+    if (lines.empty() && ranks.size() < failures.size()) culprit = ranks.front();
     lines.push_back(ranks.size() == failures.size()
                         ? message
                         : fmt::format("rank {}: {}", fmt::join(ranks, ", rank "), message));
   }
-  print(fmt::format("{}", fmt::join(lines, "\n")));
+  print(culprit, fmt::format("{}", fmt::join(lines, "\n")));
 }
 
 /// On rank 0. Whether it has printed every rank's message.
@@ -111,6 +116,11 @@ bool echoes_verdict(const std::string& message) {
 }
 
 void report(const std::string& message) {
+  if (is_forked_from_rank()) {
+    // The child's failure is not the job's, and it must not speak over its parent's connections.
+    std::fputs((message + '\n').c_str(), stderr);
+    return;
+  }
   const std::shared_ptr<Network> network = reach_other_ranks();
   if (network && !network->exiting() && !watchdog::standing_verdict() &&
       (network->rank() == 0 ? print_for_all(*network, message) : have_printed(*network, message))) {
@@ -118,10 +128,38 @@ void report(const std::string& message) {
   }
   if (echoes_verdict(message)) return;
   const std::optional<int> rank = network ? network->rank() : launcher_rank();
-  print(rank ? fmt::format("rank {}: {}", *rank, message) : message);
+  print(rank.value_or(Failure::no_rank),
+        rank ? fmt::format("rank {}: {}", *rank, message) : message);
+}
+
+void record_uncaught(const std::exception_ptr& exception) {
+  Failure failure{launcher_rank().value_or(0), Failure::Kind::uncaught};
+  try {
+    std::rethrow_exception(exception);
+  } catch (const GroupError& error) {
+    failure.kind = Failure::Kind::uncaught_echo;
+    failure.text = error.what();
+  } catch (const std::exception& error) {
+    failure.text = error.what();
+  } catch (...) {
+    failure.text = "it is not a std::exception";
+  }
+  watchdog::record_failure(failure);
+  if (!watchdog::tells_of_missed_peer(failure.text)) return;
+  // The peer is probably on its way out. Dying first would have mpirun kill it and blame this rank.
+  watchdog::report_now();
+  poll_for(time_to_join, [] { return watchdog::standing_verdict().has_value(); });
 }
 
 }  // namespace
+
+void report_uncaught_exceptions() {
+  static const std::terminate_handler earlier = std::set_terminate([] {
+    const std::exception_ptr exception = std::current_exception();
+    if (exception && !is_forked_from_rank()) record_uncaught(exception);
+    earlier();
+  });
+}
 
 void report_failure(std::string_view message) noexcept {
   try {

@@ -12,4 +12,8 @@ namespace lockstep::detail {
 /// message that only repeats the watchdog's verdict, or follows from a printed one, is left out.
 void report_failure(std::string_view message) noexcept;
 
+/// From now on an exception that nobody catches is told to the watchdog and the launcher, before
+/// the earlier terminate handler ends the process.
+void report_uncaught_exceptions();
+
 }  // namespace lockstep::detail

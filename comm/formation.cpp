@@ -63,7 +63,10 @@ Charter draw_up_charter(GroupState& parent, int color, const GroupOptions& optio
 
 Group form_group(GroupState& parent, Call::Kind kind, int color, const GroupOptions& options) {
   Charter charter;
-  parent.run(Call{kind}, [&] { charter = draw_up_charter(parent, color, options); });
+  parent.run(Call{kind}, [&] {
+    charter = draw_up_charter(parent, color, options);
+    charter.creator = parent.queue->caller();
+  });
   return GroupAccess::make(charter);
 }
 
@@ -77,6 +80,12 @@ Group found_group(const std::shared_ptr<Network>& network, const GroupOptions& o
                       .leaders = everyone_alone,
                       .options = options});
   return form_group(founder, Call::Kind::start, 0, options);
+}
+
+Group duplicate_for_any_thread(const Group& group) {
+  GroupOptions options = GroupAccess::state(group).options;
+  options.check_threads = false;
+  return duplicate_with(group, options);
 }
 
 Group duplicate_with(const Group& group, const GroupOptions& options) {

@@ -12,8 +12,10 @@ GroupState::GroupState(const Charter& charter)
       link(charter.network, charter.channel, options),
       node(link, charter.leaders, charter.board),
       teams(link, options.use_nccl),
-      queue(std::make_shared<JobQueue>(options.use_thread &&
-                                       (!charter.network || charter.network->allows_threads()))) {}
+      queue(std::make_shared<JobQueue>(
+          options.use_thread && (!charter.network || charter.network->allows_threads()),
+          /*uses_mpi=*/charter.network != nullptr)),
+      threads(charter.creator) {}
 
 GroupState::~GroupState() {
   // This ends a collective in flight here, and any in which a peer waits for this rank in vain.
@@ -27,6 +29,7 @@ void GroupState::run(Card card, const std::function<void(const Agreement&)>& bod
   queue->run_in_turn([&] {
     link.begin_collective(card.call);
     try {
+      if (options.check_threads && link.size() > 1) card.call.thread = threads.label_caller(*queue);
       body(shake_hands(link, node, card));
     } catch (const std::exception& failure) {
       link.withdraw(fmt::format("failed: {}", failure.what()));
@@ -42,6 +45,7 @@ void GroupState::run(const Call& call, const std::function<void()>& body) {
 }
 
 void GroupState::abort(const std::string& reason) {
+  if (queue->is_inherited()) return;
   link.withdraw("aborted: " + reason);
   // This rank may not call MPI again for a long time, and a notice moves only while it does.
   if (const auto& network = link.network()) {

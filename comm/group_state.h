@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include <lockstep/array/fork.h>
 #include <lockstep/comm/group.h>
 #include <lockstep/comm/handshake.h>
 #include <lockstep/comm/job_queue.h>
@@ -12,6 +13,7 @@
 #include <lockstep/comm/nccl_teams.h>
 #include <lockstep/comm/neighbourhood.h>
 #include <lockstep/comm/options.h>
+#include <lockstep/comm/thread_check.h>
 
 namespace lockstep::detail {
 
@@ -23,6 +25,7 @@ struct Charter {
   std::vector<int> leaders = {0};   ///< For each rank, the lowest that it shares memory with.
   std::shared_ptr<SharedMemory> board;
   GroupOptions options;
+  ThreadIdentity creator = this_thread_identity();
 };
 
 /// What the handles to one group share.
@@ -44,10 +47,15 @@ struct GroupState {
   Neighbourhood node;
   NcclTeams teams;
   const std::shared_ptr<JobQueue> queue;
+  ThreadCheck threads;
 };
 
 struct GroupAccess {
-  static Group make(const Charter& charter) { return Group(std::make_shared<GroupState>(charter)); }
+  static Group make(const Charter& charter) {
+    // Destroying the state tells the peers that this rank has left, which a forked child must not.
+    const auto owned = std::make_shared<ProcessOwned<GroupState>>(charter);
+    return Group({owned, &owned->value});
+  }
   static GroupState& state(const Group& group) { return *group.state_; }
 };
 

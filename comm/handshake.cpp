@@ -8,6 +8,10 @@
 namespace lockstep::detail {
 namespace {
 
+constexpr const char* advice_on_threads =
+    ", from another thread. Give each thread a duplicate() of its own, or set "
+    "LOCKSTEP_CHECK_THREADS=0 if the calls have one order whichever thread makes them";
+
 struct Caller {
   int rank = 0;
   Call call;
@@ -97,10 +101,11 @@ Agreement shake_hands(Link& link, Neighbourhood& node, const Card& card) {
                           ? tally_cards(neighbours)
                           : tally_over_network(link, tally_of(link.rank(), card));
   if (tally.dissenter) {
-    link.break_and_throw(fmt::format("the ranks disagree: {} called {}, but {} called {}",
-                                     link.name_of(tally.first.rank), to_string(tally.first.call),
-                                     link.name_of(tally.dissenter->rank),
-                                     to_string(tally.dissenter->call)));
+    const bool threads_differ = tally.first.call.thread != tally.dissenter->call.thread;
+    link.break_and_throw(fmt::format(
+        "the ranks disagree: {} called {}, but {} called {}{}", link.name_of(tally.first.rank),
+        to_string(tally.first.call), link.name_of(tally.dissenter->rank),
+        to_string(tally.dissenter->call), threads_differ ? advice_on_threads : ""));
   }
   Agreement agreement{neighbours, tally.count};
   if (card.gpu && tally.on_gpu) agreement.gpus = {*card.gpu, tally.gpus};

@@ -1,14 +1,15 @@
-#include <unistd.h>
-
 #include <algorithm>
+#include <atomic>
 #include <cstdlib>
 #include <mutex>
 #include <optional>
 #include <utility>
 #include <vector>
 
+#include <lockstep/array/fork.h>
 #include <lockstep/array/process.h>
 #include <lockstep/array/scoped.h>
+#include <lockstep/comm/failure.h>
 #include <lockstep/comm/group_state.h>
 #include <lockstep/comm/mpi_calls.h>
 #include <lockstep/comm/mpi_lifetime.h>
@@ -22,7 +23,8 @@ constexpr Seconds grace_after_failure{1};
 
 struct MpiLifetime {
   std::mutex mutex;
-  pid_t process = getpid();
+  OwningProcess rank_process;  ///< Read only once `has_joined` is set.
+  std::atomic<bool> has_joined = false;
   bool started_mpi = false;
   std::vector<std::shared_ptr<Network>> networks;
   std::shared_ptr<Network> world_network;
@@ -58,8 +60,7 @@ void leave_networks(const std::string& how, Seconds patience) {
 }
 
 void at_process_exit(int status, void* /*unused*/) {
-  const bool in_forked_child = getpid() != lifetime().process;
-  if (in_forked_child || mpi_has_ended()) return;
+  if (is_forked_from_rank() || mpi_has_ended()) return;
   std::unique_lock lock(lifetime().mutex);
   const std::optional<Group>& world = lifetime().world;
   const bool finalize =
@@ -73,6 +74,7 @@ void at_process_exit(int status, void* /*unused*/) {
 }
 
 int at_mpi_finalize(MPI_Comm /*self*/, int /*key*/, void* /*value*/, void* /*state*/) {
+  if (is_forked_from_rank()) return MPI_SUCCESS;
   leave_networks("has called MPI_Finalize", Seconds::max());
   watchdog::report_stage(watchdog::Stage::parted);
   return MPI_SUCCESS;
@@ -85,6 +87,14 @@ void watch_for_the_end() {
   MPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, at_mpi_finalize, &key, nullptr);
   MPI_Comm_set_attr(MPI_COMM_SELF, key, nullptr);
   MPI_Comm_free_keyval(&key);
+}
+
+/// It changes the environment, so it comes before the watchdog starts gRPC's threads.
+void become_rank() {
+  lifetime().rank_process = {};
+  lifetime().has_joined = true;
+  claim_launcher_rank();
+  report_uncaught_exceptions();
 }
 
 void open_world_network() {
@@ -113,6 +123,10 @@ bool mpi_has_ended() {
   return ended != 0;
 }
 
+bool is_forked_from_rank() {
+  return lifetime().has_joined && !lifetime().rank_process.is_this_one();
+}
+
 std::shared_ptr<Network> world_network() {
   static std::once_flag opened;
   std::call_once(opened, open_world_network);
@@ -126,6 +140,9 @@ std::shared_ptr<Network> world_network_if_open() {
 
 std::shared_ptr<Network> open_network(MPI_Comm communicator) {
   if (mpi_has_ended()) fail("Group: MPI_Finalize has been called");
+  if (is_forked_from_rank()) fail("Group: a child of fork() cannot use its parent's MPI");
+  static std::once_flag joined;
+  std::call_once(joined, become_rank);
   auto network = std::make_shared<Network>(communicator);
   const std::scoped_lock lock(lifetime().mutex);
   if (lifetime().networks.empty()) {

@@ -13,6 +13,8 @@ namespace lockstep::detail {
 /// Whether MPI has been started, by the program or the library. It may have ended since.
 bool mpi_has_started();
 bool mpi_has_ended();
+/// Whether this process is a child that a rank has forked after it joined the job.
+bool is_forked_from_rank();
 
 /// The network of all ranks. The first call is a blocking collective, and starts MPI if need be.
 std::shared_ptr<Network> world_network();

@@ -27,9 +27,13 @@ struct GroupOptions {
   double timeout = 600;
   /// Without a thread, jobs run when someone waits for them.
   bool use_thread = true;
+  /// Without it, any thread may make any call, and the program answers for their order.
+  bool check_threads = true;
 };
 
 /// Group::duplicate(), with other options.
 Group duplicate_with(const Group&, const GroupOptions&);
+/// For an owner that fixes the order of calls itself, whichever of its threads makes them.
+Group duplicate_for_any_thread(const Group&);
 
 }  // namespace lockstep::detail

@@ -23,24 +23,20 @@ GroupOptions options_from_environment() {
   options.timeout = environment_number("LOCKSTEP_TIMEOUT").value_or(options.timeout);
   options.share_memory = environment_number("LOCKSTEP_SHARED_MEMORY") != 0;
   options.use_nccl = environment_number("LOCKSTEP_NCCL") != 0;
+  options.check_threads = environment_number("LOCKSTEP_CHECK_THREADS") != 0;
   return options;
 }
 
-/// Otherwise each process would train alone, and look as if it worked. SLURM_NTASKS says nothing
-/// here, since the one process of a batch script has it too.
-void refuse_ranks_without_mpi() {
-  const auto refuse_above = [](double limit, const char* name) {
-    if (const double value = environment_number(name).value_or(0); value > limit) {
-      fail(
-          "Group::world: {}={} says that this process is one of several ranks, but MPI knows of no "
-          "others; start it with mpirun or srun --mpi=pmix, or unset {} to run alone",
-          name, value, name);
-    }
-  };
-  refuse_above(1, "WORLD_SIZE");
-  refuse_above(0, "RANK");
-  refuse_above(1, "SLURM_STEP_NUM_TASKS");
-  refuse_above(0, "SLURM_PROCID");
+/// For a process that MPI takes to be alone. Otherwise each would train alone, and seem to work.
+void refuse_ranks_without_mpi(const char* function) {
+  const std::optional<std::string> sign = sign_of_other_ranks();
+  if (!sign) return;
+  fail(
+      "{}: {} says that this process is one of several ranks, but MPI knows of no others; start it "
+      "with lockstep run, srun --mpi=pmix or the mpirun of the MPI that Lockstep was built with, "
+      "or "
+      "unset {} to run alone",
+      function, *sign, sign->substr(0, sign->find('=')));
 }
 
 std::vector<int> ranks_in_world(MPI_Comm communicator) {
@@ -71,13 +67,13 @@ Group start_group(std::vector<int> members, const std::function<std::shared_ptr<
 
 Group make_world() {
   if (!launcher_rank() && !mpi_has_started()) {
-    refuse_ranks_without_mpi();
+    refuse_ranks_without_mpi("Group::world");
     const GroupOptions options = options_from_environment();
     watchdog::watch_alone();
     return GroupAccess::make({.options = options});
   }
   Group world = start_group({}, world_network);
-  if (world.size() == 1) refuse_ranks_without_mpi();
+  if (world.size() == 1) refuse_ranks_without_mpi("Group::world");
   finalize_only_if_unbroken(world);
   return world;
 }
@@ -100,8 +96,11 @@ Group from_mpi(MPI_Comm communicator) {
   int is_inter = 0;
   MPI_Comm_test_inter(communicator, &is_inter);
   if (is_inter != 0) detail::fail("from_mpi: the communicator is an intercommunicator");
-  return detail::start_group(detail::ranks_in_world(communicator),
-                             [&] { return detail::open_network(communicator); });
+  const std::vector<int> members = detail::ranks_in_world(communicator);
+  if (communicator == MPI_COMM_WORLD && members.size() == 1) {
+    detail::refuse_ranks_without_mpi("from_mpi");
+  }
+  return detail::start_group(members, [&] { return detail::open_network(communicator); });
 }
 
 }  // namespace lockstep

@@ -10,6 +10,7 @@
 #include <lockstep/array/compute.h>
 #include <lockstep/array/fail.h>
 #include <lockstep/array/scoped.h>
+#include <lockstep/comm/options.h>
 #include <lockstep/reducer/reducer.h>
 
 namespace lockstep::detail {
@@ -60,7 +61,7 @@ Reducer::Reducer(std::vector<NamedArray> parameters, const std::vector<bool>& tr
                  ReducerOptions options)
     : parameters_(std::move(parameters)),
       activity_(names_of(parameters_)),
-      group_(group.duplicate()),
+      group_(duplicate_for_any_thread(group)),
       options_(std::move(options)),
       buffers_(buffers, group),
       entries_(parameters_.size()) {

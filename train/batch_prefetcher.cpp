@@ -28,6 +28,7 @@ BatchPrefetcher::BatchPrefetcher(std::shared_ptr<const train::Dataset> dataset,
       worker_([this](const std::stop_token& stop) { work(stop); }) {}
 
 std::vector<train::Batch> BatchPrefetcher::take(const Request& request) {
+  if (is_inherited()) fail("Loader: a child of fork() cannot use its parent's loader");
   std::unique_lock lock(mutex_);
   if (expected_ != request) {
     expected_ = request;

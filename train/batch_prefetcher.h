@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include <lockstep/array/fork.h>
 #include <lockstep/train/dataset.h>
 #include <lockstep/train/sampler.h>
 
@@ -33,6 +34,8 @@ class BatchPrefetcher {
 
   /// Waits for the batches, or throws what making them threw.
   std::vector<train::Batch> take(const Request&);
+  /// Whether this is a forked child's copy, which has no thread and must not be destroyed.
+  bool is_inherited() const { return !owner_.is_this_one(); }
 
  private:
   struct Outcome {
@@ -50,6 +53,7 @@ class BatchPrefetcher {
   train::Sampler sampler_;
   std::uint64_t seed_;
 
+  OwningProcess owner_;
   std::mutex mutex_;
   std::condition_variable_any changed_;
   std::optional<Request> expected_;

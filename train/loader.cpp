@@ -1,3 +1,4 @@
+#include <tuple>
 #include <utility>
 
 #include <lockstep/array/fail.h>
@@ -40,7 +41,10 @@ Loader::Loader(std::shared_ptr<const Dataset> dataset, SamplerOptions options, D
 
 Loader::Loader(Loader&&) noexcept = default;
 Loader& Loader::operator=(Loader&&) noexcept = default;
-Loader::~Loader() = default;
+
+Loader::~Loader() {
+  if (prefetcher_ && prefetcher_->is_inherited()) std::ignore = prefetcher_.release();
+}
 
 Batch Loader::load(std::int64_t step) { return load_shards(step, group_.size()).front(); }
 

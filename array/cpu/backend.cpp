@@ -7,6 +7,7 @@
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/product.h>
 #include <lockstep/array/cpu/worker.h>
+#include <lockstep/array/fork.h>
 #include <lockstep/array/scoped.h>
 
 namespace lockstep::detail::cpu {
@@ -91,11 +92,13 @@ class Devices {
 
  private:
   static void finish_all() {
+    if (!instance().owner_.is_this_one()) return;  // A forked child has no workers to wait for.
     for (Backend* backend : instance().running_) {
       if (backend != nullptr) backend->record()->block_until_reached();
     }
   }
 
+  OwningProcess owner_;
   std::array<std::once_flag, most_devices> started_;
   std::array<std::optional<CpuBackend>, most_devices> backends_;
   std::array<std::atomic<Backend*>, most_devices> running_{};

@@ -11,6 +11,8 @@
 #include <vector>
 
 #include <lockstep/comm/watchdog/census.h>
+#include <lockstep/comm/watchdog/vitals.h>
+#include <lockstep/comm/watchdog/wording.h>
 
 namespace lockstep::detail::watchdog {
 namespace {
@@ -33,9 +35,12 @@ void for_each_in(const std::filesystem::path& folder, const Visit& visit) {
 }
 
 struct Lineage {
+  bool is_stopped() const { return state == 'T' || state == 't'; }
+
   char state = 0;
   int parent = 0;
   double cpu_seconds = 0;
+  std::uint64_t start_ticks = 0;
 };
 
 Lineage lineage_of(int pid) {
@@ -44,8 +49,9 @@ Lineage lineage_of(int pid) {
   Lineage lineage;
   std::istringstream fields(line.substr(line.rfind(')') + 1));
   fields >> lineage.state >> lineage.parent;
-  std::array<double, 11> numbers{};  // The last two are its ticks in user and kernel mode.
+  std::array<double, 17> numbers{};  // Of which 9 and 10 are its ticks in user and kernel mode.
   for (double& number : numbers) fields >> number;
+  fields >> lineage.start_ticks;
   lineage.cpu_seconds = (numbers[9] + numbers[10]) / sysconf(_SC_CLK_TCK);
   return lineage;
 }
@@ -72,13 +78,20 @@ bool shows(int pid, Mark mark) {
 }
 
 Sighting look_at(int pid) {
-  const auto [state, parent, cpu_seconds] = lineage_of(pid);
+  const Lineage lineage = lineage_of(pid);
   return {.pid = pid,
-          .is_stopped = state == 'T' || state == 't',
-          .is_loading = (state == 'R' || state == 'D') && cpu_seconds < 0.5,
+          .is_stopped = lineage.is_stopped(),
+          .is_loading = (lineage.state == 'R' || lineage.state == 'D') && lineage.cpu_seconds < 0.5,
           .is_starting = shows(pid, Mark::starting),
           .is_in_section = shows(pid, Mark::section),
           .has_given_verdict = shows(pid, Mark::verdict)};
+}
+
+/// A rank may be a script that starts the program, so this is the first process above with no rank.
+int find_launcher() {
+  int launcher = getpid();
+  while (launcher > 1 && rank_of(launcher)) launcher = lineage_of(launcher).parent;
+  return launcher;
 }
 
 }  // namespace
@@ -86,11 +99,6 @@ Sighting look_at(int pid) {
 Descriptor put_up(Mark mark) { return Descriptor(memfd_create(name_of(mark), MFD_CLOEXEC)); }
 
 std::map<int, Sighting> take_census() {
-  // A rank may be a script that starts the program, so the launcher is the first above with no
-  // rank.
-  int launcher = getpid();
-  while (launcher > 1 && rank_of(launcher)) launcher = lineage_of(launcher).parent;
-
   std::multimap<int, int> children;
   for_each_in("/proc", [&](const std::filesystem::path& path) {
     const int pid = std::atoi(path.filename().c_str());
@@ -98,7 +106,7 @@ std::map<int, Sighting> take_census() {
   });
 
   std::map<int, Sighting> census;
-  std::vector<int> family{launcher};
+  std::vector<int> family{find_launcher()};
   for (std::size_t next = 0; next < family.size(); ++next) {
     const auto [first, last] = children.equal_range(family[next]);
     for (auto child = first; child != last; ++child) {
@@ -113,6 +121,23 @@ std::map<int, Sighting> take_census() {
     }
   }
   return census;
+}
+
+std::uint64_t start_ticks_of(int id) { return lineage_of(id).start_ticks; }
+
+LauncherProcess::LauncherProcess() : pid_(find_launcher()) {}
+
+std::string LauncherProcess::describe_if_frozen(double now, double limit) {
+  if (!lineage_of(pid_).is_stopped()) {
+    stopped_since_.reset();
+    return "";
+  }
+  if (!stopped_since_) stopped_since_ = now;
+  if (now - *stopped_since_ < limit) return "";
+  std::string name;
+  std::getline(std::ifstream(proc_of(pid_) / "comm"), name);
+  return for_terminal(fmt::format("{} is frozen, and has been stopped for {} s (host {}, pid {})",
+                                  name, limit, take_report(0).host, pid_));
 }
 
 }  // namespace lockstep::detail::watchdog

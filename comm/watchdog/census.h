@@ -1,7 +1,10 @@
 // Until MPI has started, ranks cannot talk. But those of one machine can see each other in /proc.
 #pragma once
 
+#include <cstdint>
 #include <map>
+#include <optional>
+#include <string>
 
 #include <lockstep/array/files/file.h>
 
@@ -23,5 +26,23 @@ struct Sighting {
 
 /// The ranks that this process's launcher has started on this machine, itself included.
 std::map<int, Sighting> take_census();
+
+/// When a process or thread was started, in clock ticks since boot. 0 if /proc does not show it.
+std::uint64_t start_ticks_of(int id);
+
+/// The mpirun, or MPI daemon, that started this machine's ranks.
+class LauncherProcess {
+ public:
+  LauncherProcess();
+  explicit LauncherProcess(int pid) : pid_(pid) {}
+
+  /// To be called regularly. A sentence that names the process once it has been stopped for `limit`
+  /// seconds, and otherwise empty.
+  std::string describe_if_frozen(double now, double limit);
+
+ private:
+  int pid_;
+  std::optional<double> stopped_since_;
+};
 
 }  // namespace lockstep::detail::watchdog

@@ -10,10 +10,25 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GroupReport, id, entered, finished)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WaitReport, group, sequence, serial, call, seconds, blocks)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ReducerReport, phase, synchronisations, buckets, buckets_sent,
                                    awaited_parameters, awaited_count)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Report, job, rank, number, urgent, host, pid, now, stage, ending,
-                                   step, section, last_collective, waiting_share, groups, waits,
-                                   reducers, waits_in_another_job, is_stuck, missed, missed_in,
-                                   verdict)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Failure, rank, kind, text)
+
+// The fields that every version has. nlohmann_json 3.10 has no macro for optional ones.
+#define LOCKSTEP_EACH_REPORT_FIELD(action)                                                        \
+  NLOHMANN_JSON_EXPAND(                                                                           \
+      NLOHMANN_JSON_PASTE(action, job, rank, number, urgent, host, pid, now, stage, ending, step, \
+                          section, last_collective, waiting_share, groups, waits, reducers,       \
+                          waits_in_another_job, is_stuck, missed, missed_in, verdict))
+
+inline void to_json(nlohmann::json& nlohmann_json_j, const Report& nlohmann_json_t) {
+  LOCKSTEP_EACH_REPORT_FIELD(NLOHMANN_JSON_TO)
+  NLOHMANN_JSON_TO(frozen_launcher)
+}
+
+inline void from_json(const nlohmann::json& nlohmann_json_j, Report& nlohmann_json_t) {
+  LOCKSTEP_EACH_REPORT_FIELD(NLOHMANN_JSON_FROM)
+  nlohmann_json_t.frozen_launcher = nlohmann_json_j.value("frozen_launcher", "");
+}
+
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Orders, answers, verdict, dismissed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankStatus, report, state, silent_seconds, waits_for, waits_in,
                                    waited_seconds)
@@ -37,6 +52,8 @@ std::optional<Message> decode(const std::string& text) {
 template std::string encode(const Report&);
 template std::string encode(const Orders&);
 template std::string encode(const JobStatus&);
+template std::string encode(const Failure&);
+template std::optional<Failure> decode(const std::string&);
 template std::optional<Report> decode(const std::string&);
 template std::optional<Orders> decode(const std::string&);
 template std::optional<JobStatus> decode(const std::string&);

@@ -4,11 +4,12 @@
 #include <optional>
 #include <string>
 
+#include <lockstep/comm/watchdog/failure_record.h>
 #include <lockstep/comm/watchdog/report.h>
 
 namespace lockstep::detail::watchdog {
 
-// For Report, Orders and JobStatus.
+// For Report, Orders, JobStatus and Failure.
 template <class Message>
 std::string encode(const Message&);
 /// Nothing if the text is malformed.

@@ -110,7 +110,7 @@ void Coordinator::send_orders(int rank) {
                                      standing_verdict().value_or(""), announced_.dismissed}));
 }
 
-void pronounce_unless_given_up(const std::string& verdict, int rank, const Limits& limits,
+void pronounce_unless_given_up(const Failure& verdict, int rank, const Limits& limits,
                                const AwakeClock& clock) {
   const double pause = clock.recent_pause();
   if (pause < std::min(limits.wait, limits.silence)) return pronounce_verdict(verdict);

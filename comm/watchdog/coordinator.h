@@ -46,7 +46,6 @@ class Coordinator {
 
 /// Pronounces a verdict, unless this rank has just woken from so long a pause that the others must
 /// have given it up. Their going is then no fault of theirs.
-void pronounce_unless_given_up(const std::string& verdict, int rank, const Limits&,
-                               const AwakeClock&);
+void pronounce_unless_given_up(const Failure& verdict, int rank, const Limits&, const AwakeClock&);
 
 }  // namespace lockstep::detail::watchdog

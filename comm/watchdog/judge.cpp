@@ -32,6 +32,7 @@ Finding Judge::examine(double now) {
   Finding finding{find_dead(now)};
   if (!finding.verdict) finding.verdict = find_deserter();
   if (!finding.verdict) finding.verdict = find_frozen(now);
+  if (!finding.verdict) examine_launchers(now, finding);
   if (!finding.verdict) examine_waits(now, finding);
   if (!finding.verdict) examine_ending(now, finding);
   return finding;
@@ -51,43 +52,92 @@ std::string Judge::say_of_silent(int rank, const std::string& what) const {
 }
 
 // Only the first is named, since others may have died of its death.
-std::optional<std::string> Judge::find_dead(double now) const {
+std::optional<Failure> Judge::find_dead(double now) const {
   const Roster::Entry* first = nullptr;
   for (const Roster::Entry& entry : roster_.entries()) {
     if (!entry.hung_up || entry.report.stage >= Stage::parted) continue;
     if (first == nullptr || entry.hung_up < first->hung_up) first = &entry;
   }
   if (first == nullptr || now - *first->hung_up < time_to_confirm_death) return std::nullopt;
-  return say_of_silent(first->report.rank, "has died");
+  const Report& dead = first->report;
+  // A rank that does not catch the error of a peer's leaving dies of it.
+  if (const Report* peer = missed_by(dead)) return blame_for_leaving(*peer, dead);
+  return Failure{dead.rank, Failure::Kind::died, say_of_silent(dead.rank, "has died")};
 }
 
-std::optional<std::string> Judge::find_deserter() const {
-  std::optional<std::string> verdict;
+std::optional<Failure> Judge::find_deserter() const {
+  std::optional<Failure> verdict;
   for (const Roster::Entry& victim : roster_.entries()) {
-    if (victim.report.missed.process == 0) continue;
-    for (const Roster::Entry& entry : roster_.entries()) {
-      const Report& peer = entry.report;
-      // One that made more collectives after it left that group did so on purpose.
-      if (peer.stage == Stage::running || peer.now != victim.report.missed) continue;
-      verdict = say_of(peer.rank, fmt::format("{}, but is still needed in {}", peer.ending,
-                                              victim.report.missed_in));
-      if (peer.missed.process == 0) return verdict;  // Otherwise it may only have followed.
-    }
+    const Report* peer = missed_by(victim.report);
+    if (peer == nullptr || peer->stage == Stage::running) continue;
+    verdict = blame_for_leaving(*peer, victim.report);
+    if (peer->missed.process == 0) return verdict;  // Otherwise it may only have followed.
   }
   return verdict;
 }
 
-std::optional<std::string> Judge::find_frozen(double now) const {
+const Report* Judge::missed_by(const Report& victim) const {
+  if (victim.missed.process == 0) return nullptr;
+  for (const Roster::Entry& entry : roster_.entries()) {
+    // One that made more collectives after it left that group did so on purpose. The report of one
+    // that is still running may be older than its leaving.
+    const Moment seen = entry.report.now;
+    if (seen.process == victim.missed.process && seen.collectives <= victim.missed.collectives) {
+      return &entry.report;
+    }
+  }
+  return nullptr;
+}
+
+Failure Judge::blame_for_leaving(const Report& peer, const Report& victim) const {
+  const std::string deed = peer.stage == Stage::running ? "has left its group" : peer.ending;
+  return {peer.rank, Failure::Kind::left,
+          say_of(peer.rank, fmt::format("{}, but is still needed in {}", deed, victim.missed_in))};
+}
+
+std::optional<Failure> Judge::find_frozen(double now) const {
+  Failure failure{.kind = Failure::Kind::frozen};
   std::vector<std::string> sentences;
   for (const Roster::Entry& entry : roster_.entries()) {
     // It may have run for up to a beat after its last report.
     if (entry.hung_up || now - entry.heard < limits_.silence + limits_.beat()) continue;
+    if (sentences.empty()) failure.rank = entry.report.rank;
     sentences.push_back(say_of_silent(
         entry.report.rank,
         fmt::format("is frozen or cut off, with no sign of life for {} s", limits_.silence)));
   }
   if (sentences.empty()) return std::nullopt;
-  return join_sentences(sentences) + ". LOCKSTEP_HEARTBEAT_TIMEOUT sets the limit";
+  failure.text = join_sentences(sentences) + ". LOCKSTEP_HEARTBEAT_TIMEOUT sets the limit";
+  return failure;
+}
+
+// Ranks need their launcher only to pass on what they print, and to finalize MPI. Until they wait
+// for it, ending the job would only lose work.
+void Judge::examine_launchers(double now, Finding& finding) {
+  const std::vector<Roster::Entry>& entries = roster_.entries();
+  const auto below_frozen = std::ranges::find_if(
+      entries, [](const Roster::Entry& entry) { return !entry.report.frozen_launcher.empty(); });
+  if (below_frozen == entries.end()) {
+    has_warned_of_launcher_ = false;
+    return;
+  }
+  const std::string& sentence = below_frozen->report.frozen_launcher;
+  const bool all_finalize = std::ranges::all_of(
+      entries, [](const Roster::Entry& entry) { return entry.report.stage == Stage::finalizing; });
+  const std::vector<Standstill> all = roster_.standstills(now);
+  const bool holds_up_a_collective = std::ranges::any_of(all, [&](const Standstill& standstill) {
+    return standstill.seconds >= limits_.silence &&
+           std::ranges::any_of(follow(standstill, all).roots, [&](const auto& root) {
+             const Report& late = roster_.report_of(root.first);
+             return !late.frozen_launcher.empty() && late.section.empty();
+           });
+  });
+  if (all_finalize || holds_up_a_collective) {
+    finding.verdict = {.kind = Failure::Kind::frozen,
+                       .text = sentence + ". LOCKSTEP_HEARTBEAT_TIMEOUT sets the limit"};
+  } else if (!std::exchange(has_warned_of_launcher_, true)) {
+    finding.warnings.push_back(sentence + ". The job goes on, but cannot end in order without it");
+  }
 }
 
 void Judge::examine_waits(double now, Finding& finding) {
@@ -104,13 +154,14 @@ void Judge::examine_waits(double now, Finding& finding) {
 
     const double limit = limit_for(chain);
     if (std::min(standstill.seconds, now - record.excused) >= limit) {
-      finding.verdict = fmt::format("waited {} s: {}", limit, describe(chain, now));
-      if (limit >= limits_.wait) *finding.verdict += ". LOCKSTEP_TIMEOUT sets the limit";
+      Failure& verdict = finding.verdict.emplace(describe(chain, now));
+      verdict.text = fmt::format("waited {} s: {}", limit, verdict.text);
+      if (limit >= limits_.wait) verdict.text += ". LOCKSTEP_TIMEOUT sets the limit";
       return;
     }
     if (is_due(standstill.seconds, limits_.long_wait(), record.warned_at)) {
       finding.warnings.push_back(fmt::format("still waiting after {:.0f} s: {}", standstill.seconds,
-                                             describe(chain, now)));
+                                             describe(chain, now).text));
     }
   }
 }
@@ -128,7 +179,9 @@ double Judge::limit_for(const Chain& chain) const {
   return limits_.wait + (leads_elsewhere ? time_for_another_job : 0);
 }
 
-std::string Judge::describe(const Chain& chain, double now) const {
+Failure Judge::describe(const Chain& chain, double now) const {
+  constexpr auto kind = Failure::Kind::stalled;
+  int first_named = Failure::no_rank;
   std::vector<std::string> sentences;
   // A rank in a section is named only if there is no other.
   for (const bool in_section : {false, true}) {
@@ -136,24 +189,27 @@ std::string Judge::describe(const Chain& chain, double now) const {
       if (roster_.report_of(rank).section.empty() == in_section) continue;
       const char* state = roster_.is_silent(rank, now) ? "is silent and" : "is alive but";
       const char* lapse = link->all_have_come ? "does not do its part in" : "has not joined";
+      if (sentences.empty()) first_named = rank;
       sentences.push_back(say_of(rank, fmt::format("{} {} {}", state, lapse, link->call)));
     }
-    if (!sentences.empty()) return join_sentences(sentences);
+    if (!sentences.empty()) return {first_named, kind, join_sentences(sentences)};
   }
   // The side with the fewest ranks is the likeliest to be wrong, so it comes first.
   std::vector<const Standstill*> sides = chain.links;
   std::ranges::sort(sides, {}, [](const Standstill* side) { return side->waiting.size(); });
   for (const Standstill* link : sides) {
     if (link->missing.empty()) {
-      return fmt::format("all ranks have joined {}, but its data does not reach {}", link->call,
-                         name_ranks(link->waiting));
+      return {link->waiting.front(), kind,
+              fmt::format("all ranks have joined {}, but its data does not reach {}", link->call,
+                          name_ranks(link->waiting))};
     }
     sentences.push_back(
         say_of(link->waiting.front(),
                fmt::format("waits for {} in {}", name_ranks(link->missing), link->call)));
   }
-  return "the ranks disagree on the order of collectives in different groups: " +
-         join_sentences(sentences);
+  return {sides.front()->waiting.front(), kind,
+          "the ranks disagree on the order of collectives in different groups: " +
+              join_sentences(sentences)};
 }
 
 void Judge::examine_ending(double now, Finding& finding) {
@@ -178,9 +234,10 @@ void Judge::examine_ending(double now, Finding& finding) {
   if (running.empty() && !finalizing.empty() && now - last_ended >= limits_.wait) {
     const auto silent =
         std::ranges::find_if(finalizing, [&](int rank) { return roster_.is_silent(rank, now); });
-    finding.verdict = fmt::format("waited {} s: {}. LOCKSTEP_TIMEOUT sets the limit", limits_.wait,
-                                  say_of(silent != finalizing.end() ? *silent : finalizing.front(),
-                                         "is still in MPI_Finalize"));
+    const int rank = silent != finalizing.end() ? *silent : finalizing.front();
+    finding.verdict = {rank, Failure::Kind::stalled,
+                       fmt::format("waited {} s: {}. LOCKSTEP_TIMEOUT sets the limit", limits_.wait,
+                                   say_of(rank, "is still in MPI_Finalize"))};
   }
 }
 

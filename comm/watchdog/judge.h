@@ -6,13 +6,14 @@
 #include <string>
 #include <vector>
 
+#include <lockstep/comm/watchdog/failure_record.h>
 #include <lockstep/comm/watchdog/limits.h>
 #include <lockstep/comm/watchdog/roster.h>
 
 namespace lockstep::detail::watchdog {
 
 struct Finding {
-  std::optional<std::string> verdict;
+  std::optional<Failure> verdict;
   std::vector<std::string> warnings;  ///< Each is given only once.
 };
 
@@ -32,13 +33,17 @@ class Judge {
     double warned_at = 0;
   };
 
-  std::optional<std::string> find_dead(double now) const;
-  std::optional<std::string> find_deserter() const;
-  std::optional<std::string> find_frozen(double now) const;
+  std::optional<Failure> find_dead(double now) const;
+  std::optional<Failure> find_deserter() const;
+  /// The rank whose leaving has failed a collective of `victim`, if it has made none since.
+  const Report* missed_by(const Report& victim) const;
+  Failure blame_for_leaving(const Report& peer, const Report& victim) const;
+  std::optional<Failure> find_frozen(double now) const;
+  void examine_launchers(double now, Finding&);
   void examine_waits(double now, Finding&);
   void examine_ending(double now, Finding&);
   double limit_for(const Chain&) const;
-  std::string describe(const Chain&, double now) const;
+  Failure describe(const Chain&, double now) const;
   std::string say_of(int rank, const std::string& what) const;
   /// The same, of a rank that may have got further since its last report.
   std::string say_of_silent(int rank, const std::string& what) const;
@@ -47,6 +52,7 @@ class Judge {
   Limits limits_;
   std::map<Standstill::Key, Case> cases_;
   double warned_of_ending_at_ = 0;
+  bool has_warned_of_launcher_ = false;
 };
 
 }  // namespace lockstep::detail::watchdog

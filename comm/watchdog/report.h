@@ -75,6 +75,8 @@ struct Report {
   Moment missed;  ///< When a peer left, for want of which one of its collectives has failed.
   std::string missed_in;
   std::string verdict;
+  /// The mpirun or daemon above it, if that has been stopped for too long, as a sentence.
+  std::string frozen_launcher;
 };
 
 struct Orders {

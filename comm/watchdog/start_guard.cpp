@@ -23,9 +23,18 @@ int count_from(const char* variable) {
   return static_cast<int>(environment_number(variable).value_or(0));
 }
 
-std::string say_of_newcomer(int rank, int pid, std::string_view what) {
-  return fmt::format("rank {} {} (host {}{}, step 0, no collective yet)", rank, what,
-                     take_report(0).host, pid > 0 ? fmt::format(", pid {}", pid) : "");
+Failure blame_newcomer(int rank, int pid, Failure::Kind kind, std::string_view what) {
+  return {rank, kind,
+          fmt::format("rank {} {} (host {}{}, step 0, no collective yet)", rank, what,
+                      take_report(0).host, pid > 0 ? fmt::format(", pid {}", pid) : "")};
+}
+
+/// One failure that tells of them all, and blames the first.
+Failure join_failures(const std::vector<Failure>& failures) {
+  if (failures.empty()) return {.kind = Failure::Kind::stalled};
+  std::vector<std::string> sentences(failures.size());
+  std::ranges::transform(failures, sentences.begin(), &Failure::text);
+  return {failures.front().rank, failures.front().kind, join_sentences(sentences)};
 }
 
 }  // namespace
@@ -65,11 +74,15 @@ bool StartGuard::all_are_here() const { return world_size_ > 0 && local_size_ ==
 
 StartGuard::Absences StartGuard::find_absences(const std::map<int, Sighting>& census, double now) {
   Absences absences;
+  if (std::string text = launcher_.describe_if_frozen(now, limits_.silence); !text.empty()) {
+    absences.frozen.push_back({.kind = Failure::Kind::frozen, .text = std::move(text)});
+  }
   for (const auto& [rank, seen] : census) {
     History& history = histories_[rank];
     if (!seen.is_stopped) history.last_ran = now;
     if (now - history.last_ran > limits_.silence) {
-      absences.frozen.push_back(say_of_newcomer(rank, seen.pid, "is frozen at start-up"));
+      absences.frozen.push_back(
+          blame_newcomer(rank, seen.pid, Failure::Kind::frozen, "is frozen at start-up"));
     }
     if (seen.is_starting && !seen.is_stopped && rank < rank_) absences.speaks = false;
     history.has_arrived |= seen.is_starting;
@@ -78,44 +91,46 @@ StartGuard::Absences StartGuard::find_absences(const std::map<int, Sighting>& ce
     // Missed only once, it may have come and gone ahead between two censuses.
     if (++history.times_missed < 2) continue;
     (seen.is_in_section ? absences.excused : absences.late)
-        .push_back(say_of_newcomer(rank, seen.pid, "has not joined at start-up"));
+        .push_back(
+            blame_newcomer(rank, seen.pid, Failure::Kind::stalled, "has not joined at start-up"));
   }
   if (!all_are_here() || !rank_ || !census.contains(*rank_)) return absences;
   for (const int rank : members_) {
     if (census.contains(rank) || ++histories_[rank].times_missed < 2) continue;
-    absences.late.push_back(say_of_newcomer(rank, 0, "has ended before start-up"));
+    absences.late.push_back(
+        blame_newcomer(rank, 0, Failure::Kind::left, "has ended before start-up"));
   }
   return absences;
 }
 
 void StartGuard::examine(const Absences& absences, double now) {
   if (!absences.frozen.empty()) {
-    return conclude(join_sentences(absences.frozen) + ". LOCKSTEP_HEARTBEAT_TIMEOUT sets the limit",
-                    absences.speaks, now);
+    Failure verdict = join_failures(absences.frozen);
+    verdict.text += ". LOCKSTEP_HEARTBEAT_TIMEOUT sets the limit";
+    return conclude(verdict, absences.speaks, now);
   }
   if (absences.late.empty() && !absences.excused.empty()) excused_ = now;
-  const std::vector<std::string>& missing =
-      absences.late.empty() ? absences.excused : absences.late;
-  std::string cause = join_sentences(missing);
+  const std::vector<Failure>& missing = absences.late.empty() ? absences.excused : absences.late;
+  Failure cause = join_failures(missing);
   double limit = limits_.wait;
   if (missing.empty()) {
-    cause = all_are_here()
-                ? "all ranks are there, but MPI has not finished starting"
-                : "a rank on another machine has not joined at start-up, or is out of reach";
+    cause.text = all_are_here()
+                     ? "all ranks are there, but MPI has not finished starting"
+                     : "a rank on another machine has not joined at start-up, or is out of reach";
     limit = std::max(limit + time_for_a_better_witness,
                      all_are_here() ? time_for_a_crowded_machine : time_for_other_machines);
   }
   if (now - excused_ >= limit) {
-    conclude(fmt::format("waited {} s: {}. LOCKSTEP_TIMEOUT sets the limit", limit, cause),
-             absences.speaks, now);
+    cause.text = fmt::format("waited {} s: {}. LOCKSTEP_TIMEOUT sets the limit", limit, cause.text);
+    conclude(cause, absences.speaks, now);
   } else if (now >= next_warning_ && (!missing.empty() || now >= time_for_other_machines)) {
     next_warning_ = 2 * now;
-    if (absences.speaks) warn(fmt::format("still waiting after {:.0f} s: {}", now, cause));
+    if (absences.speaks) warn(fmt::format("still waiting after {:.0f} s: {}", now, cause.text));
   }
 }
 
 // The lowest rank may have come much later than this one, and so be far from its own deadline.
-void StartGuard::conclude(const std::string& verdict, bool speaks, double now) {
+void StartGuard::conclude(const Failure& verdict, bool speaks, double now) {
   overdue_since_ = std::min(overdue_since_, now);
   if (!speaks && now - overdue_since_ < time_for_a_better_witness) return;
   mark_of_verdict_ = put_up(Mark::verdict);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <lockstep/comm/watchdog/census.h>
+#include <lockstep/comm/watchdog/failure_record.h>
 #include <lockstep/comm/watchdog/limits.h>
 
 namespace lockstep::detail::watchdog {
@@ -26,18 +27,18 @@ class StartGuard {
     bool has_arrived = false;
     int times_missed = 0;
   };
-  /// A sentence for each rank that holds up the others.
+  /// One for each process that holds up the others.
   struct Absences {
-    std::vector<std::string> frozen;
-    std::vector<std::string> late;
-    std::vector<std::string> excused;
+    std::vector<Failure> frozen;
+    std::vector<Failure> late;
+    std::vector<Failure> excused;
     bool speaks = true;  ///< No lower rank of this machine is waiting too.
   };
 
   void keep_watch(const std::future<void>& over);
   Absences find_absences(const std::map<int, Sighting>& census, double now);
   void examine(const Absences&, double now);
-  void conclude(const std::string& verdict, bool speaks, double now);
+  void conclude(const Failure& verdict, bool speaks, double now);
   bool all_are_here() const;
 
   const Limits limits_ = Limits::from_environment();
@@ -47,6 +48,7 @@ class StartGuard {
   std::vector<int> members_;
   const Descriptor mark_ = put_up(Mark::starting);
   Descriptor mark_of_verdict_;
+  LauncherProcess launcher_;
   std::map<int, History> histories_;
   double excused_ = 0;
   double overdue_since_ = never;

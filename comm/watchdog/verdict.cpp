@@ -10,6 +10,7 @@
 #include <lockstep/array/process.h>
 #include <lockstep/array/scoped.h>
 #include <lockstep/comm/polling.h>
+#include <lockstep/comm/watchdog/codec.h>
 #include <lockstep/comm/watchdog/verdict.h>
 
 namespace lockstep::detail::watchdog {
@@ -40,38 +41,51 @@ void end_process_soon() {
   }).detach();
 }
 
-void give_verdict(const std::string& text, bool aloud) {
+void give_verdict(const Failure& failure, bool aloud) {
   Verdict& verdict = the_verdict();
   if (verdict.is_claimed.exchange(true)) return;
   end_process_soon();
   if (aloud) {
-    record_first_cause(text);
-    std::fputs(fmt::format("lockstep: {}\n", text).c_str(), stderr);
+    record_first_cause(failure);
+    std::fputs(fmt::format("lockstep: {}\n", failure.text).c_str(), stderr);
   }
-  verdict.text = text;
+  verdict.text = failure.text;
   verdict.stands = true;
+}
+
+void write_line(const Descriptor& file, const std::string& path, const std::string& line) {
+  try {
+    write_all(file, line + '\n');
+  } catch (const Error& error) {
+    warn(fmt::format("{}: {}", path, error.what()));
+  }
 }
 
 }  // namespace
 
-void accept_verdict(const std::string& text) { give_verdict(text, false); }
+void accept_verdict(const std::string& text) { give_verdict({.text = text}, false); }
 
-void pronounce_verdict(const std::string& text) { give_verdict(text, true); }
+void pronounce_verdict(const Failure& failure) { give_verdict(failure, true); }
 
 std::optional<std::string> standing_verdict() {
   if (!the_verdict().stands) return std::nullopt;
   return the_verdict().text;
 }
 
-void record_first_cause(std::string_view text) {
+void record_first_cause(const Failure& failure) {
   const auto path = environment_text("LOCKSTEP_VERDICT_FILE");
   if (!path) return;
   const Descriptor file(open(path->c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
-  try {
-    if (file.is_open()) write_all(file, fmt::format("{}\n", text));
-  } catch (const Error& error) {
-    warn(fmt::format("{}: {}", *path, error.what()));
-  }
+  if (!file.is_open()) return;
+  record_failure(failure);  // First, so that a launcher which finds the text finds the value too.
+  write_line(file, *path, failure.text);
+}
+
+void record_failure(const Failure& failure) {
+  const auto path = environment_text("LOCKSTEP_FAILURE_FILE");
+  if (!path) return;
+  const Descriptor file(open(path->c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600));
+  if (file.is_open()) write_line(file, *path, encode(failure));
 }
 
 }  // namespace lockstep::detail::watchdog

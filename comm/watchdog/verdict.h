@@ -3,7 +3,8 @@
 
 #include <optional>
 #include <string>
-#include <string_view>
+
+#include <lockstep/comm/watchdog/failure_record.h>
 
 namespace lockstep::detail::watchdog {
 
@@ -11,11 +12,14 @@ namespace lockstep::detail::watchdog {
 /// status 1 unless it fails by itself.
 void accept_verdict(const std::string&);
 /// Also prints it, and records it as the first cause.
-void pronounce_verdict(const std::string&);
+void pronounce_verdict(const Failure&);
 /// It takes no lock.
 std::optional<std::string> standing_verdict();
 
-/// Creates the file that LOCKSTEP_VERDICT_FILE names, unless another process has.
-void record_first_cause(std::string_view text);
+/// Creates the file that LOCKSTEP_VERDICT_FILE names, unless another process has. If it does
+/// create it, it also records the failure.
+void record_first_cause(const Failure&);
+/// Appends a line of JSON to the file that LOCKSTEP_FAILURE_FILE names.
+void record_failure(const Failure&);
 
 }  // namespace lockstep::detail::watchdog

@@ -1,4 +1,3 @@
-#include <pthread.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -7,6 +6,7 @@
 #include <random>
 #include <vector>
 
+#include <lockstep/array/fork.h>
 #include <lockstep/array/scoped.h>
 #include <lockstep/comm/activity.h>
 #include <lockstep/comm/watchdog/vitals.h>
@@ -18,9 +18,7 @@ namespace {
 constexpr std::size_t most_parameters_named = 16;
 
 struct Vitals {
-  Vitals();
-
-  std::mutex mutex;
+  ForkSafeMutex mutex;
   std::vector<const GroupVitals*> groups;
   std::vector<std::string> sections;
   std::optional<Call> last_call;
@@ -37,12 +35,6 @@ struct Vitals {
 Vitals& vitals() {
   static Immortal<Vitals> instance;
   return instance.value;
-}
-
-Vitals::Vitals() {
-  // A child must not inherit the lock from a thread that it lacks.
-  const auto unlock = [] { vitals().mutex.unlock(); };
-  pthread_atfork([] { vitals().mutex.lock(); }, unlock, unlock);
 }
 
 bool on_main_thread() {

@@ -144,6 +144,7 @@ void Watchdog::report(bool urgent) {
   latest_.urgent = urgent;
   latest_.waiting_share = std::lerp(before.waiting_share, share, weight);
   latest_.verdict = standing_verdict().value_or("");
+  latest_.frozen_launcher = launcher_.describe_if_frozen(clock_.now(), terms_.limits.silence);
   if (coordinator_) coordinator_->record(latest_);
   if (!lines_.empty()) {
     const std::string text = encode(latest_);
@@ -170,9 +171,10 @@ void Watchdog::check_lines() {
   }
   answered_ = answered;
   if (!is_watching_ || any_is_left || lost.empty() || latest_.stage >= Stage::parted) return;
-  pronounce_unless_given_up(
-      fmt::format("{} went silent, unless it is rank {} that is cut off", name_ranks(lost), rank_),
-      rank_, terms_.limits, clock_);
+  pronounce_unless_given_up({lost.front(), Failure::Kind::frozen,
+                             fmt::format("{} went silent, unless it is rank {} that is cut off",
+                                         name_ranks(lost), rank_)},
+                            rank_, terms_.limits, clock_);
 }
 
 }  // namespace lockstep::detail::watchdog

@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include <lockstep/comm/watchdog/census.h>
 #include <lockstep/comm/watchdog/coordinator.h>
 #include <lockstep/comm/watchdog/line.h>
 
@@ -49,6 +50,7 @@ class Watchdog {
 
   // These are the thread's.
   AwakeClock clock_;
+  LauncherProcess launcher_;
   std::optional<Coordinator> coordinator_;
   std::list<Line> lines_;
   std::optional<EventLoop> loop_;

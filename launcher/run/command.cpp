@@ -2,8 +2,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cctype>
 #include <memory>
 
+#include <lockstep/array/fail.h>
+#include <lockstep/array/process.h>
 #include <lockstep/launcher/commands.h>
 #include <lockstep/launcher/run/flags.h>
 #include <lockstep/launcher/run/job/job.h>
@@ -87,10 +90,40 @@ void add_machine_flags(CLI::App& run, RunFlags& flags) {
   run.add_flag(both_spellings("--no-python"));
 }
 
-int run_with(const RunFlags& flags, std::vector<std::string> words) {
+/// As in torchrun, the variable PET_<FLAG> stands for a flag that was not typed.
+void take_default(CLI::App& run, const std::string& flag) {
+  std::string variable = "PET_" + flag.substr(2);
+  std::ranges::transform(variable, variable.begin(), [](unsigned char letter) {
+    return static_cast<char>(letter == '-' ? '_' : std::toupper(letter));
+  });
+  CLI::Option& option = *run.get_option(flag);
+  const std::optional<std::string> value = detail::environment_text(variable.c_str());
+  if (!value || option.count() > 0) return;
+  try {
+    option.add_result(*value)->run_callback();
+  } catch (const CLI::Error& error) {
+    detail::fail("{}: {}", variable, error.what());
+  }
+}
+
+void take_defaults_of_torchrun(CLI::App& run, RunFlags& flags) {
+  for (const char* flag : {"--nproc-per-node", "--max-restarts", "--log-dir"})
+    take_default(run, flag);
+  if (run.count("--nnodes") == 0) take_default(run, "--standalone");
+  if (!flags.standalone) take_default(run, "--nnodes");
+  flags.machines_were_chosen = flags.standalone || run.count("--nnodes") > 0;
+  if (flags.machines == "1") return;  // One machine needs no rendezvous, and so no token.
+  for (const char* flag : {"--rdzv-endpoint", "--rdzv-id", "--rdzv-conf", "--node-rank",
+                           "--master-addr", "--master-port"}) {
+    take_default(run, flag);
+  }
+}
+
+int run_with(CLI::App& run, RunFlags& flags) {
   Settings settings;
   try {
-    settings = interpret(flags, std::move(words));
+    take_defaults_of_torchrun(run, flags);
+    settings = interpret(flags, run.remaining());
   } catch (const Error& error) {
     fmt::print(stderr, "lockstep: run: {}\n", error.what());
     const auto* known = dynamic_cast<const CannotRun*>(&error);
@@ -107,8 +140,7 @@ void add_run_command(CLI::App& app, Action& action) {
   run.option_defaults()->always_capture_default()->take_last();
   add_job_flags(run, *flags);
   add_machine_flags(run, *flags);
-  run.callback(
-      [&, flags] { action = [&run, flags] { return run_with(*flags, run.remaining()); }; });
+  run.callback([&, flags] { action = [&run, flags] { return run_with(run, *flags); }; });
 
   app.add_subcommand(rank_command)->group("")->callback([&] { action = stand_in_for_rank; });
   CLI::App& shell = *add_wrapping_command(app, shell_command, "").group("");

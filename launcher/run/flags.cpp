@@ -110,6 +110,25 @@ void check_interface(const std::string& name) {
        fmt::format("{}", fmt::join(names, ", ")));
 }
 
+/// A launcher that was itself started as one of several, and has not been told of the others, would
+/// train alone while they do the same.
+void check_inherited_place(int ranks) {
+  const std::optional<std::string> sign = detail::sign_of_other_ranks();
+  if (!sign) return;
+  const bool describes_this_job =
+      *sign == fmt::format("WORLD_SIZE={}", ranks) && !detail::environment_text("RANK");
+  if (describes_this_job) return;
+  const std::string message = fmt::format(
+      "{} says that this launcher is one of several, but it has no --nnodes. Give --nnodes and "
+      "--rdzv-endpoint to join the others, or --standalone to run a job of its own",
+      *sign);
+  // torchrun's variables always mean one job. The tasks of srun or mpirun may be a sweep.
+  if (sign->starts_with("WORLD_SIZE=") || sign->starts_with("RANK=") || sign->starts_with("PET_")) {
+    fail("{}", message);
+  }
+  detail::warn(message);
+}
+
 std::vector<std::string> locate_program(std::vector<std::string> words) {
   if (!words.empty() && words.front() == "--") {
     words.erase(words.begin());
@@ -148,6 +167,7 @@ Settings interpret(const RunFlags& flags, std::vector<std::string> words) {
 
   read_machines(flags.machines, settings);
   settings.endpoint = choose_endpoint(flags, settings.max_machines);
+  if (!flags.machines_were_chosen) check_inherited_place(settings.ranks);
   if (flags.node_rank) {
     settings.node_rank = *flags.node_rank;
     // Beside --rdzv-endpoint, a scheduler's numbers need not put 0 on that machine.

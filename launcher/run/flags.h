@@ -15,6 +15,7 @@ struct RunFlags {
   Settings settings;
   std::string ranks = "1";
   std::string machines = "1";
+  bool machines_were_chosen = false;  ///< By --nnodes or --standalone, or their variables.
   std::string endpoint;
   std::vector<std::string> rendezvous_options;
   std::string master_address;

@@ -51,6 +51,49 @@ case_no_launcher() {
   expect 1 "LOCKSTEP_HEARTBEAT_TIMEOUT: '-1'"
 }
 
+# Where MPI is started, it finds no launcher that it knows and takes the process to be alone.
+case_foreign_launchers() {
+  export OMPI_MCA_ess_singleton_isolated=1
+  for variable in PMI_ID=1 PMI_RANK=1 PMI_SIZE=2 MV2_COMM_WORLD_RANK=1 MV2_COMM_WORLD_SIZE=2 PALS_RANKID=3 \
+    PALS_LOCAL_SIZE=4 MPIRUN_NPROCS=2 FLUX_JOB_SIZE=2 HOROVOD_RANK=1 PET_NNODES=1:4 PET_NODE_RANK=1; do
+    run fails env "$variable" "$scenarios" sum
+    expect 1 "^(rank .: )?Group::world: $variable .* mpirun"
+  done
+  run fails env PMI_RANK=0 PMI_SIZE=2 "$scenarios" wrap_mpi_world
+  expect 1 'from_mpi: PMI_SIZE=2 '
+  run succeeds env PALS_RANKID=0 PALS_LOCAL_SIZE=1 PET_NNODES=1 "$scenarios" sum
+  expect 1 '^sum 1 of 1 ranks$'
+}
+
+case_forked_child() {
+  folder=$(mktemp -d)
+  trap 'rm -rf "$folder"' EXIT
+  STATES=$folder/states LOCKSTEP_VERDICT_FILE=$folder/verdict job succeeds 2 fork_in_mid_run
+  expect 2 '^child 0 ended with 0$'
+  expect 4 '^child [12] ended with 1$'
+  expect 2 "^Group: a child of fork.. cannot use its parent's group"
+  expect 2 "^Loader: a child of fork.. cannot use its parent's"
+  expect 6 '^sum 3 of 2 ranks$'
+  [[ -d $folder/states/step-000000009 ]] || fail "the last state is missing"
+  [[ ! -e $folder/verdict ]] || fail "a child's failure was taken for the job's"
+}
+
+case_started_program() {
+  folder=$(mktemp -d)
+  trap 'rm -rf "$folder"' EXIT
+  export SCENARIOS=$scenarios OMPI_MCA_ess_singleton_isolated=1
+  # shellcheck disable=SC2016  # The shell of system() expands these.
+  local -r alone='"$SCENARIOS" sum' failing='"$SCENARIOS" fail_alike' with_mpi='"$SCENARIOS" wrap_mpi_world' \
+    grandchild='COMMAND="\"\$SCENARIOS\" sum" "$SCENARIOS" start_program'
+  COMMAND="$alone && $with_mpi && $grandchild && $failing" WORLD_SIZE=2 \
+    LOCKSTEP_VERDICT_FILE=$folder/verdict job succeeds 2 start_program
+  expect 8 '^sum 1 of 1 ranks$'
+  expect 2 '^bad flag$'
+  expect 2 '^the program ended with 1$'
+  expect 2 '^sum 3 of 2 ranks$'
+  [[ ! -e $folder/verdict ]] || fail "a child's failure was taken for the job's"
+}
+
 case_cores_are_shared() {
   unset OMP_NUM_THREADS
   local share=$(($(nproc) / 2))

@@ -1,14 +1,19 @@
 // Whole programs, for what only shows in how a process starts and ends. jobs_test.sh judges them.
 
 #include <fmt/core.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
+#include <array>
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
+#include <future>
 #include <map>
 #include <string>
 #include <thread>
 
+#include <lockstep/array/backend.h>
 #include <lockstep/array/process.h>
 #include <lockstep/comm/failure.h>
 #include <lockstep/comm/mpi.h>
@@ -118,6 +123,72 @@ void fail_alone_before_mpi() {
   std::this_thread::sleep_for(60s);
 }
 
+struct Ones : train::Dataset {
+  std::int64_t size() const override { return 64; }
+  train::Batch batch(std::span<const std::int64_t> indices) const override {
+    return {ones({std::ssize(indices), 1}), {}, std::ssize(indices)};
+  }
+};
+
+/// Blocks a thread until the parent opens it, which it does only once its child has ended.
+class Gate {
+ public:
+  void pass() const { opened_.wait(); }
+  void open() { opening_.set_value(); }
+
+ private:
+  std::promise<void> opening_;
+  std::shared_future<void> opened_ = opening_.get_future();
+};
+
+/// In mid-run each rank forks children that unwind the whole stack: one returns, and the others
+/// throw because they use what belongs to the parent.
+void fork_in_mid_run() {
+  const Group world = Group::world();
+  nn::Linear model(1, 1);
+  DistributedDataParallel ddp(model, world.duplicate());
+  const Group side = world.duplicate();
+  train::Loader loader(std::make_shared<Ones>(), {.batch_size = 4});
+  train::SavedState saved(*detail::environment_text("STATES"));
+  const Tensor ballast = zeros({1 << 20});  // So that a save is likely to be under way at the fork.
+  saved.add("ballast", ballast);
+  saved.resume();
+  const std::array<std::function<void()>, 3> deeds{[] {}, [&] { world.barrier(); },
+                                                   [&] { loader.load(9); }};
+  for (std::int64_t step = 0; step < std::ssize(deeds); ++step) {
+    model.forward(loader.load(step).inputs).sum().backward();
+    saved.save(step);
+    const auto gate = std::make_shared<Gate>();
+    detail::backend_of(Device("cpu:0")).stream()->enqueue([gate] { gate->pass(); });
+    const Work work = side.submit([gate] { gate->pass(); });
+    const pid_t child = fork();
+    if (child == 0) return deeds.at(step)();
+    int status = 0;
+    waitpid(child, &status, 0);
+    fmt::print("child {} ended with {}\n", step, WIFEXITED(status) ? WEXITSTATUS(status) : -1);
+    gate->open();
+    work.wait();
+    print_sum(side, Array::empty({1}));
+  }
+  saved.save(9);
+  saved.wait();
+}
+
+/// Each rank runs the command in the variable COMMAND, and then goes on with the job.
+void start_program() {
+  const Group world = Group::world();
+  // NOLINTNEXTLINE(cert-env33-c,concurrency-mt-unsafe): users do.
+  const int status = std::system(detail::environment_text("COMMAND")->c_str());
+  fmt::print("the program ended with {}\n", WEXITSTATUS(status));
+  print_sum(world, Array::empty({1}));
+}
+
+void wrap_mpi_world() {
+  MPI_Init(nullptr, nullptr);
+  print_sum(from_mpi(MPI_COMM_WORLD), Array::empty({1}));
+  MPI_Finalize();
+}
+
 }  // namespace
 }  // namespace lockstep
 
@@ -133,6 +204,9 @@ int main(int argc, char** argv) {
       {"return_early", return_early},
       {"finish_alone", finish_alone},
       {"stall", stall},
+      {"fork_in_mid_run", fork_in_mid_run},
+      {"start_program", start_program},
+      {"wrap_mpi_world", wrap_mpi_world},
       {"stall_at_the_end_of_a_chain", stall_at_the_end_of_a_chain},
       {"fail_alike", [] { throw Error("bad flag"); }},
       {"fail_differently", fail_differently},

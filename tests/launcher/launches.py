@@ -13,6 +13,7 @@ from jobs import BUILD, JobTest
 
 LOCKSTEP = BUILD / "bin/lockstep"
 TINY = BUILD / "tests/examples/tiny"
+PATIENT = BUILD / "tests/watchdog/patient"
 FOR_EVER = ("--steps", 10**9)
 SAVED = 75
 PATIENCE = 90

@@ -1,12 +1,13 @@
 """The elastic form over loopback, where each launcher stands for a machine."""
 
 import contextlib
+import os
 import shutil
 import signal
 import socket
 import unittest
 
-from launches import FOR_EVER, SAVED, TINY, LaunchTest, eventually, read_proc, steps_in
+from launches import FOR_EVER, PATIENT, SAVED, TINY, LaunchTest, eventually, read_proc, steps_in
 
 TOKEN = "the token of this test"
 IDLE = ("sh", "-c", "echo one of $WORLD_SIZE; exec sleep 1000")
@@ -43,6 +44,28 @@ class Agents(LaunchTest):
         self.expect(agents[0], 0, "[rank 0] 0 0/1 4 x m0")
         self.expect(agents[1], 0, "[rank 1] 1 0/2 4 x m1", "[rank 2] 2 1/2 4 x m1")
         self.expect(agents[2], 0, "[rank 3] 3 0/1 4 x m2")
+
+    def test_torchruns_variables_stand_for_its_flags(self):
+        shared = {"PET_NNODES": "2", "PET_NPROC_PER_NODE": "2", "LOCKSTEP_TOKEN": TOKEN}
+        shared |= {"PET_MASTER_ADDR": "localhost", "PET_MASTER_PORT": str(self.number)}
+        agents = [
+            self.start("sh", "-c", "echo $RANK of $WORLD_SIZE", variables=shared | place)
+            for place in [{"PET_NODE_RANK": node, "WORLD_SIZE": "2", "RANK": node} for node in "01"]
+        ]
+        self.expect(agents[0], 0, "0 of 4", "1 of 4")
+        self.expect(agents[1], 0, "2 of 4", "3 of 4")
+
+    def test_a_frozen_daemon_is_named(self):
+        go = self.scratch / "go"
+        program = (PATIENT, "fault=await", "culprit=1", f"command={go}")
+        first = self.coordinator(2, *program, LOCKSTEP_HEARTBEAT_TIMEOUT="5")
+        second = self.agent(2, *program)
+        second.wait_for("struck pid")
+        [daemon] = second.pids("orted") + second.pids("prted")
+        os.kill(daemon, signal.SIGSTOP)
+        go.touch()
+        for agent in [first, second]:
+            self.assertRegex(self.expect(agent, 1), rf"First cause: \w+ is frozen.* pid {daemon}\)")
 
     def test_every_agent_exits_with_the_jobs_code(self):
         program = ("--max-restarts", 1, "sh", "-c", "[ $RANK = 0 ] || exit 7")

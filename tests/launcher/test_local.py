@@ -2,13 +2,14 @@
 
 import json
 import os
+import shlex
 import shutil
 import signal
 import subprocess
 import sys
 import unittest
 
-from launches import LOCKSTEP, SAVED, TINY, LaunchTest
+from launches import LOCKSTEP, PATIENT, SAVED, TINY, LaunchTest
 
 SHOW = "import json, os, sys; print(json.dumps({}))"
 
@@ -62,6 +63,32 @@ class Starting(LaunchTest):
     def test_a_lone_rank_trains_under_one_of_several_slurm_tasks(self):
         task = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "3"}
         self.expect(self.start(TINY, "--steps", 3, variables=task), 0, "step 3/3")
+
+    def test_a_launcher_that_is_one_of_several_does_not_train_alone(self):
+        for text, variables in [
+            ("--nnodes 2 needs --rdzv-endpoint", {"PET_NNODES": "2"}),
+            ("LOCKSTEP_TOKEN is not set", {"PET_NNODES": "2", "PET_MASTER_ADDR": "localhost"}),
+            ("PET_MAX_RESTARTS: ", {"PET_MAX_RESTARTS": "often"}),
+            ("WORLD_SIZE=4 says that this launcher is one of several", {"WORLD_SIZE": "4"}),
+            ("WORLD_SIZE=2 says", {"WORLD_SIZE": "2", "RANK": "0"}),
+        ]:
+            with self.subTest(text):
+                self.expect(self.start("-n", 2, "true", variables=variables), 2, text)
+
+    def test_flags_overrule_the_inherited_place(self):
+        place = {"PET_NNODES": "2", "PET_NODE_RANK": "1", "WORLD_SIZE": "4", "PALS_RANKID": "1"}
+        for flag in ["--standalone", "--nnodes=1"]:
+            self.expect(self.start(flag, TINY, "--steps", 3, variables=place), 0, "step 3/3")
+        one_machine = {"PET_NNODES": "1", "PET_NPROC_PER_NODE": "3", "PET_RDZV_ENDPOINT": "localhost"}
+        self.assertEqual(len(self.lines("echo", "ran", variables=one_machine)), 3)
+        self.assertEqual(len(self.lines("-n", 2, "echo", "ran", variables=one_machine)), 2)
+        self.assertEqual(len(self.lines("-n", 2, "echo", "ran", variables={"WORLD_SIZE": "2"})), 2)
+
+    def test_a_rank_starts_a_program_and_a_job_of_their_own(self):
+        alone = shlex.join([str(TINY), "--steps", "3"])
+        job = shlex.join([str(LOCKSTEP), "run", "-n", "3", str(PATIENT)])
+        launch = self.start("-n", 2, PATIENT, "fault=system", f"command={alone} && {job}")
+        self.expect(launch, 0, "step 3/3", "[rank 0] [rank 2] rank 2 peaks", "command's status is 0")
 
     def test_bad_commands_are_refused(self):
         for code, text, *words in [
@@ -136,6 +163,21 @@ class Failures(LaunchTest):
         self.expect(self.start("--max-restarts", 2, "sh", "-c", script), 0, "restart 2 of 2")
         output = self.expect(self.start("--max_restarts=1", "sh", "-c", script), 5, "try 1")
         self.assertNotIn("try 2", output)
+
+    def test_a_restart_that_finds_none_of_the_saved_states_is_an_error(self):
+        train = shlex.join([str(TINY), "--steps", "4", "--checkpoint-dir", str(self.states)])
+        forget = f"[ $RANK = 1 ] && exec sleep 1000; rm -r {shlex.quote(str(self.states))}"
+        error = f"{self.states}: this job had saved step 4 there before it restarted"
+        for resumes in [False, True]:
+            if resumes:
+                self.expect(self.start("sh", "-c", train), 0)
+            script = f"{train} || exit; {forget}; exit 5"
+            self.expect(self.start("-n", 2, "--max-restarts", 1, "sh", "-c", script), 1, error)
+
+    def test_a_restart_may_begin_afresh_if_nothing_was_saved(self):
+        train = shlex.join([str(TINY), "--steps", "4", "--checkpoint-dir", str(self.states)])
+        script = f"[ $LOCKSTEP_RESTART_COUNT = 0 ] && exit 5; exec {train}"
+        self.expect(self.start("--max-restarts", 1, "sh", "-c", script), 0, "step 4/4")
 
     def test_a_stop_on_request_is_not_restarted(self):
         launch = self.start("-n", 2, "--max-restarts", 3, "sh", "-c", f"echo ran; exit {SAVED}")

@@ -1,14 +1,16 @@
 // A small training job in which something befalls one rank. Its arguments are NAME=VALUE:
 //
-//   fault    die, freeze, stall, leave, throw, barrier, nap, section, fork or none
+//   fault    die, freeze, stall, leave, return, throw, abort, barrier, nap, section, fork, system,
+//            await or none
 //   place    start, between, backward, before_saving, saving or shutdown
 //   culprit  the rank
 //   steps    how many to take; the fault comes in step 3
-//   seconds  the length of a nap or a section
+//   seconds  the length of a nap, a section or the way out of `return`
 //   section  its name
 //   drag     the milliseconds by which the culprit is slower in every step
-//   caught   what follows a GroupError: report, hang or succeed
+//   caught   what follows a GroupError: report, hang or succeed. With nothing, no Error is caught
 //   mpi      library, or program: it starts MPI itself, with one thread
+//   command  what the fault `system` runs, or the file that `await` waits for
 //   folder   for the saved state
 
 #include <fmt/core.h>
@@ -21,6 +23,7 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <filesystem>
 #include <map>
 #include <string>
 #include <thread>
@@ -40,16 +43,24 @@ using Seconds = std::chrono::duration<double>;
 constexpr int step_of_fault = 3;
 constexpr Seconds for_ever{3600};
 
-std::map<std::string, std::string> settings{{"fault", "none"},  {"place", "between"},
-                                            {"culprit", "0"},   {"steps", "6"},
-                                            {"seconds", "0"},   {"section", "long work"},
-                                            {"drag", "0"},      {"caught", "report"},
-                                            {"mpi", "library"}, {"folder", ""}};
+std::map<std::string, std::string> settings{
+    {"fault", "none"},  {"place", "between"},     {"culprit", "0"}, {"steps", "6"},
+    {"seconds", "0"},   {"section", "long work"}, {"drag", "0"},    {"caught", "report"},
+    {"mpi", "library"}, {"folder", ""},           {"command", ""}};
 
 double number(const char* name) { return std::stod(settings.at(name)); }
 bool is_culprit() { return detail::launcher_rank().value_or(0) == number("culprit"); }
 
-struct Leave {};
+struct Leave {
+  int code = EXIT_SUCCESS;
+};
+
+/// Takes its time to be destroyed, as a saved state that is still being written does.
+struct SlowToLeave {
+  ~SlowToLeave() {
+    if (settings["fault"] == "return") std::this_thread::sleep_for(Seconds(number("seconds")));
+  }
+};
 
 void fork_child() {
   const pid_t child = fork();
@@ -84,6 +95,19 @@ void strike(const std::string& place) {
   if (fault == "leave" && place == "between") throw Leave();
   if (fault == "leave") std::exit(0);
   if (fault == "throw") throw Error("the sky has fallen");
+  if (fault == "return") throw Leave{3};
+  if (fault == "abort") {
+    fmt::print(stderr, "an assertion has failed\n");
+    std::abort();
+  }
+  if (fault == "system") {
+    // NOLINTNEXTLINE(cert-env33-c,concurrency-mt-unsafe): users do.
+    fmt::print("the command's status is {}\n", std::system(settings["command"].c_str()));
+  }
+  if (fault == "await") {
+    while (!std::filesystem::exists(settings["command"]))
+      std::this_thread::sleep_for(Seconds(0.01));
+  }
   if (fault == "barrier") Group::world().barrier();
   if (fault == "fork") fork_child();
   if (fault == "nap") std::this_thread::sleep_for(Seconds(number("seconds")));
@@ -161,9 +185,19 @@ void live() {
   if (owns_mpi) MPI_Init(nullptr, nullptr);
   strike("start");
   const Group group = owns_mpi ? from_mpi(MPI_COMM_WORLD) : Group::world();
+  const SlowToLeave lingering;
   train_on(group);
   strike("shutdown");
   if (owns_mpi) MPI_Finalize();
+}
+
+int live_until_leaving() {
+  try {
+    live();
+  } catch (const Leave& leave) {
+    return leave.code;
+  }
+  return EXIT_SUCCESS;
 }
 
 }  // namespace
@@ -174,10 +208,9 @@ int main(int argc, char** argv) {
     settings.at(argument.substr(0, equals)) = argument.substr(equals + 1);
   }
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  if (settings["caught"] == "nothing") return live_until_leaving();
   try {
-    live();
-  } catch (const Leave&) {
-    return EXIT_SUCCESS;
+    return live_until_leaving();
   } catch (const Error& error) {
     if (settings["caught"] == "report") {
       detail::report_failure(error.what());

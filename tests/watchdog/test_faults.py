@@ -105,6 +105,30 @@ class Faults(PatientTest):
             self.assertNotEqual(job.finish(), 0)
         self.assertIn("rank 0, rank 1 went silent", self.the_verdict(job))
 
+    def returns_and_its_peers_catch_nothing(self):
+        with self.patient(3, fault="return", culprit=1, caught="nothing") as job:
+            self.assertNotEqual(job.finish(), 0)
+        self.assertRegex(job.verdict_file.read_text(), "^rank 1 has exited with status 3, but")
+
+    def mpirun_freezes(self):
+        """A rank that prints to a frozen mpirun stalls once the pipe is full."""
+        with self.patient(2, wait=600, silence=LIMIT, fault="stall") as job:
+            self.struck(job)
+            signal_all([job.process.pid], signal.SIGSTOP)
+            try:
+                job.wait_until(lambda: job.verdict_file.exists() and job.verdict_file.read_text())
+            finally:
+                signal_all([job.process.pid], signal.SIGCONT)
+            job.finish()
+        named = rf"^(mpi|prte|orte)\w+ is frozen.* \(host {HOST}, pid {job.process.pid}\)"
+        self.assertRegex(job.verdict_file.read_text(), named)
+
+    def test_blame_that_is_not_the_first_to_die(self):
+        self.side_by_side(
+            (self.returns_and_its_peers_catch_nothing,),
+            (self.mpirun_freezes,),
+        )
+
     def test_faults(self):
         caught = itertools.product(["freeze", "stall", "leave"], ["hang", "succeed"])
         self.side_by_side(

@@ -1,8 +1,10 @@
 #include <array>
 #include <chrono>
 #include <future>
+#include <tuple>
 #include <utility>
 
+#include <lockstep/array/fork.h>
 #include <lockstep/array/process.h>
 #include <lockstep/comm/section.h>
 #include <lockstep/nn/optimizer.h>
@@ -12,6 +14,7 @@
 #include <lockstep/train/state/folder.h>
 #include <lockstep/train/state/parameter_names.h>
 #include <lockstep/train/state/parts.h>
+#include <lockstep/train/state/restart_record.h>
 #include <lockstep/train/state/saved_state.h>
 #include <lockstep/train/state/stop_signals.h>
 
@@ -68,6 +71,8 @@ struct SavedState::Impl {
   bool has_resumed = false;
   bool ranks_changed = false;
   std::int64_t latest_step = 0;
+  std::optional<std::int64_t> step_in_writing;
+  detail::OwningProcess owner;
 
   // On rank 0. The folder is the writing thread's until its future is ready.
   std::optional<detail::StateFolder> folder;
@@ -84,9 +89,15 @@ SavedState::SavedState(const std::filesystem::path& folder, SavedStateOptions op
     impl_->had_state = impl_->folder.emplace(folder, options.keep).has_state();
   });
   impl_->had_state = number_of_rank_zero(impl_->group, impl_->had_state ? 1 : 0) != 0;
+  if (!impl_->had_state) detail::refuse_lost_states(folder, impl_->group);
 }
 
 SavedState::~SavedState() {
+  // A forked child lacks the threads that write and hold the lock, and the folder is its parent's.
+  if (!impl_->owner.is_this_one()) {
+    std::ignore = impl_.release();
+    return;
+  }
   try {
     if (impl_->writing.valid()) impl_->writing.get();
   } catch (const std::exception& error) {
@@ -176,6 +187,7 @@ std::optional<std::int64_t> SavedState::resume() {
   });
   detail::Snapshot& saved = found.snapshot;
   impl_->latest_step = number_of_rank_zero(group, saved.step);
+  if (group.local_rank() == 0) detail::record_saved_step(impl_->path, impl_->latest_step);
   impl_->ranks_changed = number_of_rank_zero(group, saved.ranks) != group.size();
   if (impl_->ranks_changed) saved.differences.clear();
   impl_->parts.restore(detail::hand_out(group, saved.arrays, saved.differences),
@@ -197,20 +209,28 @@ void SavedState::save(std::int64_t step) {
   snapshot.step = step;
   snapshot.ranks = impl_->group.size();
   snapshot.differences = detail::gather_differences(impl_->group, snapshot.arrays);
+  impl_->step_in_writing = step;
   if (!impl_->folder) return;
   for (auto& [name, array] : snapshot.arrays) array = copy_on_host(array);
   // The future would hold on to its argument, so the thread takes the memory away and frees it.
-  const auto write = [&folder = *impl_->folder](detail::Snapshot&& given) {
+  const auto write = [&folder = *impl_->folder, &path = impl_->path,
+                      step](detail::Snapshot&& given) {
     folder.add(detail::Snapshot(std::move(given)));
+    detail::record_saved_step(path, step);
   };
   impl_->writing = std::async(std::launch::async, write, std::move(snapshot));
 }
 
 void SavedState::wait() {
   if (!impl_->is_active()) return;
+  const std::optional<std::int64_t> step = std::exchange(impl_->step_in_writing, std::nullopt);
   detail::on_rank_zero(impl_->group, [&] {
     if (impl_->writing.valid()) std::exchange(impl_->writing, {}).get();
   });
+  // After a restart, this group's rank 0 may be on one of the other machines.
+  if (step && impl_->group.rank() != 0 && impl_->group.local_rank() == 0) {
+    detail::record_saved_step(impl_->path, *step);
+  }
 }
 
 bool SavedState::should_stop() {

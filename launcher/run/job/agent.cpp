@@ -60,7 +60,7 @@ void Agent::open(const launch::World& world) {
 }
 
 void Agent::close() {
-  if (ranks_) ranks_->report_verdict();
+  if (ranks_) ranks_->report_failures();
   ranks_.reset();
   launch::Report report;
   report.mutable_closed();

@@ -28,6 +28,7 @@ void Coordinator::receive(MemberId id, const launch::Report& report) {
   if (!is_in_world(id)) return;
 
   Inquest& inquest = world_->inquest;
+  if (report.has_failure()) inquest.add_failure(report.failure());
   if (report.has_verdict()) inquest.add_verdict(report.verdict());
   if (report.has_closed()) world_->unclosed.erase(id);
   if (world_->close_deadline) return;  // What ends now has been killed.

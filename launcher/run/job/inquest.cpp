@@ -22,7 +22,7 @@ bool is_failure(const launch::RankEnded& ending) {
          ending.code() != exit_code::saved;
 }
 
-/// A verdict names the rank at fault before any other.
+/// For a script, which has no library to record a Failure: its text names the rank at fault first.
 std::optional<int> first_rank_named(std::string_view text) {
   constexpr std::string_view word = "rank ";
   for (std::size_t at = text.find(word); at != text.npos; at = text.find(word, at + 1)) {
@@ -39,7 +39,10 @@ void Inquest::add(const launch::RankEnded& report, const std::string& machine, S
   endings_.push_back({report, machine});
   if (is_failure(report)) {
     if (!first_blow_ && spans_machines_) earliest_end_ = now + time_for_a_machine_to_die;
-    if (!first_blow_) first_blow_ = failure_of(endings_.back());
+    if (!first_blow_) {
+      first_blow_ = failure_of(endings_.back());
+      first_failed_rank_ = report.rank();
+    }
     wait_at_most(time_for_last_words, now);
   } else if (report.code() == exit_code::saved) {
     wait_at_most(time_to_follow, now);
@@ -60,8 +63,18 @@ void Inquest::add_trouble(int code, const std::string& text, Seconds now) {
   wait_at_most(time_for_a_machine_to_die, now);
 }
 
+void Inquest::add_failure(const launch::Failure& message) {
+  const Failure failure{message.rank(), static_cast<Failure::Kind>(message.kind()), message.text()};
+  if (failure.kind == Failure::Kind::uncaught || failure.kind == Failure::Kind::uncaught_echo) {
+    uncaught_.try_emplace(failure.rank, failure);
+  } else if (!verdict_) {
+    verdict_ = failure;
+  }
+}
+
 void Inquest::add_verdict(const std::string& text) {
-  if (verdict_.empty()) verdict_ = text;
+  if (verdict_) return;
+  verdict_ = {.rank = first_rank_named(text).value_or(Failure::no_rank), .text = text};
 }
 
 void Inquest::wait_at_most(Seconds more, Seconds now) {
@@ -93,20 +106,34 @@ Outcome Inquest::conclude() const {
   }
   if (first_blow_->kind == Outcome::Kind::interrupted) return *first_blow_;
 
-  const Ending* named = culprit();
-  Outcome outcome = named != nullptr ? failure_of(*named) : *first_blow_;
-  // Where the rank at fault has not failed by itself, whichever one has is only an echo.
-  if (!verdict_.empty()) {
-    outcome.cause = named != nullptr ? fmt::format("{}\n{}", verdict_, outcome.cause) : verdict_;
+  // The order of deaths decides only where no rank knows more than that.
+  if (!verdict_ || verdict_->kind == Failure::Kind::died) {
+    const Ending* cause = cause_of_echo(verdict_ ? verdict_->rank : first_failed_rank_);
+    if (cause != nullptr) return failure_of(*cause);
   }
+  if (!verdict_) return *first_blow_;
+  const Ending* culprit = failed_ending_of(verdict_->rank);
+  // Where the rank at fault has not failed by itself, whichever one has is only an echo.
+  if (culprit == nullptr) return {Outcome::Kind::failed, first_blow_->code, verdict_->text};
+  Outcome outcome = failure_of(*culprit);
+  outcome.cause = fmt::format("{}\n{}", verdict_->text, outcome.cause);
   return outcome;
 }
 
-const Inquest::Ending* Inquest::culprit() const {
+const Inquest::Ending* Inquest::failed_ending_of(int rank) const {
   const auto found = std::ranges::find_if(endings_, [&](const Ending& ending) {
-    return ending.report.rank() == first_rank_named(verdict_) && is_failure(ending.report);
+    return ending.report.rank() == rank && is_failure(ending.report);
   });
   return found != endings_.end() ? &*found : nullptr;
+}
+
+const Inquest::Ending* Inquest::cause_of_echo(int rank) const {
+  const auto own = uncaught_.find(rank);
+  if (own == uncaught_.end() || own->second.kind != Failure::Kind::uncaught_echo) return nullptr;
+  for (const auto& [other, exception] : uncaught_) {
+    if (exception.kind == Failure::Kind::uncaught) return failed_ending_of(other);
+  }
+  return nullptr;
 }
 
 std::string Inquest::describe(const Ending& ending) {
@@ -117,12 +144,16 @@ std::string Inquest::describe(const Ending& ending) {
                                           : fmt::format("exited with code {}", report.code()));
 }
 
-Outcome Inquest::failure_of(const Ending& ending) {
+Outcome Inquest::failure_of(const Ending& ending) const {
   const launch::RankEnded& report = ending.report;
   std::string cause = describe(ending);
   if (report.signal() == SIGKILL) cause += ", perhaps for lack of memory";
   const bool chose_to_end = report.signal() == 0 || report.signal() == SIGABRT;
-  if (chose_to_end && !report.last_error().empty()) cause += ": " + report.last_error();
+  if (const auto exception = uncaught_.find(report.rank()); exception != uncaught_.end()) {
+    cause += " after an uncaught exception: " + exception->second.text;
+  } else if (chose_to_end && !report.last_error().empty()) {
+    cause += ": " + report.last_error();
+  }
   return {Outcome::Kind::failed, report.code(), cause};
 }
 

@@ -2,10 +2,12 @@
 
 #include <launch.pb.h>
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include <lockstep/comm/watchdog/failure_record.h>
 #include <lockstep/launcher/run/settings.h>
 
 namespace lockstep::launcher {
@@ -29,6 +31,8 @@ class Inquest {
 
   void add(const launch::RankEnded&, const std::string& machine, Seconds now);
   void add_trouble(int code, const std::string& text, Seconds now);
+  void add_failure(const launch::Failure&);
+  /// Text that a program has written to LOCKSTEP_VERDICT_FILE by itself.
   void add_verdict(const std::string& text);
 
   /// Whether anything has ended yet.
@@ -41,6 +45,8 @@ class Inquest {
   Outcome conclude() const;
 
  private:
+  using Failure = detail::watchdog::Failure;
+
   struct Ending {
     launch::RankEnded report;
     std::string machine;
@@ -48,14 +54,19 @@ class Inquest {
 
   void wait_at_most(Seconds more, Seconds now);
   static std::string describe(const Ending&);
-  static Outcome failure_of(const Ending&);
-  const Ending* culprit() const;
+  Outcome failure_of(const Ending&) const;
+  /// Null unless that rank has failed by itself.
+  const Ending* failed_ending_of(int rank) const;
+  /// If `rank` died of a GroupError, a rank that died of another exception is the likelier cause.
+  const Ending* cause_of_echo(int rank) const;
 
   int ranks_;
   bool spans_machines_;
   std::vector<Ending> endings_;
   std::optional<Outcome> first_blow_;
-  std::string verdict_;
+  int first_failed_rank_ = Failure::no_rank;  ///< If the first blow was a rank's.
+  std::optional<Failure> verdict_;
+  std::map<int, Failure> uncaught_;  ///< By rank.
   Seconds remark_time_ = Seconds::max();
   Seconds earliest_end_{0};
   Seconds deadline_ = Seconds::max();

@@ -103,6 +103,7 @@ class Launcher {
 int run_job(const Settings& settings) {
   const std::optional<std::string> token = detail::environment_text("LOCKSTEP_TOKEN");
   unsetenv("LOCKSTEP_TOKEN");  // mpirun sends variables in the clear, and no rank needs it.
+  unsetenv(detail::rank_claim_variable);  // This job's ranks are new, whoever has started it.
   if (settings.endpoint && !token) {
     fmt::print(stderr,
                "lockstep: run: LOCKSTEP_TOKEN is not set. A job on several machines needs the same "

@@ -4,6 +4,7 @@
 #include <csignal>
 #include <ranges>
 
+#include <lockstep/comm/watchdog/codec.h>
 #include <lockstep/launcher/run/job/local_ranks.h>
 #include <lockstep/launcher/run/job/plan.h>
 #include <lockstep/launcher/run/job/stopping.h>
@@ -14,6 +15,8 @@ namespace {
 
 constexpr Seconds time_to_start{60};
 constexpr Seconds time_to_end{2};
+constexpr Seconds between_looks_at_start{0.5};
+constexpr std::size_t longest_report = 1 << 13;
 
 WorldFiles fresh_files(const Scratch& scratch) {
   scratch.renew_world();
@@ -132,7 +135,7 @@ void LocalRanks::end(launch::RankEnded ending) {
   if (std::exchange(rank.has_ended, true)) return;
   rank.output.drain();
   rank.errors.drain();
-  report_verdict();
+  report_failures();
   ending.set_request(rank.request);
   ending.set_last_error(rank.errors.last_line());
   launch::Report report;
@@ -176,7 +179,9 @@ void LocalRanks::enforce_deadlines() {
     }
   }
   const auto is_unborn = [](const auto& entry) { return entry.second.process == 0; };
-  if (has_passed(start_deadline_) && std::ranges::any_of(ranks_, is_unborn)) {
+  if (std::ranges::none_of(ranks_, is_unborn)) return;
+  watch_start();
+  if (has_passed(start_deadline_)) {
     report_trouble(
         exit_code::failure,
         fmt::format("Open MPI has not started the ranks in {} s. The machines must reach "
@@ -185,9 +190,39 @@ void LocalRanks::enforce_deadlines() {
   }
 }
 
-void LocalRanks::report_verdict() {
+void LocalRanks::watch_start() {
+  const Seconds now = site_.loop.now();
+  const Seconds limit = site_.settings.heartbeat_timeout;
+  if (mpi_process_ == 0 || limit.count() == 0 || now < next_look_at_start_) return;
+  next_look_at_start_ = now + between_looks_at_start;
+  // A shell may stand between this process and the daemon.
+  for (const pid_t process : descendants_of(getpid())) {
+    auto& watched = watched_at_start_.try_emplace(process, process).first->second;
+    const std::string sentence = watched.describe_if_frozen(now.count(), limit.count());
+    if (sentence.empty()) continue;
+    next_look_at_start_ = Seconds::max();
+    return report_trouble(exit_code::failure,
+                          sentence + ". LOCKSTEP_HEARTBEAT_TIMEOUT sets the limit");
+  }
+}
+
+void LocalRanks::report_failures() {
+  // The verdict is read first, since the library writes it after the failure that it words.
+  const std::string verdict = trimmed(read_text(files_.verdict()).substr(0, longest_report));
+  const std::string lines = read_text(files_.failures());
+  for (std::size_t end = 0; (end = lines.find('\n', failure_bytes_read_)) != lines.npos;) {
+    const std::size_t start = std::exchange(failure_bytes_read_, end + 1);
+    const auto failure =
+        detail::watchdog::decode<detail::watchdog::Failure>(lines.substr(start, end - start));
+    if (!failure) continue;
+    launch::Report report;
+    report.mutable_failure()->set_rank(failure->rank);
+    report.mutable_failure()->set_kind(static_cast<int>(failure->kind));
+    report.mutable_failure()->set_text(trimmed(failure->text.substr(0, longest_report)));
+    report_(report);
+  }
   launch::Report report;
-  report.set_verdict(trimmed(read_text(files_.verdict()).substr(0, 1 << 13)));
+  report.set_verdict(verdict);
   if (!report.verdict().empty() && !std::exchange(has_verdict_, true)) report_(report);
 }
 

@@ -3,6 +3,7 @@
 #include <map>
 #include <optional>
 
+#include <lockstep/comm/watchdog/census.h>
 #include <lockstep/launcher/run/job/open_mpi.h>
 #include <lockstep/launcher/run/job/site.h>
 #include <lockstep/launcher/run/job/world_files.h>
@@ -24,7 +25,8 @@ class LocalRanks {
   void start_daemon(const std::string& command);
   /// Asks ranks that can to save and stop. The others get `signal`, and a moment to end.
   void stop(int signal);
-  void report_verdict();
+  /// Passes on what the ranks have written down since the last call.
+  void report_failures();
 
   std::vector<int> descriptors() const;
   void tick();
@@ -49,6 +51,8 @@ class LocalRanks {
   bool have_all_ended() const;
   void reap();
   void enforce_deadlines();
+  /// Until the ranks exist, no watchdog can notice that mpirun or its daemon is frozen.
+  void watch_start();
   void report_trouble(int code, const std::string& text);
 
   Site site_;
@@ -64,6 +68,9 @@ class LocalRanks {
   std::optional<Seconds> kill_deadline_;
   int stop_signal_ = 0;
   bool has_verdict_ = false;
+  std::size_t failure_bytes_read_ = 0;
+  std::map<pid_t, detail::watchdog::LauncherProcess> watched_at_start_;
+  Seconds next_look_at_start_{0};
 };
 
 }  // namespace lockstep::launcher

@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 #include <pwd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <numeric>
 #include <sstream>
@@ -50,7 +51,9 @@ bool is_from_outer_launcher(const std::string& name) {
         "PMIX_SERVER_", "PMIX_HOSTNAME", "PMIX_DSTORE_", "PMIX_SYSTEM_TMPDIR"}) {
     if (name.starts_with(prefix)) return true;
   }
-  return false;
+  return std::ranges::any_of(detail::known_launchers(), [&](const auto& launcher) {
+    return launcher.starts_mpi && (name == launcher.rank || name == launcher.size);
+  });
 }
 
 }  // namespace

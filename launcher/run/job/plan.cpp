@@ -34,6 +34,8 @@ Environment shared_variables(const launch::World& world, const Scratch& scratch,
   variables["GROUP_WORLD_SIZE"] = std::to_string(world.ranks_size());
   variables["LOCKSTEP_RESTART_COUNT"] = std::to_string(world.restarts());
   variables["LOCKSTEP_VERDICT_FILE"] = WorldFiles{scratch.world_folder()}.verdict();
+  variables["LOCKSTEP_FAILURE_FILE"] = WorldFiles{scratch.world_folder()}.failures();
+  variables["LOCKSTEP_JOB_FOLDER"] = scratch.folder();
   variables["LOCKSTEP_SEGMENT_PREFIX"] = scratch.segment_prefix();
   return variables;
 }
@@ -52,7 +54,11 @@ launch::Plan plan_ranks(const Settings& settings, const launch::World& world,
   for (const char* name : {"TMPDIR", "PWD", WorldFiles::variable}) plan.add_unset(name);
   if (first_rank(world, world.ranks_size()) == 1) {
     // They count launchers, and would make a lone rank think that it had lost its peers.
-    for (const char* name : {"SLURM_PROCID", "SLURM_STEP_NUM_TASKS"}) plan.add_unset(name);
+    for (const detail::LauncherVariables& outer : detail::known_launchers()) {
+      if (outer.starts_mpi) continue;  // Those never reach mpirun.
+      plan.add_unset(outer.rank);
+      plan.add_unset(outer.size);
+    }
   }
 
   Environment variables = shared_variables(world, scratch, mpi, of_user);

@@ -17,6 +17,7 @@ struct WorldFiles {
   std::filesystem::path launcher() const { return folder / "lockstep"; }
   std::filesystem::path plan() const { return folder / "plan"; }
   std::filesystem::path verdict() const { return folder / "verdict"; }
+  std::filesystem::path failures() const { return folder / "failures"; }
   std::filesystem::path mpi_errors() const { return folder / "mpi-errors"; }
   std::filesystem::path output(int rank, int stream) const {
     return folder / fmt::format("output-{}-{}", rank, stream);

@@ -2,6 +2,7 @@
 #include <sys/stat.h>
 #include <termios.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include <lockstep/launcher/run/system/outlet.h>
@@ -74,12 +75,21 @@ void Outlet::write_log(std::string_view text) {
   }
 }
 
-void Outlet::release(std::size_t count) {
+void Outlet::remember(std::string_view line) {
   constexpr std::size_t longest_quote = 500;
+  const std::string words = trimmed(line);
+  if (words.ends_with("*** Process received signal ***")) is_in_backtrace_ = true;
+  if (!is_in_backtrace_ && !words.empty()) last_line_ = words.substr(0, longest_quote);
+  if (words.ends_with("*** End of error message ***")) is_in_backtrace_ = false;
+}
+
+void Outlet::release(std::size_t count) {
   const std::string_view text(held_.data(), count);
   console_.write(options_.stream, options_.label, text);
-  if (const std::string words = trimmed(text); !words.empty()) {
-    last_line_ = words.substr(words.find_last_of("\r\n") + 1, longest_quote);
+  for (std::size_t start = 0; start < count;) {
+    const std::size_t end = std::min(text.find_first_of("\r\n", start), count);
+    remember(text.substr(start, end - start));
+    start = end + 1;
   }
   held_.erase(0, count);
 }

@@ -28,13 +28,14 @@ class Outlet {
   bool forward();
   /// Passes on all of it, an unfinished line included.
   void drain();
-  /// The last that was not blank.
+  /// The last that was not blank, nor part of the backtrace that Open MPI prints at a signal.
   const std::string& last_line() const { return last_line_; }
 
  private:
   bool make_terminal(const std::filesystem::path&);
   void make_pipe(const std::filesystem::path&);
   void write_log(std::string_view);
+  void remember(std::string_view line);
   void release(std::size_t count);
 
   Console& console_;
@@ -44,6 +45,7 @@ class Outlet {
   detail::Descriptor log_;
   std::string held_;
   std::string last_line_;
+  bool is_in_backtrace_ = false;
 };
 
 }  // namespace lockstep::launcher
