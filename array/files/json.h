@@ -20,10 +20,10 @@ inline void require_json_depth(int depth) {
 /// Throws Error if the text is nested too deeply, and nlohmann's exceptions if it is not JSON.
 inline nlohmann::json parse_shallow_json(std::string_view text) {
   using Json = nlohmann::json;
-  using Event = Json::parse_event_t;
+  using Parsed = Json::parse_event_t;
   // This pass keeps nothing, since keeping values through a callback takes quadratic time.
-  const Json nothing = Json::parse(text, [](int depth, Event event, const Json& /*value*/) {
-    if (event == Event::array_start || event == Event::object_start) require_json_depth(depth);
+  const Json nothing = Json::parse(text, [](int depth, Parsed event, const Json& /*value*/) {
+    if (event == Parsed::array_start || event == Parsed::object_start) require_json_depth(depth);
     return false;
   });
   return Json::parse(text);

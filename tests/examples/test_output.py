@@ -8,7 +8,7 @@ import re
 import subprocess
 import unittest
 
-from jobs import WORKLOADS, JobTest, example, launcher
+from jobs import WORKLOADS, JobTest, example, launcher, run
 
 TERMINAL = os.environ | {"TERM": "xterm"}
 ERASE_LINE = "\x1b[K"
@@ -72,12 +72,13 @@ class Output(JobTest):
         [shares] = re.findall(line, self.succeed(*command).stdout)
         self.assertAlmostEqual(sum(map(int, shares)), 100, delta=2)
 
-    def test_a_run_that_diverges_still_reports_valid_json(self):
-        report = self.train("mlp", 2, "--data", self.small_mnist(), "--steps", 4, "--lr", 1e30)
-        self.assertGreater(report["losses"][0], 0)
-        self.assertIsNone(report["losses"][-1])
-        self.assertGreater(report["step_ms"], 0)
-        self.assertGreater(report["peak_rss_mb"], 0)
+    def test_a_run_that_diverges_fails_and_saves_no_weights(self):
+        weights = self.scratch / "weights.safetensors"
+        flags = ["--data", self.small_mnist(), "--steps", 4, "--lr", 1e30, "--save", weights]
+        done = run(*launcher(2), example("mlp"), *flags)
+        self.assertEqual(done.returncode, 1)
+        self.assertEqual(done.stderr.count("'fc1.weight' is not finite after step 1"), 1)
+        self.assertFalse(weights.exists())
 
 
 if __name__ == "__main__":

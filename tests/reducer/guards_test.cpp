@@ -141,20 +141,23 @@ TEST_F(Reducer, AnErrorThatADeviceReportsLateFailsItsStepAndNoOther) {
     other.zero_grad();
     const Tensor loss = a * b * other.a * x_on(rank);
     if (is_bad && rank == last) look_up_a_bad_index(streamed);
-    if (is_bad) EXPECT_ERROR(loss.backward(), "index 9 is out of range");
-    if (!is_bad) loss.backward();
+    if (is_bad) {
+      EXPECT_ERROR(loss.backward(), "index 9 is out of range");
+    } else {
+      loss.backward();
+    }
     for (const Tensor& weight : {a, b, other.a}) {
       EXPECT_TRUE(is_bad ? near(weight.grad(), Tensor()) : near(weight.grad(), 9 * mean_x));
     }
   }
 }
 
-TEST_F(Reducer, SoDoesOneInShards) {
+TEST_F(Reducer, ALateErrorInAShardFailsItsStepAndNoOther) {
   model.to(device(0));
   Ddp ddp(model);
   const auto step = [&](bool is_bad) {
     ddp.backward_in_shards({.shards = size}, [&](int shard) {
-      const auto fail_on_last = [&] {
+      const auto fail_on_last = [&, shard] {
         if (is_bad && shard == last) look_up_a_bad_index(device(0));
       };
       return ShardLoss{on_the_way_back(a * x_on(shard), fail_on_last), 1};
