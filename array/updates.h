@@ -17,6 +17,12 @@ ANY_DEVICE T flush_subnormal(T value) {
   return std::abs(value) < std::numeric_limits<T>::min() ? 0 : value;
 }
 
+/// Without decay the weight is left out, since 0 times an infinite weight, as in a mask, is NaN.
+template <class T>
+ANY_DEVICE T with_decay(T grad, T decay, T weight) {
+  return grad + decay * (decay == 0 ? 0 : weight);
+}
+
 template <class T, bool has_momentum>
 class SgdUpdate {
  public:
@@ -30,7 +36,7 @@ class SgdUpdate {
         nesterov_(step.nesterov) {}
 
   ANY_DEVICE void operator()(std::int64_t i) const {
-    const T slope = grad_[i] + decay_ * weight_[i];
+    const T slope = with_decay(grad_[i], decay_, weight_[i]);
     if constexpr (has_momentum) {
       const T speed = flush_subnormal(momentum_ * velocity_[i] + slope);
       velocity_[i] = speed;
@@ -70,7 +76,7 @@ class AdamUpdate {
 
   ANY_DEVICE void operator()(std::int64_t i) const {
     const T old = weight_[i];
-    const T slope = grad_[i] + decay_ * old;
+    const T slope = with_decay(grad_[i], decay_, old);
     const T m = flush_subnormal(mean_[i] + mean_gain_ * (slope - mean_[i]));
     const T v = flush_subnormal(beta2_ * square_[i] + square_gain_ * slope * slope);
     mean_[i] = m;

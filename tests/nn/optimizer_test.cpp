@@ -181,6 +181,15 @@ TEST(MasterWeights, DoNotDisturbAnOptimizerThatKeepsItsOwn) {
   EXPECT_TRUE(holds(cat(weights), {1, 1 - 128.0 / 4096}));
 }
 
+TEST(Optimizers, LeaveAnInfiniteWeightAsItIs) {
+  const Tensor mask = tensor({-INFINITY, INFINITY}, {2}).requires_grad_();
+  mask.set_grad(ones({2}));
+  optim::Sgd({mask}, {.momentum = 0.9}).step();
+  optim::Adam({mask}).step();
+  optim::AdamW({mask}).step();
+  EXPECT_EQ(mask.to_vector<float>(), (std::vector{-INFINITY, INFINITY}));
+}
+
 TEST(Optimizers, AStepInvalidatesTheGraphThatSavedTheWeight) {
   const Tensor weight = ones({2}).requires_grad_();
   const Tensor loss = (weight * weight).sum();
