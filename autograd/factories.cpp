@@ -49,12 +49,18 @@ Tensor linspace(double first, double last, std::int64_t count, TensorOptions opt
   const auto number = [&](double value) {
     return Array::full({}, value, Dtype::float64, options.device);
   };
-  const Array progress =
-      detail::map("linspace", detail::functor::Div{}, detail::iota(count, options.device),
-                  number(count > 1 ? static_cast<double>(count - 1) : 1));
-  return leaf(
-      detail::map("linspace", detail::functor::Lerp{}, number(first), number(last), progress),
-      options);
+  const auto apply = [](const detail::Functor& functor, const auto&... operands) {
+    return detail::map("linspace", functor, operands...);
+  };
+  using namespace detail::functor;
+  const Array index = detail::iota(count, options.device);
+  const Array steps = number(count > 1 ? static_cast<double>(count - 1) : 1);
+  if (is_floating(options.dtype)) {
+    return leaf(apply(Lerp{}, number(first), number(last), apply(Div{}, index, steps)), options);
+  }
+  // Dividing last keeps whole values exact. One that came out just short would be truncated.
+  const Array offsets = apply(Div{}, apply(Mul{}, index, number(last - first)), steps);
+  return leaf(apply(Add{}, number(first), offsets), options);
 }
 
 Tensor rand(Shape shape, TensorOptions options) {

@@ -188,7 +188,9 @@ def truncated_linspace(m: Mismatch) -> Any:
 
 def loss_of_an_infinite_logit(m: Mismatch) -> Any:
     is_entropy = m.call.op in ("cross_entropy", "binary_cross_entropy_with_logits")
-    return is_entropy and m.theirs.isnan() & ~m.ours.isnan() & m.x.isinf().any()
+    is_cancelled = m.theirs.isnan() & ~m.ours.isnan()
+    is_of_target = m.theirs.isinf() & (m.ours == 0) & (m.name == "gradient 1")
+    return is_entropy and (is_cancelled | is_of_target) & m.x.isinf().any()
 
 
 ELEMENTS: dict[str, Callable[[Mismatch], Any]] = {

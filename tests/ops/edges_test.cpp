@@ -48,6 +48,11 @@ TEST(SpecialValues, PassThroughActivations) {
   }
 }
 
+TEST(SpecialValues, LinspaceOfIntegersHitsEveryWholeValue) {
+  const Tensor falling = linspace(50, 1, 50, {.dtype = Dtype::int64});
+  EXPECT_EQ(falling.to_vector<int>(), (50 - arange(50)).to_vector<int>());
+}
+
 TEST(SpecialValues, FastFloatFunctionsAreAccurate) {
   const auto relative_error = [](Tensor (*function)(const Tensor&), double low, double high) {
     const Tensor x = linspace(low, high, 100000);
