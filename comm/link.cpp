@@ -135,6 +135,11 @@ void Link::break_and_throw(const std::string& reason) {
   fail<GroupError>("{}: {}", op_, reason);
 }
 
+bool Link::has_lost_a_rank() const {
+  const std::scoped_lock lock(reason_mutex_);
+  return left_ != watchdog::Moment();
+}
+
 bool Link::broken() const {
   const std::scoped_lock lock(reason_mutex_);
   return reason_.has_value();

@@ -56,6 +56,8 @@ class Link {
   void withdraw(const std::string& deed, watchdog::Moment left = {});
   [[noreturn]] void break_and_throw(const std::string& reason);
   bool broken() const;
+  /// Whether it is broken because a rank went away.
+  bool has_lost_a_rank() const;
   /// From now on, a wait that lasts longer than `limit` aborts the group with `reason`.
   void limit_waits(Seconds limit, std::string reason);
 

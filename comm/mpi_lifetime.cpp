@@ -39,8 +39,9 @@ MpiLifetime& lifetime() {
 
 /// Tells all peers that this rank has gone, and keeps MPI moving until they have all said the
 /// same. A peer that waits for this rank throws; one that computes alone is left to finish. After
-/// a verdict there is nothing to tell, and nobody to wait for.
-void leave_networks(const std::string& how, Seconds patience) {
+/// a verdict there is nothing to tell, and nobody to wait for. Returns whether the wait
+/// ended in time.
+bool leave_networks(const std::string& how, Seconds patience) {
   std::unique_lock lock(lifetime().mutex);
   std::vector<std::shared_ptr<Network>> networks = lifetime().networks;
   lock.unlock();
@@ -51,24 +52,30 @@ void leave_networks(const std::string& how, Seconds patience) {
   if (!watchdog::standing_verdict()) {
     for (const auto& network : networks) network->announce_exit(how);
   }
-  poll_for(patience, [&] {
+  const bool is_in_time = poll_for(patience, [&] {
     return watchdog::standing_verdict() || std::ranges::all_of(networks, [](const auto& network) {
              return network->peers_exited() == network->size() - 1 && network->notices_are_sent();
            });
   });
   for (const auto& network : networks) network->close();
+  return is_in_time;
 }
 
 void at_process_exit(int status, void* /*unused*/) {
   if (is_forked_from_rank() || mpi_has_ended()) return;
   std::unique_lock lock(lifetime().mutex);
   const std::optional<Group>& world = lifetime().world;
-  const bool finalize =
-      lifetime().started_mpi && status == 0 && !(world && GroupAccess::state(*world).link.broken());
+  const Link* link = world ? &GroupAccess::state(*world).link : nullptr;
+  const bool succeeds =
+      lifetime().started_mpi && status == 0 && !(link != nullptr && link->has_lost_a_rank());
+  const bool is_broken = link != nullptr && link->broken();
   lock.unlock();
 
-  leave_networks(fmt::format("has exited with status {}", status),
-                 finalize ? Seconds::max() : grace_after_failure);
+  // Ranks that all catch one GroupError and then end together have not failed.
+  const bool all_have_left =
+      leave_networks(fmt::format("has exited with status {}", status),
+                     succeeds && !is_broken ? Seconds::max() : grace_after_failure);
+  const bool finalize = succeeds && all_have_left;
   watchdog::report_stage(finalize ? watchdog::Stage::finalizing : watchdog::Stage::parted);
   if (finalize && !watchdog::standing_verdict()) MPI_Finalize();
 }

@@ -23,7 +23,8 @@ std::shared_ptr<Network> world_network_if_open();
 /// A network on a communicator of the program's. It lasts as long as MPI does.
 std::shared_ptr<Network> open_network(MPI_Comm);
 
-/// MPI_Finalize is collective, so it is left out at exit if `world` is broken by then.
+/// MPI_Finalize is collective, so if `world` is broken at exit, it is called only if all ranks
+/// exit together.
 void finalize_only_if_unbroken(const Group& world);
 
 }  // namespace lockstep::detail

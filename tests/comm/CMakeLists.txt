@@ -12,7 +12,7 @@ lockstep_add_distributed_tests(comm_over_tcp Comm/*/Mpi RANKS 3 ENVIRONMENT OMPI
 add_executable(comm_scenarios scenarios.cpp)
 target_link_libraries(comm_scenarios PRIVATE test_support MPI::MPI_CXX)
 foreach(case no_launcher cores_are_shared guest early_exit timeout one_message lone_failure
-             small_dev_shm foreign_launchers forked_child started_program)
+             small_dev_shm foreign_launchers forked_child started_program error_caught_by_all)
   add_test(NAME comm_job.${case} COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/jobs_test.sh
            ${MPIEXEC_EXECUTABLE} $<TARGET_FILE:comm_scenarios> ${case})
   set_tests_properties(comm_job.${case} PROPERTIES

@@ -51,6 +51,11 @@ case_no_launcher() {
   expect 1 "LOCKSTEP_HEARTBEAT_TIMEOUT: '-1'"
 }
 
+case_error_caught_by_all() {
+  job succeeds 3 catch_a_mismatch
+  expect 3 '^caught$'
+}
+
 # Where MPI is started, it finds no launcher that it knows and takes the process to be alone.
 case_foreign_launchers() {
   export OMPI_MCA_ess_singleton_isolated=1

@@ -89,6 +89,15 @@ void return_early() {
   if (Group::world().rank() != 1) Group::world().barrier();
 }
 
+void catch_a_mismatch() {
+  const Group world = Group::world();
+  try {
+    world.all_reduce(Array::zeros({1 + world.rank()}));
+  } catch (const GroupError&) {
+    std::puts("caught");
+  }
+}
+
 void finish_alone() {
   Group::world().barrier();
   if (Group::world().rank() != 0) return;
@@ -208,6 +217,7 @@ int main(int argc, char** argv) {
       {"start_program", start_program},
       {"wrap_mpi_world", wrap_mpi_world},
       {"stall_at_the_end_of_a_chain", stall_at_the_end_of_a_chain},
+      {"catch_a_mismatch", catch_a_mismatch},
       {"fail_alike", [] { throw Error("bad flag"); }},
       {"fail_differently", fail_differently},
       {"fail_alone", fail_alone},
