@@ -32,6 +32,7 @@ add_library(lockstep::lockstep ALIAS lockstep)
 lockstep_expose(lockstep.h umbrella_include)
 target_include_directories(lockstep INTERFACE $<BUILD_INTERFACE:${umbrella_include}>)
 
+add_subdirectory(base)
 add_subdirectory(array)
 add_subdirectory(autograd)
 add_subdirectory(nn)

@@ -2,14 +2,14 @@
 #include <cstring>
 #include <utility>
 
-#include <lockstep/array/access.h>
 #include <lockstep/array/array.h>
-#include <lockstep/array/backend.h>
-#include <lockstep/array/compute.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/array/geometry.h>
-#include <lockstep/array/journal.h>
-#include <lockstep/array/transfer.h>
+#include <lockstep/array/backend/backend.h>
+#include <lockstep/array/backend/compute.h>
+#include <lockstep/array/backend/transfer.h>
+#include <lockstep/array/core/access.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/array/core/geometry.h>
+#include <lockstep/array/core/side_effect_log.h>
 
 namespace lockstep {
 

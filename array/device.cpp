@@ -2,8 +2,8 @@
 #include <ostream>
 #include <string_view>
 
+#include <lockstep/array/core/format.h>
 #include <lockstep/array/device.h>
-#include <lockstep/array/fail.h>
 
 namespace lockstep {
 

@@ -1,7 +1,7 @@
 #include <ostream>
 
 #include <lockstep/array/array.h>
-#include <lockstep/array/fail.h>
+#include <lockstep/array/core/format.h>
 
 namespace lockstep {
 namespace {

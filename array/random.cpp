@@ -1,14 +1,14 @@
 #include <mutex>
 #include <utility>
 
-#include <lockstep/array/backend.h>
-#include <lockstep/array/compute.h>
-#include <lockstep/array/dispatch.h>
-#include <lockstep/array/draw.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/array/journal.h>
-#include <lockstep/array/process.h>
+#include <lockstep/array/backend/backend.h>
+#include <lockstep/array/backend/compute.h>
+#include <lockstep/array/backend/draw.h>
+#include <lockstep/array/core/dispatch.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/array/core/side_effect_log.h>
 #include <lockstep/array/random.h>
+#include <lockstep/base/launcher_environment.h>
 
 namespace lockstep {
 namespace detail {

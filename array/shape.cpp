@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <ostream>
 
-#include <lockstep/array/fail.h>
+#include <lockstep/array/core/format.h>
 #include <lockstep/array/shape.h>
 
 namespace lockstep {

@@ -1,10 +1,11 @@
 #include <atomic>
 #include <cstdlib>
 
+#include <lockstep/array/core/format.h>
+#include <lockstep/array/core/kernel_threads.h>
 #include <lockstep/array/cpu/parallel.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/array/process.h>
 #include <lockstep/array/threads.h>
+#include <lockstep/base/environment.h>
 
 namespace lockstep {
 namespace {

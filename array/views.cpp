@@ -3,10 +3,10 @@
 #include <bitset>
 #include <utility>
 
-#include <lockstep/array/access.h>
 #include <lockstep/array/array.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/array/geometry.h>
+#include <lockstep/array/core/access.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/array/core/geometry.h>
 
 namespace lockstep {
 

@@ -1,11 +1,11 @@
 #include <algorithm>
 
-#include <lockstep/array/fail.h>
 #include <lockstep/autograd/checkpoint.h>
+#include <lockstep/autograd/engine/node.h>
+#include <lockstep/autograd/engine/recomputation.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/grad_mode.h>
-#include <lockstep/autograd/node.h>
-#include <lockstep/autograd/replay.h>
-#include <lockstep/autograd/tensor_impl.h>
+#include <lockstep/base/fail.h>
 
 namespace lockstep {
 namespace detail {

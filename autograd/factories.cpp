@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include <lockstep/array/compute.h>
-#include <lockstep/array/draw.h>
+#include <lockstep/array/backend/compute.h>
+#include <lockstep/array/backend/draw.h>
 #include <lockstep/autograd/factories.h>
 
 namespace lockstep {

@@ -2,14 +2,14 @@
 #include <algorithm>
 #include <atomic>
 
-#include <lockstep/array/access.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/array/scoped.h>
-#include <lockstep/autograd/engine.h>
+#include <lockstep/array/core/access.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/autograd/engine/engine.h>
+#include <lockstep/autograd/engine/node.h>
+#include <lockstep/autograd/engine/recomputation.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/function.h>
-#include <lockstep/autograd/node.h>
-#include <lockstep/autograd/replay.h>
-#include <lockstep/autograd/tensor_impl.h>
+#include <lockstep/base/scoped.h>
 
 namespace lockstep {
 namespace detail {

@@ -1,9 +1,9 @@
 // The two ways into the engine.
-#include <lockstep/array/fail.h>
-#include <lockstep/autograd/engine.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/autograd/engine/engine.h>
+#include <lockstep/autograd/engine/node.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/grad.h>
-#include <lockstep/autograd/node.h>
-#include <lockstep/autograd/tensor_impl.h>
 
 namespace lockstep {
 

@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <cmath>
 
-#include <lockstep/array/fail.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/factories.h>
 #include <lockstep/autograd/grad.h>
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/gradcheck.h>
-#include <lockstep/autograd/tensor_impl.h>
 
 namespace lockstep {
 namespace {

@@ -1,14 +1,14 @@
 #include <ostream>
 
-#include <lockstep/array/access.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/autograd/aliasing.h>
+#include <lockstep/array/core/access.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/autograd/engine/aliasing.h>
+#include <lockstep/autograd/engine/node.h>
+#include <lockstep/autograd/engine/recomputation.h>
+#include <lockstep/autograd/engine/sink.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/grad_mode.h>
-#include <lockstep/autograd/node.h>
-#include <lockstep/autograd/replay.h>
-#include <lockstep/autograd/sink.h>
 #include <lockstep/autograd/tensor.h>
-#include <lockstep/autograd/tensor_impl.h>
 
 namespace lockstep {
 namespace detail {

@@ -1,12 +1,12 @@
 #include <algorithm>
 #include <optional>
 
-#include <lockstep/array/backend.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/array/geometry.h>
+#include <lockstep/array/backend/backend.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/array/core/geometry.h>
+#include <lockstep/comm/core/group_state.h>
+#include <lockstep/comm/core/plans.h>
 #include <lockstep/comm/group.h>
-#include <lockstep/comm/group_state.h>
-#include <lockstep/comm/plans.h>
 
 namespace lockstep {
 

@@ -5,12 +5,13 @@
 #include <optional>
 #include <vector>
 
-#include <lockstep/array/fail.h>
-#include <lockstep/array/process.h>
-#include <lockstep/array/scoped.h>
-#include <lockstep/comm/group_state.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/fail.h>
+#include <lockstep/base/launcher_environment.h>
+#include <lockstep/base/scoped.h>
+#include <lockstep/comm/core/group_state.h>
 #include <lockstep/comm/mpi.h>
-#include <lockstep/comm/mpi_lifetime.h>
+#include <lockstep/comm/mpi/lifetime.h>
 #include <lockstep/comm/watchdog/start_guard.h>
 
 namespace lockstep {

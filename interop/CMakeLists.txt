@@ -2,9 +2,9 @@ find_path(LOCKSTEP_DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED)
 
 lockstep_add_layer(interop
   USES reducer
-  HEADERS c_api.h dlpack.h gradient_reducer.h lockstep.f90 torch.h torch/gradient.h torch/pass.h
-          torch/placement.h torch/replicated.h torch/synchronizer.h
-  SOURCES c_calls.cpp c_group.cpp c_reducer.cpp dlpack.cpp gradient_reducer.cpp
+  FOLDERS c
+  MORE_HEADERS lockstep.f90 torch/gradient.h torch/pass.h torch/placement.h torch/replicated.h
+               torch/synchronizer.h
   LIBRARIES MPI::MPI_CXX)
 target_include_directories(lockstep_interop SYSTEM PRIVATE ${LOCKSTEP_DLPACK_INCLUDE_DIR})
 

@@ -4,9 +4,9 @@
 #include <array>
 #include <memory>
 
-#include <lockstep/array/access.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/array/geometry.h>
+#include <lockstep/array/core/access.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/array/core/geometry.h>
 #include <lockstep/interop/dlpack.h>
 
 namespace lockstep {

@@ -2,10 +2,10 @@
 #include <cmath>
 #include <utility>
 
-#include <lockstep/array/access.h>
-#include <lockstep/array/fail.h>
+#include <lockstep/array/core/access.h>
+#include <lockstep/array/core/format.h>
 #include <lockstep/interop/gradient_reducer.h>
-#include <lockstep/reducer/reducer.h>
+#include <lockstep/reducer/core/reducer.h>
 
 namespace lockstep {
 namespace {

@@ -1,6 +1,7 @@
 lockstep_expose(launcher launcher_include)
 
-add_executable(lockstep_command bench_command.cpp doctor_command.cpp main.cpp)
+lockstep_sources_in(sources . bench doctor run run/elastic run/job run/system status)
+add_executable(lockstep_command ${sources})
 lockstep_compile_by_folder(lockstep_command)
 file(RELATIVE_PATH libraries_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
 set_target_properties(lockstep_command PROPERTIES
@@ -12,10 +13,8 @@ target_include_directories(lockstep_command PRIVATE ${launcher_include})
 # It spends its time waiting, so optimising it further would only slow the build.
 target_compile_options(lockstep_command PRIVATE -O1)
 target_link_libraries(lockstep_command PRIVATE
-  lockstep lockstep_grpc CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)
+  lockstep lockstep_grpc CLI11::CLI11 fmt::fmt MPI::MPI_CXX nlohmann_json::nlohmann_json
+  Threads::Threads ZLIB::ZLIB ${CMAKE_DL_LIBS})
 install(TARGETS lockstep_command)
 
-add_subdirectory(bench)
-add_subdirectory(doctor)
 add_subdirectory(run)
-add_subdirectory(status)

@@ -1,10 +1,10 @@
 // The built-in optimizers. Each updates a parameter in one pass over memory.
 #include <limits>
 
-#include <lockstep/array/backend.h>
-#include <lockstep/array/dispatch.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/autograd/tensor_impl.h>
+#include <lockstep/array/backend/backend.h>
+#include <lockstep/array/core/dispatch.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/nn/optimizer.h>
 
 namespace lockstep::optim {

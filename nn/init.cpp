@@ -1,9 +1,9 @@
 #include <cmath>
 #include <numbers>
 
-#include <lockstep/array/draw.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/autograd/tensor_impl.h>
+#include <lockstep/array/backend/draw.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/nn/init.h>
 
 namespace lockstep::nn::init {

@@ -1,11 +1,11 @@
 #include <cmath>
 
-#include <lockstep/array/fail.h>
+#include <lockstep/array/core/format.h>
 #include <lockstep/autograd/factories.h>
 #include <lockstep/autograd/ops/support.h>
+#include <lockstep/nn/core/module_access.h>
 #include <lockstep/nn/init.h>
 #include <lockstep/nn/layers.h>
-#include <lockstep/nn/module_access.h>
 
 namespace lockstep::nn {
 namespace {

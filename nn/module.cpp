@@ -4,12 +4,12 @@
 #include <unordered_map>
 #include <unordered_set>
 
-#include <lockstep/array/access.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/array/process.h>
-#include <lockstep/autograd/tensor_impl.h>
+#include <lockstep/array/core/access.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/nn/core/module_access.h>
 #include <lockstep/nn/module.h>
-#include <lockstep/nn/module_access.h>
 
 namespace lockstep::nn {
 namespace {

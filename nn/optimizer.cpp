@@ -2,16 +2,16 @@
 #include <cmath>
 #include <unordered_set>
 
-#include <lockstep/array/compute.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/array/process.h>
-#include <lockstep/array/scoped.h>
-#include <lockstep/array/timeline.h>
+#include <lockstep/array/backend/compute.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/autograd/engine/sink.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/grad_mode.h>
-#include <lockstep/autograd/sink.h>
-#include <lockstep/autograd/tensor_impl.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/scoped.h>
+#include <lockstep/base/timeline.h>
+#include <lockstep/nn/core/optimizer_state.h>
 #include <lockstep/nn/optimizer.h>
-#include <lockstep/nn/optimizer_state.h>
 
 namespace lockstep::optim {
 namespace {

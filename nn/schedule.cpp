@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numbers>
 
-#include <lockstep/array/fail.h>
+#include <lockstep/base/fail.h>
 #include <lockstep/nn/schedule.h>
 
 namespace lockstep::optim {

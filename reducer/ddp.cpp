@@ -2,15 +2,15 @@
 #include <cmath>
 #include <unordered_set>
 
-#include <lockstep/array/fail.h>
-#include <lockstep/autograd/engine.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/autograd/engine/engine.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/factories.h>
 #include <lockstep/autograd/ops.h>
-#include <lockstep/autograd/tensor_impl.h>
-#include <lockstep/nn/module_access.h>
+#include <lockstep/nn/core/module_access.h>
 #include <lockstep/reducer/ddp.h>
-#include <lockstep/reducer/sharded_backward.h>
-#include <lockstep/reducer/synchronizer.h>
+#include <lockstep/reducer/ddp/synchronizer.h>
+#include <lockstep/reducer/deterministic/sharded_backward.h>
 
 namespace lockstep {
 namespace {

@@ -1,18 +1,18 @@
 #include <algorithm>
 #include <optional>
 
-#include <lockstep/array/backend.h>
-#include <lockstep/array/fail.h>
+#include <lockstep/array/backend/backend.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/autograd/engine/node.h>
+#include <lockstep/autograd/engine/recomputation.h>
 #include <lockstep/autograd/grad_mode.h>
-#include <lockstep/autograd/node.h>
-#include <lockstep/autograd/replay.h>
 #include <lockstep/autograd/scatter_gather.h>
-#include <lockstep/comm/parts.h>
-#include <lockstep/nn/module_access.h>
+#include <lockstep/comm/core/parts.h>
+#include <lockstep/nn/core/module_access.h>
 #include <lockstep/reducer/ddp.h>
-#include <lockstep/reducer/followers.h>
+#include <lockstep/reducer/ddp/followers.h>
+#include <lockstep/reducer/ddp/synchronizer.h>
 #include <lockstep/reducer/replicas.h>
-#include <lockstep/reducer/synchronizer.h>
 
 namespace lockstep::detail {
 namespace {

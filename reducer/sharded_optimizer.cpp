@@ -1,13 +1,13 @@
 #include <bit>
 #include <functional>
 
-#include <lockstep/array/fail.h>
-#include <lockstep/autograd/tensor_impl.h>
-#include <lockstep/comm/gather_in_place.h>
-#include <lockstep/comm/machines.h>
-#include <lockstep/nn/optimizer_state.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
+#include <lockstep/comm/core/gather_in_place.h>
+#include <lockstep/comm/core/machines.h>
+#include <lockstep/nn/core/optimizer_state.h>
+#include <lockstep/reducer/ddp/synchronizer.h>
 #include <lockstep/reducer/sharded_optimizer.h>
-#include <lockstep/reducer/synchronizer.h>
 
 namespace lockstep::detail {
 namespace {

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include <lockstep/autograd/ops/images.h>
-#include <lockstep/nn/module_access.h>
+#include <lockstep/nn/core/module_access.h>
 #include <lockstep/reducer/collectives.h>
 #include <lockstep/reducer/sync_batch_norm.h>
 

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <utility>
 
+#include <lockstep/array/core/format.h>
 #include <lockstep/array/files/mapped_array.h>
 #include <lockstep/train/arrays.h>
 

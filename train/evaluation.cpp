@@ -1,7 +1,7 @@
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/ops.h>
 #include <lockstep/comm/section.h>
-#include <lockstep/nn/module_access.h>
+#include <lockstep/nn/core/module_access.h>
 #include <lockstep/train/evaluation.h>
 
 namespace lockstep::train {

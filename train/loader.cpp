@@ -1,10 +1,10 @@
 #include <tuple>
 #include <utility>
 
-#include <lockstep/array/fail.h>
-#include <lockstep/reducer/agreement.h>
-#include <lockstep/reducer/tree_sum.h>
-#include <lockstep/train/batch_prefetcher.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/reducer/core/agreement.h>
+#include <lockstep/reducer/deterministic/tree_sum.h>
+#include <lockstep/train/data/batch_prefetcher.h>
 #include <lockstep/train/loader.h>
 
 namespace lockstep::train {

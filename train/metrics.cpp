@@ -9,10 +9,10 @@
 #include <optional>
 #include <utility>
 
-#include <lockstep/array/files/atomic_file.h>
-#include <lockstep/array/files/json.h>
-#include <lockstep/array/process.h>
-#include <lockstep/train/event_file.h>
+#include <lockstep/base/atomic_file.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/json.h>
+#include <lockstep/train/logging/event_file.h>
 #include <lockstep/train/metrics.h>
 
 namespace lockstep::train {

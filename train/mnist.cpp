@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include <lockstep/array/fail.h>
+#include <lockstep/array/core/format.h>
 #include <lockstep/array/files/idx.h>
 #include <lockstep/train/mnist.h>
 

@@ -1,11 +1,11 @@
 #include <exception>
 #include <iostream>
 
-#include <lockstep/array/process.h>
 #include <lockstep/array/random.h>
 #include <lockstep/array/threads.h>
-#include <lockstep/comm/failure.h>
-#include <lockstep/train/flags.h>
+#include <lockstep/base/launcher_environment.h>
+#include <lockstep/comm/core/report_failure.h>
+#include <lockstep/train/cli/flags.h>
 #include <lockstep/train/program.h>
 #include <lockstep/train/state/stop.h>
 

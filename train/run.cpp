@@ -4,22 +4,22 @@
 #include <limits>
 #include <utility>
 
-#include <lockstep/array/files/atomic_file.h>
 #include <lockstep/array/files/safetensors.h>
-#include <lockstep/array/process.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/ops.h>
-#include <lockstep/autograd/tensor_impl.h>
-#include <lockstep/comm/activity.h>
+#include <lockstep/base/atomic_file.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/comm/core/rank_zero.h>
+#include <lockstep/comm/watchdog/activity.h>
 #include <lockstep/nn/schedule.h>
-#include <lockstep/reducer/synchronizer.h>
-#include <lockstep/reducer/tree_sum.h>
-#include <lockstep/train/finite_check.h>
-#include <lockstep/train/outputs.h>
-#include <lockstep/train/process_status.h>
-#include <lockstep/train/rank_zero.h>
-#include <lockstep/train/report.h>
+#include <lockstep/reducer/ddp/synchronizer.h>
+#include <lockstep/reducer/deterministic/tree_sum.h>
+#include <lockstep/train/cli/outputs.h>
+#include <lockstep/train/logging/process_status.h>
+#include <lockstep/train/logging/report.h>
+#include <lockstep/train/logging/run_log.h>
 #include <lockstep/train/run.h>
-#include <lockstep/train/run_log.h>
+#include <lockstep/train/state/finite_check.h>
 #include <lockstep/train/trace.h>
 
 namespace lockstep::train {

@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <numeric>
 
-#include <lockstep/array/draw.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/train/permutation.h>
+#include <lockstep/array/backend/draw.h>
+#include <lockstep/base/fail.h>
+#include <lockstep/train/data/permutation.h>
 #include <lockstep/train/sampler.h>
 
 namespace lockstep::train {

@@ -6,12 +6,12 @@
 #include <string>
 #include <utility>
 
-#include <lockstep/array/fail.h>
-#include <lockstep/array/files/atomic_file.h>
-#include <lockstep/array/process.h>
-#include <lockstep/array/timeline.h>
-#include <lockstep/comm/machines.h>
-#include <lockstep/train/rank_zero.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/base/atomic_file.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/timeline.h>
+#include <lockstep/comm/core/machines.h>
+#include <lockstep/comm/core/rank_zero.h>
 #include <lockstep/train/trace.h>
 
 namespace lockstep::train {

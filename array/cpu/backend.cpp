@@ -3,12 +3,12 @@
 #include <cstdlib>
 #include <cstring>
 
-#include <lockstep/array/access.h>
+#include <lockstep/array/core/access.h>
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/product.h>
 #include <lockstep/array/cpu/worker.h>
-#include <lockstep/array/fork.h>
-#include <lockstep/array/scoped.h>
+#include <lockstep/base/fork.h>
+#include <lockstep/base/scoped.h>
 
 namespace lockstep::detail::cpu {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <lockstep/array/backend.h>
+#include <lockstep/array/backend/backend.h>
 
 namespace lockstep::detail::cpu {
 

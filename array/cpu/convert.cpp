@@ -2,11 +2,11 @@
 #include <cstring>
 #include <optional>
 
-#include <lockstep/array/conversion.h>
+#include <lockstep/array/core/conversion.h>
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/convert.h>
 #include <lockstep/array/cpu/parallel.h>
-#include <lockstep/array/dispatch.h>
 
 namespace lockstep::detail::cpu {
 namespace {

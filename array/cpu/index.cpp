@@ -1,9 +1,9 @@
-#include <lockstep/array/access.h>
+#include <lockstep/array/core/access.h>
+#include <lockstep/array/core/dispatch.h>
+#include <lockstep/array/core/format.h>
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/parallel.h>
 #include <lockstep/array/cpu/strided.h>
-#include <lockstep/array/dispatch.h>
-#include <lockstep/array/fail.h>
 
 namespace lockstep::detail::cpu {
 namespace {

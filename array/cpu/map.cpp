@@ -1,9 +1,9 @@
 // Element-wise functors. Each is compiled only as a plain loop over contiguous values of one type.
 // Operands of other strides or dtypes reach it through small buffers that stay in the cache.
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/convert.h>
 #include <lockstep/array/cpu/parallel.h>
-#include <lockstep/array/dispatch.h>
 
 namespace lockstep::detail::cpu {
 namespace {

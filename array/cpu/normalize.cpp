@@ -2,11 +2,11 @@
 #include <cmath>
 #include <vector>
 
+#include <lockstep/array/core/dispatch.h>
+#include <lockstep/array/core/geometry.h>
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/lanes.h>
 #include <lockstep/array/cpu/parallel.h>
-#include <lockstep/array/dispatch.h>
-#include <lockstep/array/geometry.h>
 
 namespace lockstep::detail::cpu {
 namespace {

@@ -1,11 +1,11 @@
 #include <omp.h>
 #include <oneapi/dnnl/dnnl.h>
 
+#include <lockstep/array/core/geometry.h>
 #include <lockstep/array/cpu/parallel.h>
 #include <lockstep/array/cpu/product.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/array/geometry.h>
-#include <lockstep/array/scoped.h>
+#include <lockstep/base/fail.h>
+#include <lockstep/base/scoped.h>
 
 namespace lockstep::detail::cpu {
 namespace {

@@ -1,7 +1,7 @@
+#include <lockstep/array/backend/updates.h>
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/parallel.h>
-#include <lockstep/array/dispatch.h>
-#include <lockstep/array/updates.h>
 
 namespace lockstep::detail::cpu {
 

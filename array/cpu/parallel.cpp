@@ -3,8 +3,8 @@
 #include <atomic>
 #include <exception>
 
+#include <lockstep/array/core/geometry.h>
 #include <lockstep/array/cpu/parallel.h>
-#include <lockstep/array/geometry.h>
 
 namespace lockstep::detail::cpu {
 

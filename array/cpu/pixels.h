@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <type_traits>
 
+#include <lockstep/array/backend/images.h>
 #include <lockstep/array/cpu/parallel.h>
-#include <lockstep/array/images.h>
 
 namespace lockstep::detail::cpu {
 

@@ -1,10 +1,10 @@
 // Channels lie last, so every inner loop is contiguous.
 #include <limits>
 
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/lanes.h>
 #include <lockstep/array/cpu/pixels.h>
-#include <lockstep/array/dispatch.h>
 
 namespace lockstep::detail::cpu {
 namespace {

@@ -1,6 +1,6 @@
+#include <lockstep/array/backend/samplers.h>
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/parallel.h>
-#include <lockstep/array/samplers.h>
 
 namespace lockstep::detail::cpu {
 namespace {

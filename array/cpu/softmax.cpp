@@ -1,10 +1,10 @@
 #include <cmath>
 #include <limits>
 
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/lanes.h>
 #include <lockstep/array/cpu/parallel.h>
-#include <lockstep/array/dispatch.h>
 
 namespace lockstep::detail::cpu {
 namespace {

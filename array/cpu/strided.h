@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include <lockstep/array/array.h>
-#include <lockstep/array/axes.h>
+#include <lockstep/array/core/axes.h>
 
 namespace lockstep::detail::cpu {
 

@@ -4,10 +4,10 @@
 #include <array>
 #include <utility>
 
+#include <lockstep/array/core/geometry.h>
 #include <lockstep/array/cpu/packing.h>
 #include <lockstep/array/cpu/product.h>
 #include <lockstep/array/cpu/vectorized.h>
-#include <lockstep/array/geometry.h>
 
 namespace lockstep::detail::cpu {
 namespace {

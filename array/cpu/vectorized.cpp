@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include <lockstep/array/cpu/vectorized.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/array/process.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/fail.h>
 
 namespace lockstep::detail::cpu {
 namespace {

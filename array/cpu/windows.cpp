@@ -1,8 +1,8 @@
 // Kernels that visit each tap of a window. Channels lie last.
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/lanes.h>
 #include <lockstep/array/cpu/pixels.h>
-#include <lockstep/array/dispatch.h>
 
 namespace lockstep::detail::cpu {
 namespace {

@@ -6,11 +6,11 @@
 #include <numeric>
 #include <vector>
 
+#include <lockstep/array/backend/images.h>
 #include <lockstep/array/cpu/backend.h>
 #include <lockstep/array/cpu/parallel.h>
 #include <lockstep/array/cpu/product.h>
 #include <lockstep/array/cpu/winograd_transforms.h>
-#include <lockstep/array/images.h>
 
 namespace lockstep::detail::cpu {
 namespace {

@@ -5,7 +5,7 @@
 #include <deque>
 #include <mutex>
 
-#include <lockstep/array/backend.h>
+#include <lockstep/array/backend/backend.h>
 
 namespace lockstep::detail::cpu {
 

@@ -8,9 +8,9 @@
 #include <string>
 #include <string_view>
 
-#include <lockstep/array/cuda/loader.h>
+#include <lockstep/array/backend/gpu_loader.h>
+#include <lockstep/array/core/event.h>
 #include <lockstep/array/error.h>
-#include <lockstep/array/event.h>
 
 namespace lockstep::detail::cuda {
 

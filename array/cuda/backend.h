@@ -3,7 +3,7 @@
 #include <mutex>
 #include <vector>
 
-#include <lockstep/array/backend.h>
+#include <lockstep/array/backend/backend.h>
 #include <lockstep/array/cuda/kernels.h>
 #include <lockstep/array/cuda/queue.h>
 #include <lockstep/array/cuda/staging.h>

@@ -2,12 +2,12 @@
 #include <limits>
 #include <utility>
 
-#include <lockstep/array/access.h>
-#include <lockstep/array/axes.h>
-#include <lockstep/array/compute.h>
+#include <lockstep/array/backend/compute.h>
+#include <lockstep/array/core/access.h>
+#include <lockstep/array/core/axes.h>
+#include <lockstep/array/core/format.h>
 #include <lockstep/array/cuda/blas.h>
 #include <lockstep/array/cuda/kernels.h>
-#include <lockstep/array/fail.h>
 #include <lockstep/array/gpu.h>
 
 namespace lockstep::detail::cuda {

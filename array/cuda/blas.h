@@ -5,8 +5,8 @@
 #include <memory>
 #include <mutex>
 
+#include <lockstep/array/backend/kernels.h>
 #include <lockstep/array/cuda/queue.h>
-#include <lockstep/array/kernels.h>
 
 namespace lockstep::detail::cuda {
 

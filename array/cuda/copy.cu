@@ -1,5 +1,5 @@
 // Copies, from any dtype and strides to any other.
-#include <lockstep/array/axes.h>
+#include <lockstep/array/core/axes.h>
 #include <lockstep/array/cuda/elements.cuh>
 #include <lockstep/array/cuda/kernels.h>
 

@@ -4,9 +4,9 @@
 
 #include <cstdint>
 
-#include <lockstep/array/conversion.h>
+#include <lockstep/array/core/conversion.h>
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cuda/grid.cuh>
-#include <lockstep/array/dispatch.h>
 
 namespace lockstep::detail::cuda {
 

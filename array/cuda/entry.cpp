@@ -3,10 +3,10 @@
 #include <optional>
 #include <vector>
 
+#include <lockstep/array/backend/gpu_loader.h>
+#include <lockstep/array/core/format.h>
 #include <lockstep/array/cuda/backend.h>
-#include <lockstep/array/cuda/loader.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/array/scoped.h>
+#include <lockstep/base/scoped.h>
 
 namespace lockstep::detail::cuda {
 namespace {

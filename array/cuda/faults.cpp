@@ -3,10 +3,10 @@
 #include <mutex>
 #include <vector>
 
+#include <lockstep/array/core/event.h>
 #include <lockstep/array/cuda/faults.h>
-#include <lockstep/array/event.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/array/scoped.h>
+#include <lockstep/base/fail.h>
+#include <lockstep/base/scoped.h>
 
 namespace lockstep::detail::cuda {
 namespace {

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include <lockstep/array/allocator.h>
+#include <lockstep/array/backend/allocator.h>
 
 namespace lockstep::detail::cuda {
 

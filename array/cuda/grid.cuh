@@ -5,8 +5,8 @@
 #include <cstdint>
 
 #include <lockstep/array/array.h>
+#include <lockstep/array/core/geometry.h>
 #include <lockstep/array/cuda/queue.h>
-#include <lockstep/array/geometry.h>
 
 namespace lockstep::detail::cuda {
 

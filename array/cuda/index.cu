@@ -1,6 +1,6 @@
 #include <bit>
 
-#include <lockstep/array/axes.h>
+#include <lockstep/array/core/axes.h>
 #include <lockstep/array/cuda/elements.cuh>
 #include <lockstep/array/cuda/kernels.h>
 

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <lockstep/array/backend/kernels.h>
 #include <lockstep/array/cuda/blas.h>
 #include <lockstep/array/cuda/faults.h>
 #include <lockstep/array/cuda/queue.h>
-#include <lockstep/array/kernels.h>
 
 namespace lockstep::detail::cuda {
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <type_traits>
 
-#include <lockstep/array/axes.h>
+#include <lockstep/array/core/axes.h>
 #include <lockstep/array/cuda/elements.cuh>
 #include <lockstep/array/cuda/kernels.h>
 

@@ -1,7 +1,7 @@
 // The two kinds of memory that a GPU's allocators cache.
 #pragma once
 
-#include <lockstep/array/allocator.h>
+#include <lockstep/array/backend/allocator.h>
 #include <lockstep/array/cuda/api.h>
 
 namespace lockstep::detail::cuda {

@@ -1,9 +1,9 @@
 // Layer normalisation works along rows, and batch normalisation along columns.
 #include <cmath>
 
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cuda/kernels.h>
 #include <lockstep/array/cuda/reduction.cuh>
-#include <lockstep/array/dispatch.h>
 
 namespace lockstep::detail::cuda {
 namespace {

@@ -1,7 +1,7 @@
+#include <lockstep/array/backend/updates.h>
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cuda/grid.cuh>
 #include <lockstep/array/cuda/kernels.h>
-#include <lockstep/array/dispatch.h>
-#include <lockstep/array/updates.h>
 
 namespace lockstep::detail::cuda {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include <lockstep/array/allocator.h>
+#include <lockstep/array/backend/allocator.h>
 #include <lockstep/array/cuda/api.h>
 #include <lockstep/array/cuda/memory.h>
 

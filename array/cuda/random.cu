@@ -1,6 +1,6 @@
+#include <lockstep/array/backend/samplers.h>
 #include <lockstep/array/cuda/grid.cuh>
 #include <lockstep/array/cuda/kernels.h>
-#include <lockstep/array/samplers.h>
 
 namespace lockstep::detail::cuda {
 namespace {

@@ -1,9 +1,9 @@
 #include <type_traits>
 
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cuda/elements.cuh>
 #include <lockstep/array/cuda/kernels.h>
 #include <lockstep/array/cuda/reduction.cuh>
-#include <lockstep/array/dispatch.h>
 
 namespace lockstep::detail::cuda {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <cub/block/block_reduce.cuh>
 
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cuda/grid.cuh>
-#include <lockstep/array/dispatch.h>
 
 namespace lockstep::detail::cuda {
 

@@ -2,9 +2,9 @@
 #include <cmath>
 #include <limits>
 
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cuda/kernels.h>
 #include <lockstep/array/cuda/rows.cuh>
-#include <lockstep/array/dispatch.h>
 
 namespace lockstep::detail::cuda {
 namespace {

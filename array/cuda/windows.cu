@@ -2,10 +2,10 @@
 // that bears on it, so no two threads add to the same place.
 #include <limits>
 
+#include <lockstep/array/backend/images.h>
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cuda/grid.cuh>
 #include <lockstep/array/cuda/kernels.h>
-#include <lockstep/array/dispatch.h>
-#include <lockstep/array/images.h>
 
 namespace lockstep::detail::cuda {
 namespace {

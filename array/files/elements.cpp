@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 
+#include <lockstep/array/core/format.h>
 #include <lockstep/array/files/elements.h>
 
 namespace lockstep::detail {

@@ -6,8 +6,8 @@
 #include <string_view>
 
 #include <lockstep/array/array.h>
-#include <lockstep/array/files/atomic_file.h>
-#include <lockstep/array/files/file.h>
+#include <lockstep/base/atomic_file.h>
+#include <lockstep/base/file.h>
 
 namespace lockstep::detail {
 

@@ -9,6 +9,7 @@
 #include <memory>
 #include <new>
 
+#include <lockstep/array/core/format.h>
 #include <lockstep/array/files/elements.h>
 #include <lockstep/array/files/idx.h>
 

@@ -4,6 +4,7 @@
 #include <optional>
 #include <utility>
 
+#include <lockstep/array/core/format.h>
 #include <lockstep/array/files/npy_header.h>
 
 namespace lockstep::detail {

@@ -5,8 +5,8 @@
 #include <set>
 #include <utility>
 
-#include <lockstep/array/files/json.h>
 #include <lockstep/array/files/safetensors_header.h>
+#include <lockstep/base/json.h>
 
 namespace lockstep::detail {
 namespace {

@@ -1,6 +1,6 @@
 #include <numbers>
 
-#include <lockstep/array/draw.h>
+#include <lockstep/array/backend/draw.h>
 #include <lockstep/autograd/ops/pointwise.h>
 
 namespace lockstep {

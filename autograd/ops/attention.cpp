@@ -4,8 +4,8 @@
 #include <cmath>
 #include <limits>
 
-#include <lockstep/array/access.h>
-#include <lockstep/array/backend.h>
+#include <lockstep/array/backend/backend.h>
+#include <lockstep/array/core/access.h>
 #include <lockstep/autograd/ops/support.h>
 
 namespace lockstep {

@@ -2,7 +2,7 @@
 // others.
 #include <algorithm>
 
-#include <lockstep/autograd/engine.h>
+#include <lockstep/autograd/engine/engine.h>
 #include <lockstep/autograd/ops/convolution_parts.h>
 #include <lockstep/autograd/ops/images.h>
 

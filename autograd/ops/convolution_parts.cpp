@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <optional>
 
-#include <lockstep/array/backend.h>
+#include <lockstep/array/backend/backend.h>
 #include <lockstep/autograd/ops/convolution_parts.h>
 #include <lockstep/autograd/ops/images.h>
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <cstddef>
 
-#include <lockstep/array/kernels.h>
+#include <lockstep/array/backend/kernels.h>
 
 namespace lockstep::detail::convolution {
 

@@ -1,5 +1,5 @@
-#include <lockstep/array/dispatch.h>
-#include <lockstep/autograd/aliasing.h>
+#include <lockstep/array/core/dispatch.h>
+#include <lockstep/autograd/engine/aliasing.h>
 #include <lockstep/autograd/ops/support.h>
 
 namespace lockstep {

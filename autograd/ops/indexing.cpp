@@ -1,6 +1,6 @@
 // Picking elements by index, and adding them back. Each of the two is the other's derivative.
-#include <lockstep/array/dispatch.h>
-#include <lockstep/autograd/engine.h>
+#include <lockstep/array/core/dispatch.h>
+#include <lockstep/autograd/engine/engine.h>
 #include <lockstep/autograd/ops/support.h>
 
 namespace lockstep {

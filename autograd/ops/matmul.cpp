@@ -1,4 +1,4 @@
-#include <lockstep/autograd/engine.h>
+#include <lockstep/autograd/engine/engine.h>
 #include <lockstep/autograd/ops/support.h>
 
 namespace lockstep {

@@ -1,8 +1,8 @@
 #include <limits>
 
-#include <lockstep/array/backend.h>
-#include <lockstep/autograd/engine.h>
-#include <lockstep/autograd/evaluate.h>
+#include <lockstep/array/backend/backend.h>
+#include <lockstep/autograd/engine/engine.h>
+#include <lockstep/autograd/engine/evaluate.h>
 #include <lockstep/autograd/ops/images.h>
 
 namespace lockstep {

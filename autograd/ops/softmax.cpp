@@ -1,4 +1,4 @@
-#include <lockstep/array/backend.h>
+#include <lockstep/array/backend/backend.h>
 #include <lockstep/autograd/ops/support.h>
 
 namespace lockstep {

@@ -1,7 +1,7 @@
 #include <cmath>
 
-#include <lockstep/array/backend.h>
-#include <lockstep/array/dispatch.h>
+#include <lockstep/array/backend/backend.h>
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/autograd/grad.h>
 #include <lockstep/autograd/ops/support.h>
 

@@ -5,15 +5,15 @@
 #include <string>
 #include <string_view>
 
-#include <lockstep/array/compute.h>
-#include <lockstep/array/fail.h>
-#include <lockstep/array/geometry.h>
+#include <lockstep/array/backend/compute.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/array/core/geometry.h>
 #include <lockstep/autograd/autocast.h>
+#include <lockstep/autograd/engine/node.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/factories.h>
 #include <lockstep/autograd/grad_mode.h>
-#include <lockstep/autograd/node.h>
 #include <lockstep/autograd/ops.h>
-#include <lockstep/autograd/tensor_impl.h>
 
 namespace lockstep::detail {
 

@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include <lockstep/array/event.h>
+#include <lockstep/array/core/event.h>
 #include <lockstep/comm/group.h>
 
 namespace lockstep::detail::nccl {

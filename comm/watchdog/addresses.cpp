@@ -9,9 +9,9 @@
 #include <memory>
 #include <optional>
 
-#include <lockstep/array/files/file.h>
-#include <lockstep/array/process.h>
-#include <lockstep/comm/call.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/file.h>
+#include <lockstep/comm/core/call.h>
 #include <lockstep/comm/watchdog/addresses.h>
 
 namespace lockstep::detail::watchdog {

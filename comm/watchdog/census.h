@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include <lockstep/array/files/file.h>
+#include <lockstep/base/file.h>
 
 namespace lockstep::detail::watchdog {
 

@@ -4,7 +4,7 @@
 #include <functional>
 #include <sstream>
 
-#include <lockstep/comm/mpi_calls.h>
+#include <lockstep/comm/mpi/calls.h>
 #include <lockstep/comm/watchdog/addresses.h>
 #include <lockstep/comm/watchdog/founding.h>
 

@@ -5,9 +5,9 @@
 #include <limits>
 #include <utility>
 
-#include <lockstep/array/process.h>
-#include <lockstep/comm/options.h>
-#include <lockstep/comm/polling.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/polling.h>
+#include <lockstep/comm/core/options.h>
 
 namespace lockstep::detail::watchdog {
 

@@ -8,7 +8,7 @@
 #include <fstream>
 #include <map>
 
-#include <lockstep/array/process.h>
+#include <lockstep/base/environment.h>
 #include <lockstep/comm/watchdog/registry.h>
 
 namespace lockstep::detail::watchdog {

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/array/files/file.h>
-#include <lockstep/comm/rpc/secret.h>
+#include <lockstep/base/file.h>
+#include <lockstep/comm/control/secret.h>
 
 namespace lockstep::detail::watchdog {
 

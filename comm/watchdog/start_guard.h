@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include <lockstep/base/launcher_environment.h>
 #include <lockstep/comm/watchdog/census.h>
 #include <lockstep/comm/watchdog/failure_record.h>
 #include <lockstep/comm/watchdog/limits.h>

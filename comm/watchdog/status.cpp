@@ -4,7 +4,7 @@
 #include <cerrno>
 #include <set>
 
-#include <lockstep/array/fail.h>
+#include <lockstep/base/fail.h>
 #include <lockstep/comm/watchdog/codec.h>
 #include <lockstep/comm/watchdog/roster.h>
 #include <lockstep/comm/watchdog/status.h>

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/comm/rpc/secret.h>
+#include <lockstep/comm/control/secret.h>
 #include <lockstep/comm/watchdog/report.h>
 
 namespace lockstep::detail::watchdog {

@@ -10,8 +10,8 @@
 #include <utility>
 #include <vector>
 
-#include <lockstep/array/fail.h>
-#include <lockstep/comm/rpc/connection.h>
+#include <lockstep/base/fail.h>
+#include <lockstep/comm/control/connection.h>
 #include <lockstep/comm/watchdog/stream.h>
 
 namespace lockstep::detail::watchdog {

@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
-#include <lockstep/comm/polling.h>
-#include <lockstep/comm/rpc/secret.h>
+#include <lockstep/base/polling.h>
+#include <lockstep/comm/control/secret.h>
 
 namespace lockstep::detail::watchdog {
 

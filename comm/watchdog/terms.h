@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include <lockstep/comm/rpc/secret.h>
+#include <lockstep/comm/control/secret.h>
 #include <lockstep/comm/watchdog/limits.h>
 
 namespace lockstep::detail::watchdog {

@@ -6,10 +6,10 @@
 #include <cstdlib>
 #include <thread>
 
-#include <lockstep/array/files/file.h>
-#include <lockstep/array/process.h>
-#include <lockstep/array/scoped.h>
-#include <lockstep/comm/polling.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/file.h>
+#include <lockstep/base/polling.h>
+#include <lockstep/base/scoped.h>
 #include <lockstep/comm/watchdog/codec.h>
 #include <lockstep/comm/watchdog/verdict.h>
 

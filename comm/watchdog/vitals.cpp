@@ -6,9 +6,9 @@
 #include <random>
 #include <vector>
 
-#include <lockstep/array/fork.h>
-#include <lockstep/array/scoped.h>
-#include <lockstep/comm/activity.h>
+#include <lockstep/base/fork.h>
+#include <lockstep/base/scoped.h>
+#include <lockstep/comm/watchdog/activity.h>
 #include <lockstep/comm/watchdog/vitals.h>
 #include <lockstep/comm/watchdog/wording.h>
 

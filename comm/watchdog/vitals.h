@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include <lockstep/comm/call.h>
+#include <lockstep/comm/core/call.h>
 #include <lockstep/comm/watchdog/report.h>
 
 namespace lockstep::detail::watchdog {

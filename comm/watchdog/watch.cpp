@@ -9,8 +9,8 @@
 #include <memory>
 #include <mutex>
 
-#include <lockstep/array/scoped.h>
-#include <lockstep/comm/mpi_calls.h>
+#include <lockstep/base/scoped.h>
+#include <lockstep/comm/mpi/calls.h>
 #include <lockstep/comm/watchdog/addresses.h>
 #include <lockstep/comm/watchdog/founding.h>
 #include <lockstep/comm/watchdog/verdict.h>

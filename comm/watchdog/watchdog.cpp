@@ -5,8 +5,8 @@
 #include <cmath>
 #include <csignal>
 
-#include <lockstep/array/fail.h>
-#include <lockstep/array/scoped.h>
+#include <lockstep/base/fail.h>
+#include <lockstep/base/scoped.h>
 #include <lockstep/comm/watchdog/codec.h>
 #include <lockstep/comm/watchdog/verdict.h>
 #include <lockstep/comm/watchdog/vitals.h>

@@ -9,10 +9,10 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/array/fail.h>
-#include <lockstep/comm/mpi_calls.h>
-#include <lockstep/comm/polling.h>
-#include <lockstep/comm/segments.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/base/polling.h>
+#include <lockstep/comm/core/segments.h>
+#include <lockstep/comm/mpi/calls.h>
 #include <lockstep/launcher/bench/allreduce.h>
 
 namespace lockstep::launcher {

@@ -5,10 +5,10 @@
 #include <algorithm>
 #include <filesystem>
 
-#include <lockstep/array/cuda/loader.h>
+#include <lockstep/array/backend/gpu_loader.h>
 #include <lockstep/array/gpu.h>
-#include <lockstep/array/process.h>
-#include <lockstep/comm/nccl_access.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/comm/nccl/access.h>
 #include <lockstep/launcher/doctor/doctor.h>
 #include <lockstep/launcher/run/system/addresses.h>
 

@@ -5,11 +5,11 @@
 #include <csignal>
 #include <sstream>
 
-#include <lockstep/array/fail.h>
-#include <lockstep/array/files/atomic_file.h>
-#include <lockstep/array/scoped.h>
+#include <lockstep/base/atomic_file.h>
+#include <lockstep/base/fail.h>
+#include <lockstep/base/polling.h>
+#include <lockstep/base/scoped.h>
 #include <lockstep/comm/group.h>
-#include <lockstep/comm/polling.h>
 #include <lockstep/launcher/doctor/doctor.h>
 #include <lockstep/launcher/run/job/open_mpi.h>
 #include <lockstep/launcher/run/system/processes.h>

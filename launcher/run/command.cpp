@@ -5,8 +5,8 @@
 #include <cctype>
 #include <memory>
 
-#include <lockstep/array/fail.h>
-#include <lockstep/array/process.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/fail.h>
 #include <lockstep/launcher/commands.h>
 #include <lockstep/launcher/run/flags.h>
 #include <lockstep/launcher/run/job/job.h>

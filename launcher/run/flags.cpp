@@ -5,9 +5,10 @@
 #include <charconv>
 #include <sstream>
 
-#include <lockstep/array/fail.h>
 #include <lockstep/array/gpu.h>
-#include <lockstep/array/process.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/fail.h>
+#include <lockstep/base/launcher_environment.h>
 #include <lockstep/launcher/run/flags.h>
 #include <lockstep/launcher/run/system/addresses.h>
 #include <lockstep/launcher/run/system/processes.h>

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/comm/polling.h>
+#include <lockstep/base/polling.h>
 
 namespace lockstep::launcher {
 

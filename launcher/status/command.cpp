@@ -8,7 +8,7 @@
 #include <memory>
 #include <thread>
 
-#include <lockstep/array/process.h>
+#include <lockstep/base/environment.h>
 #include <lockstep/comm/watchdog/registry.h>
 #include <lockstep/comm/watchdog/status.h>
 #include <lockstep/launcher/commands.h>

@@ -1,7 +1,7 @@
 #include <cstdlib>
 
-#include <lockstep/array/allocator.h>
 #include <lockstep/array/array.h>
+#include <lockstep/array/backend/allocator.h>
 
 #include "support/expect.h"
 

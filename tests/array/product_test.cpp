@@ -8,8 +8,8 @@
 #include <vector>
 
 #include <lockstep/array/cpu/product.h>
-#include <lockstep/array/scoped.h>
 #include <lockstep/array/threads.h>
+#include <lockstep/base/scoped.h>
 
 namespace lockstep::test {
 namespace {

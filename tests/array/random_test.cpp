@@ -2,7 +2,7 @@
 #include <cmath>
 #include <map>
 
-#include <lockstep/array/philox.h>
+#include <lockstep/array/core/philox.h>
 #include <lockstep/array/threads.h>
 #include <lockstep/autograd/factories.h>
 #include <lockstep/autograd/ops.h>

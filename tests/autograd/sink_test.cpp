@@ -2,8 +2,8 @@
 #include <memory>
 #include <string>
 
-#include <lockstep/autograd/sink.h>
-#include <lockstep/autograd/tensor_impl.h>
+#include <lockstep/autograd/engine/sink.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
 
 #include "autograd/custom.h"
 #include "support/expect.h"

@@ -5,7 +5,7 @@
 #include <span>
 #include <thread>
 
-#include <lockstep/autograd/tape.h>
+#include <lockstep/autograd/engine/node_arena.h>
 
 #include "autograd/custom.h"
 #include "support/expect.h"

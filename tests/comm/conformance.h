@@ -4,7 +4,7 @@
 #include <chrono>
 #include <thread>
 
-#include <lockstep/array/backend.h>
+#include <lockstep/array/backend/backend.h>
 
 #include "comm/layouts.h"
 #include "support/devices.h"

@@ -6,7 +6,7 @@
 #include <optional>
 #include <thread>
 
-#include <lockstep/comm/segments.h>
+#include <lockstep/comm/core/segments.h>
 
 #include "comm/layouts.h"
 

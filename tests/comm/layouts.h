@@ -8,8 +8,8 @@
 #include <string>
 #include <vector>
 
+#include <lockstep/comm/core/options.h>
 #include <lockstep/comm/group.h>
-#include <lockstep/comm/options.h>
 
 #include "support/expect.h"
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include <lockstep/array/access.h>
-#include <lockstep/comm/segments.h>
+#include <lockstep/array/core/access.h>
+#include <lockstep/comm/core/segments.h>
 
 #include "comm/conformance.h"
 

@@ -3,7 +3,7 @@
 #include <limits>
 #include <numeric>
 
-#include <lockstep/comm/segments.h>
+#include <lockstep/comm/core/segments.h>
 
 #include "comm/conformance.h"
 

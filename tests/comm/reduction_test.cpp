@@ -3,8 +3,8 @@
 #include <numeric>
 #include <set>
 
-#include <lockstep/comm/group_state.h>
-#include <lockstep/comm/segments.h>
+#include <lockstep/comm/core/group_state.h>
+#include <lockstep/comm/core/segments.h>
 
 #include "comm/conformance.h"
 

@@ -13,9 +13,10 @@
 #include <string>
 #include <thread>
 
-#include <lockstep/array/backend.h>
-#include <lockstep/array/process.h>
-#include <lockstep/comm/failure.h>
+#include <lockstep/array/backend/backend.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/launcher_environment.h>
+#include <lockstep/comm/core/report_failure.h>
 #include <lockstep/comm/mpi.h>
 #include <lockstep/lockstep.h>
 

@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include <lockstep/comm/call.h>
-#include <lockstep/comm/sum_tree.h>
+#include <lockstep/comm/core/call.h>
+#include <lockstep/comm/mpi/sum_tree.h>
 
 namespace lockstep::test {
 namespace {

@@ -2,7 +2,7 @@
 // reduction, special values, and the kernels that are no op.
 #include <cmath>
 
-#include <lockstep/array/compute.h>
+#include <lockstep/array/backend/compute.h>
 #include <lockstep/lockstep.h>
 
 #include "cuda/like_cpu.h"

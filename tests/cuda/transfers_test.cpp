@@ -1,8 +1,8 @@
 // What a Backend promises about memory that more than one stream touches.
 #include <gtest/gtest.h>
 
-#include <lockstep/array/backend.h>
-#include <lockstep/array/transfer.h>
+#include <lockstep/array/backend/backend.h>
+#include <lockstep/array/backend/transfer.h>
 
 #include "support/devices.h"
 

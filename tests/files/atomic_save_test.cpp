@@ -5,8 +5,8 @@
 #include <csignal>
 #include <cstdio>
 
-#include <lockstep/array/files/atomic_file.h>
 #include <lockstep/array/files/safetensors.h>
+#include <lockstep/base/atomic_file.h>
 
 #include "scratch.h"
 #include "support/expect.h"

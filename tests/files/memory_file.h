@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include <lockstep/array/files/file.h>
+#include <lockstep/base/file.h>
 
 namespace lockstep::test {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <limits>
 
-#include <lockstep/array/access.h>
+#include <lockstep/array/core/access.h>
 #include <lockstep/autograd/grad.h>
 #include <lockstep/autograd/inspect.h>
 #include <lockstep/autograd/ops.h>

@@ -4,9 +4,9 @@
 #include <cmath>
 #include <functional>
 
-#include <lockstep/array/scoped.h>
 #include <lockstep/array/threads.h>
 #include <lockstep/autograd/ops.h>
+#include <lockstep/base/scoped.h>
 
 #include "ops/close.h"
 #include "ops/table.h"

@@ -2,12 +2,12 @@
 // rounding errors then add up rather than cancel.
 #include <functional>
 
-#include <lockstep/array/compute.h>
+#include <lockstep/array/backend/compute.h>
 #include <lockstep/array/cpu/parallel.h>
 #include <lockstep/array/memory.h>
-#include <lockstep/array/scoped.h>
 #include <lockstep/array/threads.h>
 #include <lockstep/autograd/ops.h>
+#include <lockstep/base/scoped.h>
 
 #include "ops/close.h"
 #include "ops/table.h"

@@ -1,7 +1,7 @@
 // A module whose gradients are whatever a test says, on ranks that stand for several machines.
 #pragma once
 
-#include <lockstep/comm/segments.h>
+#include <lockstep/comm/core/segments.h>
 
 #include "reducer/fixtures.h"
 

@@ -1,4 +1,4 @@
-#include <lockstep/comm/options.h>
+#include <lockstep/comm/core/options.h>
 
 #include "reducer/fixtures.h"
 

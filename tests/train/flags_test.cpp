@@ -1,6 +1,6 @@
 #include <vector>
 
-#include <lockstep/train/flags.h>
+#include <lockstep/train/cli/flags.h>
 
 #include "support/expect.h"
 

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <vector>
 
-#include <lockstep/train/event_file.h>
+#include <lockstep/train/logging/event_file.h>
 #include <lockstep/train/metrics.h>
 
 #include "files/scratch.h"

@@ -2,7 +2,7 @@
 
 #include <sstream>
 
-#include <lockstep/train/progress.h>
+#include <lockstep/train/logging/progress.h>
 
 namespace lockstep::detail {
 namespace {

@@ -1,8 +1,8 @@
 #include <cmath>
 
+#include <lockstep/comm/core/rank_zero.h>
 #include <lockstep/lockstep.h>
-#include <lockstep/train/loss_log.h>
-#include <lockstep/train/rank_zero.h>
+#include <lockstep/train/logging/loss_log.h>
 
 #include "counting.h"
 #include "support/expect.h"

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include <lockstep/train/report.h>
+#include <lockstep/train/logging/report.h>
 
 namespace lockstep::detail {
 namespace {

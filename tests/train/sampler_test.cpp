@@ -1,8 +1,8 @@
 #include <algorithm>
 #include <numeric>
 
-#include <lockstep/array/draw.h>
-#include <lockstep/train/permutation.h>
+#include <lockstep/array/backend/draw.h>
+#include <lockstep/train/data/permutation.h>
 #include <lockstep/train/sampler.h>
 
 #include "support/expect.h"

@@ -1,5 +1,5 @@
 // Each rank has a scratch folder of its own, so only rank 0 can see what is saved.
-#include <lockstep/comm/options.h>
+#include <lockstep/comm/core/options.h>
 #include <lockstep/lockstep.h>
 
 #include "files/scratch.h"

@@ -1,5 +1,5 @@
 #include <lockstep/lockstep.h>
-#include <lockstep/train/time_split.h>
+#include <lockstep/train/logging/time_split.h>
 
 #include "files/scratch.h"
 #include "support/expect.h"

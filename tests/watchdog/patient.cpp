@@ -28,12 +28,13 @@
 #include <string>
 #include <thread>
 
-#include <lockstep/array/process.h>
-#include <lockstep/comm/failure.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/launcher_environment.h>
+#include <lockstep/comm/core/report_failure.h>
 #include <lockstep/comm/mpi.h>
 #include <lockstep/comm/watchdog/census.h>
 #include <lockstep/lockstep.h>
-#include <lockstep/train/process_status.h>
+#include <lockstep/train/logging/process_status.h>
 
 namespace {
 

@@ -3,7 +3,7 @@
 #include <string_view>
 #include <vector>
 
-#include <lockstep/array/fail.h>
+#include <lockstep/array/core/format.h>
 #include <lockstep/train/state/exchange.h>
 
 namespace lockstep::detail {

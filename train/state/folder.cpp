@@ -7,7 +7,7 @@
 #include <functional>
 #include <utility>
 
-#include <lockstep/array/process.h>
+#include <lockstep/base/environment.h>
 #include <lockstep/train/state/folder.h>
 #include <lockstep/train/state/format.h>
 

@@ -8,8 +8,8 @@
 #include <mutex>
 #include <random>
 
-#include <lockstep/array/process.h>
-#include <lockstep/comm/polling.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/polling.h>
 #include <lockstep/train/state/folder_lock.h>
 
 namespace lockstep::detail {

@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <thread>
 
-#include <lockstep/array/files/file.h>
+#include <lockstep/base/file.h>
 
 namespace lockstep::detail {
 

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <vector>
 
-#include <lockstep/array/files/atomic_file.h>
-#include <lockstep/array/files/json.h>
 #include <lockstep/array/files/safetensors.h>
+#include <lockstep/base/atomic_file.h>
+#include <lockstep/base/json.h>
 #include <lockstep/train/state/format.h>
 
 namespace lockstep::detail {

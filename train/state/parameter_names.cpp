@@ -1,9 +1,9 @@
 #include <unordered_map>
 #include <utility>
 
-#include <lockstep/array/fail.h>
-#include <lockstep/nn/optimizer_state.h>
-#include <lockstep/nn/saved_names.h>
+#include <lockstep/array/core/saved_names.h>
+#include <lockstep/base/fail.h>
+#include <lockstep/nn/core/optimizer_state.h>
 #include <lockstep/train/state/parameter_names.h>
 
 namespace lockstep::detail {

@@ -3,7 +3,7 @@
 #include <utility>
 #include <vector>
 
-#include <lockstep/array/fail.h>
+#include <lockstep/base/fail.h>
 #include <lockstep/comm/group.h>
 #include <lockstep/train/state/format.h>
 #include <lockstep/train/state/parts.h>

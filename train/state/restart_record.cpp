@@ -2,9 +2,9 @@
 #include <optional>
 #include <string>
 
-#include <lockstep/array/fail.h>
-#include <lockstep/array/files/atomic_file.h>
-#include <lockstep/array/process.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/base/atomic_file.h>
+#include <lockstep/base/environment.h>
 #include <lockstep/train/state/restart_record.h>
 
 namespace lockstep::detail {

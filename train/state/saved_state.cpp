@@ -4,12 +4,12 @@
 #include <tuple>
 #include <utility>
 
-#include <lockstep/array/fork.h>
-#include <lockstep/array/process.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/fork.h>
+#include <lockstep/comm/core/rank_zero.h>
 #include <lockstep/comm/section.h>
 #include <lockstep/nn/optimizer.h>
 #include <lockstep/reducer/ddp.h>
-#include <lockstep/train/rank_zero.h>
 #include <lockstep/train/state/exchange.h>
 #include <lockstep/train/state/folder.h>
 #include <lockstep/train/state/parameter_names.h>

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include <lockstep/comm/rpc/secret.h>
+#include <lockstep/comm/control/secret.h>
 #include <lockstep/launcher/run/job/site.h>
 
 namespace lockstep::launcher {

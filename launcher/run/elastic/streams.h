@@ -7,7 +7,7 @@
 #include <memory>
 #include <thread>
 
-#include <lockstep/comm/rpc/connection.h>
+#include <lockstep/comm/control/connection.h>
 #include <lockstep/launcher/run/job/agent.h>
 #include <lockstep/launcher/run/job/coordinator.h>
 

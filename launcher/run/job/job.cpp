@@ -3,7 +3,8 @@
 #include <csignal>
 #include <cstdlib>
 
-#include <lockstep/array/process.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/launcher_environment.h>
 #include <lockstep/launcher/run/elastic/meeting.h>
 #include <lockstep/launcher/run/job/agent.h>
 #include <lockstep/launcher/run/job/coordinator.h>

@@ -6,7 +6,8 @@
 #include <numeric>
 #include <sstream>
 
-#include <lockstep/array/process.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/launcher_environment.h>
 #include <lockstep/launcher/run/job/open_mpi.h>
 #include <lockstep/launcher/run/job/stand_ins.h>
 #include <lockstep/launcher/run/job/world_files.h>

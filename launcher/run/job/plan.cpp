@@ -3,7 +3,8 @@
 #include <cstdlib>
 #include <numeric>
 
-#include <lockstep/array/process.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/launcher_environment.h>
 #include <lockstep/launcher/run/job/plan.h>
 #include <lockstep/launcher/run/job/world_files.h>
 #include <lockstep/launcher/run/system/cores.h>

@@ -5,7 +5,7 @@
 #include <filesystem>
 #include <optional>
 
-#include <lockstep/array/files/file.h>
+#include <lockstep/base/file.h>
 
 namespace lockstep::launcher {
 

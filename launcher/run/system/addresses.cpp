@@ -10,7 +10,7 @@
 #include <memory>
 #include <set>
 
-#include <lockstep/array/files/file.h>
+#include <lockstep/base/file.h>
 #include <lockstep/launcher/run/system/addresses.h>
 
 namespace lockstep::launcher {

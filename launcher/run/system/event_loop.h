@@ -4,8 +4,8 @@
 #include <mutex>
 #include <vector>
 
-#include <lockstep/array/files/file.h>
-#include <lockstep/comm/polling.h>
+#include <lockstep/base/file.h>
+#include <lockstep/base/polling.h>
 
 namespace lockstep::launcher {
 

@@ -8,7 +8,7 @@
 #include <cstdio>
 #include <optional>
 
-#include <lockstep/comm/polling.h>
+#include <lockstep/base/polling.h>
 #include <lockstep/launcher/run/system/guard.h>
 #include <lockstep/launcher/run/system/processes.h>
 

@@ -5,7 +5,7 @@
 
 #include <functional>
 
-#include <lockstep/array/files/file.h>
+#include <lockstep/base/file.h>
 #include <lockstep/launcher/run/system/scratch.h>
 
 namespace lockstep::launcher {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include <lockstep/array/files/file.h>
+#include <lockstep/base/file.h>
 #include <lockstep/launcher/run/system/console.h>
 
 namespace lockstep::launcher {

@@ -9,10 +9,10 @@
 #include <sstream>
 #include <system_error>
 
-#include <lockstep/array/files/file.h>
-#include <lockstep/array/process.h>
-#include <lockstep/array/scoped.h>
-#include <lockstep/comm/polling.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/file.h>
+#include <lockstep/base/polling.h>
+#include <lockstep/base/scoped.h>
 #include <lockstep/launcher/run/system/processes.h>
 #include <lockstep/launcher/run/system/text_files.h>
 

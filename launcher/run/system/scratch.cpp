@@ -5,8 +5,8 @@
 #include <cctype>
 #include <random>
 
-#include <lockstep/array/files/file.h>
-#include <lockstep/array/process.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/file.h>
 #include <lockstep/launcher/run/system/scratch.h>
 
 namespace lockstep::launcher {

@@ -7,7 +7,7 @@
 #include <filesystem>
 #include <string>
 
-#include <lockstep/array/files/file.h>
+#include <lockstep/base/file.h>
 
 namespace lockstep::launcher {
 

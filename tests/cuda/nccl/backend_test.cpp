@@ -7,9 +7,9 @@
 #include <future>
 
 #include <lockstep/array/cuda/api.h>
-#include <lockstep/array/process.h>
-#include <lockstep/comm/polling.h>
-#include <lockstep/comm/segments.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/polling.h>
+#include <lockstep/comm/core/segments.h>
 
 #include "comm/conformance.h"
 

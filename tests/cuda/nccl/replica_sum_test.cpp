@@ -3,7 +3,7 @@
 #include <cuda_host.h>
 #include <nccl_host.h>
 
-#include <lockstep/comm/replica_sum.h>
+#include <lockstep/comm/nccl/replica_sum.h>
 
 #include "comm/conformance.h"
 

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include <lockstep/array/memory.h>
+#include <lockstep/base/fork.h>
+
+namespace lockstep::detail {
+
+/// Where a device's memory really comes from.
+struct SystemMemory {
+  std::function<void*(std::size_t bytes)> acquire;  ///< Null when there is none left.
+  std::function<void(void* block, std::size_t bytes)> release;
+  bool is_plain_heap = false;  ///< Nothing may touch a block once it has been given back.
+};
+
+/// Keeps freed blocks for reuse. A training step asks for the same sizes every time, so from the
+/// second step on it costs no system call and no page fault. It must outlive its blocks.
+class CachingAllocator {
+ public:
+  explicit CachingAllocator(SystemMemory system) : system_(std::move(system)) {}
+  CachingAllocator(const CachingAllocator&) = delete;
+  CachingAllocator& operator=(const CachingAllocator&) = delete;
+  ~CachingAllocator() { empty_cache(); }
+
+  std::shared_ptr<void> allocate(std::size_t bytes);
+
+  MemoryStats stats() const;
+  void reset_peak();
+  void empty_cache();
+
+ private:
+  void* take(std::size_t bytes);
+  void* take_from_system(std::size_t bytes);
+  void give_back(void* block, std::size_t bytes);
+  void release_cached_blocks();
+
+  SystemMemory system_;
+  mutable ForkSafeMutex mutex_;
+  std::unordered_map<std::size_t, std::vector<void*>> cached_by_size_;
+  MemoryStats stats_;
+};
+
+}  // namespace lockstep::detail

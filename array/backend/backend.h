@@ -1,0 +1,99 @@
+// The seam between arrays and devices. All work reaches a device through launch().
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string_view>
+
+#include <lockstep/array/backend/allocator.h>
+#include <lockstep/array/backend/fused_kernels.h>
+#include <lockstep/array/core/event.h>
+
+namespace lockstep::detail {
+
+/// A queue of calls that run in order, some time after they are enqueued.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+  virtual void enqueue(std::function<void()>) = 0;
+};
+
+/// One device: its memory, its kernels, and the one order in which its work runs.
+/// Any thread may call it. The arrays that it copies are contiguous and not empty.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+  virtual CachingAllocator& allocator() = 0;
+  virtual const Kernels& kernels() const = 0;
+  /// Whether kernels() are FusedKernels.
+  virtual bool has_fused_kernels() const { return false; }
+  /// Null where kernels are called on the launching thread, whether to compute or to enqueue.
+  virtual Stream* stream() = 0;
+
+  /// The point after all the work so far.
+  virtual EventHandle record() = 0;
+  /// Has later work wait for an event of another device of this kind. It does not block.
+  virtual void wait_for(const EventHandle&) = 0;
+
+  /// Fills a new array of this device from "cpu". `host` may change as soon as this returns.
+  virtual void upload(const Array& host, const Array& fresh) = 0;
+  /// Fills a new array of another device of this kind, in this device's order. Returns the arrival.
+  virtual EventHandle send(const Array& source, const Array& fresh) = 0;
+
+  // For work on the host beside the device's own. Both block, and neither waits for later work.
+  /// The array's values on "cpu", as they are at `ready`. It may be the very same memory.
+  virtual Array borrow(const Array&, const EventHandle& ready) = 0;
+  /// Gives the array what borrow() returned and the host has since changed.
+  virtual void give_back(const Array& borrowed, const Array&) = 0;
+};
+
+/// Gives "cuda" its number. Refuses a device that this build or this machine lacks.
+Device resolve(Device);
+/// For a device that resolve() returned.
+Backend& backend_of(Device);
+inline bool has_fused_kernels(Device device) { return backend_of(device).has_fused_kernels(); }
+
+/// Finds the one device that all the arrays of a launch are on.
+class CommonDevice {
+ public:
+  explicit CommonDevice(std::string_view op) : op_(op) {}
+  void include(const Array&);
+  Device get() const { return device_.value_or(Device()); }
+
+ private:
+  std::string_view op_;
+  std::optional<Device> device_;
+};
+
+/// Tells the journal of this thread, if it has one.
+void note_read(const Array&);
+
+/// Runs a kernel on the device of its arrays, and counts a write to each Output.
+/// For one of FusedKernels, the caller has asked has_fused_kernels().
+template <class Set, class... Parameters, class... Arguments>
+void launch(std::string_view op, void (Set::*kernel)(Parameters...) const,
+            const Arguments&... arguments) {
+  CommonDevice device(op);
+  const auto include = [&]<class Argument>(const Argument& argument) {
+    if constexpr (std::is_base_of_v<Array, Argument>) device.include(argument);
+    if constexpr (std::is_same_v<Array, Argument>) note_read(argument);
+  };
+  const auto count_write = []<class Argument>(const Argument& argument) {
+    if constexpr (std::is_same_v<Output, Argument>) {
+      if (argument.defined()) argument.mark_changed();
+    }
+  };
+  (include(arguments), ...);
+  (count_write(arguments), ...);
+
+  Backend& backend = backend_of(device.get());
+  const auto* kernels = static_cast<const Set*>(&backend.kernels());
+  if (Stream* stream = backend.stream()) {
+    // The copies keep the arrays' memory alive until the kernel has run.
+    stream->enqueue([=] { (kernels->*kernel)(arguments...); });
+  } else {
+    (kernels->*kernel)(arguments...);
+  }
+}
+
+}  // namespace lockstep::detail

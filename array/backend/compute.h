@@ -1,0 +1,74 @@
+// Arithmetic on arrays: broadcasting, dtypes and checks, around the kernels.
+// Each function takes the name of the op that its errors should start with.
+#pragma once
+
+#include <string_view>
+
+#include <lockstep/array/backend/kernels.h>
+
+namespace lockstep::detail {
+
+/// The narrowest dtype that serves for both.
+Dtype promote(Dtype, Dtype);
+
+/// `source`, broadcast to the shape of `output`, and copied if writing that would disturb it.
+Array operand_for(std::string_view op, const Array& source, const Array& output);
+
+/// Applies `functor` to as many operands as it takes. They broadcast and are promoted as in
+/// PyTorch, and the result is laid out like the first of full size.
+Array map(std::string_view op, Functor, const Array& a, const Array& b = {}, const Array& c = {});
+/// The same, into `output`, which may be an operand.
+void map_into(std::string_view op, const Array& output, Functor, const Array& a,
+              const Array& b = {}, const Array& c = {});
+
+/// A number as an operand beside `other`, which it widens only from integer to floating-point.
+Array constant_beside(const Array& other, double value);
+Array constant_beside(const Array& other, std::int64_t value);
+
+/// 0 to `count` - 1, as int64.
+Array iota(std::int64_t count, Device);
+
+/// Reduces over `dims`, which must be distinct and not negative, and leaves each with size 1.
+/// The result has the dtype that Kernels::reduce gives, so a sum of 16-bit floats is a float32.
+Array reduce(std::string_view op, Reduce, const Array&, const Shape& dims);
+
+/// The rounding error of one accumulator grows with the number of its terms, to 1% at a million in
+/// float32. An op whose kernel would add more terms than this computes in float64 instead.
+constexpr std::int64_t longest_float32_sum = 4096;
+
+/// Keeps a float32 array accurate while kernel after kernel adds to it, by moving its values into a
+/// float64 total every so often. A short sum costs nothing.
+class RunningSum {
+ public:
+  /// Sets `sum` to zero.
+  RunningSum(std::string_view op, Array sum);
+  /// Call this after each addition to the array.
+  void count_addition();
+  /// Leaves the whole sum in the array.
+  void finish() const;
+
+ private:
+  std::string_view op_;
+  Array sum_;
+  Array total_;
+  std::int64_t additions_ = 0;
+};
+
+/// output (+)= a b, for [..., m, k] and [..., k, n] of the output's dtype. Batches broadcast.
+void gemm_into(std::string_view op, const Array& output, const Array& a, const Array& b,
+               Write = Write::overwrite);
+Array gemm(std::string_view op, const Array& a, const Array& b);
+/// a b + bias, for [m, k], [k, n] and [n] of one floating-point dtype.
+Array gemm_with_bias(std::string_view op, const Array& a, const Array& b, const Array& bias);
+
+/// For floating-point `values`, and a float64 `total` of no dimensions. The squares of finite
+/// values of up to 32 bits do not overflow.
+void add_sum_of_squares(std::string_view op, const Array& total, const Array& values);
+
+/// See Kernels::take. `index` has the shape of the result.
+Array take(const char* op, const Array& source, int dim, const Array& index);
+/// The transpose of take(): adds `source` into `output`, which is real or int64.
+void scatter_add_into(const char* op, const Array& output, const Array& source, int dim,
+                      const Array& index);
+
+}  // namespace lockstep::detail

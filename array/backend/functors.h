@@ -1,0 +1,211 @@
+// Element-wise arithmetic, written once for every device. A new functor also joins `All` below.
+#pragma once
+
+#include <cmath>
+#include <concepts>
+#include <cstddef>
+#include <cstdint>
+#include <type_traits>
+
+#include <lockstep/array/backend/fast_math.h>
+#include <lockstep/array/core/host_device.h>
+
+namespace lockstep::detail {
+
+/// What a functor does with dtypes.
+enum class Domain {
+  numbers,    ///< Integers stay integers.
+  reals,      ///< Integers become float32.
+  predicate,  ///< The result is boolean.
+};
+
+namespace functor {
+
+template <int operands, Domain kind = Domain::numbers>
+struct Takes {
+  static constexpr int arity = operands;
+  static constexpr Domain domain = kind;
+};
+template <int operands>
+using Real = Takes<operands, Domain::reals>;
+template <int operands>
+using Predicate = Takes<operands, Domain::predicate>;
+
+/// Also for integers, and with no call that would keep a loop from vectorising.
+constexpr bool is_nan(auto x) { return x != x; }  // NOLINT(misc-redundant-expression)
+
+// clang-format off
+struct Add : Takes<2> { ANY_DEVICE static auto of(auto a, auto b) { return a + b; } };
+struct Sub : Takes<2> { ANY_DEVICE static auto of(auto a, auto b) { return a - b; } };
+struct Mul : Takes<2> { ANY_DEVICE static auto of(auto a, auto b) { return a * b; } };
+struct Div : Real<2>  { ANY_DEVICE static auto of(auto a, auto b) { return a / b; } };
+
+struct Equal     : Predicate<2> { ANY_DEVICE static bool of(auto a, auto b) { return a == b; } };
+struct NotEqual  : Predicate<2> { ANY_DEVICE static bool of(auto a, auto b) { return a != b; } };
+struct Less      : Predicate<2> { ANY_DEVICE static bool of(auto a, auto b) { return a < b; } };
+struct LessEqual : Predicate<2> { ANY_DEVICE static bool of(auto a, auto b) { return a <= b; } };
+struct IsFinite  : Predicate<1> { ANY_DEVICE static bool of(auto x) { return !is_nan(x * 0); } };
+
+struct Neg   : Takes<1> { ANY_DEVICE static auto of(auto x) { return -x; } };
+struct Abs   : Takes<1> { ANY_DEVICE static auto of(auto x) { return std::abs(x); } };
+struct Sign  : Takes<1> { ANY_DEVICE static int of(auto x) { return int{x > 0} - int{x < 0}; } };
+struct Floor : Real<1> { ANY_DEVICE static auto of(auto x) { return std::floor(x); } };
+struct Ceil  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::ceil(x); } };
+struct Round : Real<1> { ANY_DEVICE static auto of(auto x) { return std::nearbyint(x); } };
+struct Sqrt  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::sqrt(x); } };
+struct Rsqrt : Real<1> { ANY_DEVICE static auto of(auto x) { return 1 / std::sqrt(x); } };
+struct Exp   : Real<1> { ANY_DEVICE static auto of(auto x) { return math::exp(x); } };
+struct Expm1 : Real<1> { ANY_DEVICE static auto of(auto x) { return std::expm1(x); } };
+struct Log   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::log(x); } };
+struct Log1p : Real<1> { ANY_DEVICE static auto of(auto x) { return std::log1p(x); } };
+struct Sin   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::sin(x); } };
+struct Cos   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::cos(x); } };
+struct Tan   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::tan(x); } };
+struct Atan  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::atan(x); } };
+struct Erf   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::erf(x); } };
+struct Tanh  : Real<1> { ANY_DEVICE static auto of(auto x) { return math::tanh(x); } };
+
+struct Sigmoid  : Real<1>  { ANY_DEVICE static auto of(auto x) { return math::sigmoid(x); } };
+struct Silu     : Real<1>  { ANY_DEVICE static auto of(auto x) { return x * math::sigmoid(x); } };
+struct Relu     : Takes<1> { ANY_DEVICE static auto of(auto x) { return x < 0 ? 0 : x; } };
+// clang-format on
+
+struct Maximum : Takes<2> {
+  ANY_DEVICE static auto of(auto a, auto b) { return a > b || is_nan(a) ? a : b; }
+};
+
+struct Minimum : Takes<2> {
+  ANY_DEVICE static auto of(auto a, auto b) { return a < b || is_nan(a) ? a : b; }
+};
+
+struct And : Predicate<2> {
+  ANY_DEVICE static bool of(auto a, auto b) { return a != 0 && b != 0; }
+};
+
+struct Or : Predicate<2> {
+  ANY_DEVICE static bool of(auto a, auto b) { return a != 0 || b != 0; }
+};
+
+struct Gelu : Real<1> {
+  ANY_DEVICE static auto of(auto x) { return x * math::normal_cdf(x); }
+};
+
+struct ReluGrad : Real<2> {
+  ANY_DEVICE static auto of(auto grad, auto y) { return y <= 0 ? 0 : grad; }
+};
+
+struct AddScaled : Takes<3> {
+  ANY_DEVICE static auto of(auto a, auto b, auto by) { return a + b * by; }
+};
+
+struct Where : Takes<3> {
+  ANY_DEVICE static auto of(auto is, auto a, auto b) { return is != 0 ? a : b; }
+};
+
+struct Pow : Takes<2> {
+  ANY_DEVICE static auto of(std::floating_point auto a, auto b) { return std::pow(a, b); }
+
+  /// By squaring, and wrapping on overflow. A negative power is truncated, as a quotient would be.
+  ANY_DEVICE static std::int64_t of(std::int64_t base, std::int64_t exponent) {
+    if (exponent < 0 && base != 1 && base != -1) return 0;
+    std::uint64_t result = 1;
+    auto square = static_cast<std::uint64_t>(base);
+    for (auto bits = static_cast<std::uint64_t>(exponent); bits != 0; bits >>= 1) {
+      if ((bits & 1) != 0) result *= square;
+      square *= square;
+    }
+    return static_cast<std::int64_t>(result);
+  }
+};
+
+struct Clamp : Takes<3> {
+  ANY_DEVICE static auto of(auto x, auto low, auto high) {
+    return Minimum::of(Maximum::of(x, low), high);
+  }
+};
+
+struct Lerp : Real<3> {
+  /// Exact at both ends.
+  ANY_DEVICE static auto of(auto from, auto to, auto weight) {
+    return 2 * weight < 1 ? from + weight * (to - from) : to - (1 - weight) * (to - from);
+  }
+};
+
+struct Softplus : Real<1> {
+  ANY_DEVICE static auto of(auto x) { return Relu::of(x) + std::log1p(math::exp(-std::abs(x))); }
+};
+
+struct GeluGrad : Real<2> {
+  ANY_DEVICE static auto of(auto grad, auto x) {
+    return grad * (math::normal_cdf(x) + x * math::normal_density(x));
+  }
+};
+
+struct TanhGrad : Real<2> {
+  ANY_DEVICE static auto of(auto grad, auto y) { return grad * (1 - y * y); }
+};
+
+struct SigmoidGrad : Real<2> {
+  ANY_DEVICE static auto of(auto grad, auto y) { return grad * y * (1 - y); }
+};
+
+struct SiluGrad : Real<2> {
+  ANY_DEVICE static auto of(auto grad, auto x) {
+    const auto gate = math::sigmoid(x);
+    return grad * gate * (1 + x * (1 - gate));
+  }
+};
+
+/// x (1 + tanh(u)) / 2, which is x sigmoid(2 u), where 2 u = linear x + cubic x^3.
+struct GeluTanh : Real<1> {
+  static constexpr double linear = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+  static constexpr double cubic = 0.044715 * linear;
+
+  template <class T>
+  ANY_DEVICE static T gate(T x) {
+    return math::sigmoid(x * (T(linear) + T(cubic) * x * x));
+  }
+  ANY_DEVICE static auto of(auto x) { return x * gate(x); }
+};
+
+struct GeluTanhGrad : Real<2> {
+  template <class T>
+  ANY_DEVICE static T of(T grad, T x) {
+    const T gate = GeluTanh::gate(x);
+    const T slope = T(GeluTanh::linear) + T(3 * GeluTanh::cubic) * x * x;
+    return grad * gate * (1 + x * (1 - gate) * slope);
+  }
+};
+
+template <class... Members>
+struct List {
+  template <class Member>
+  static constexpr std::size_t index_of() {
+    static_assert((std::is_same_v<Member, Members> || ...), "list the functor in functor::All");
+    std::size_t index = 0;
+    static_cast<void>(((std::is_same_v<Member, Members> || (++index, false)) || ...));
+    return index;
+  }
+};
+
+using All =
+    List<Add, Sub, Mul, Div, Pow, Maximum, Minimum, Equal, NotEqual, Less, LessEqual, And, Or,
+         IsFinite, Neg, Abs, Sign, Floor, Ceil, Round, Sqrt, Rsqrt, Exp, Expm1, Log, Log1p, Sin,
+         Cos, Tan, Atan, Erf, Tanh, Sigmoid, Silu, Gelu, Relu, ReluGrad, AddScaled, Where, Clamp,
+         Lerp, Softplus, GeluGrad, GeluTanh, GeluTanhGrad, TanhGrad, SigmoidGrad, SiluGrad>;
+
+}  // namespace functor
+
+/// One of functor::All, chosen at run time.
+struct Functor {
+  template <class Chosen>
+    requires std::is_empty_v<Chosen>
+  constexpr Functor(Chosen /*functor*/)
+      : index(functor::All::index_of<Chosen>()), arity(Chosen::arity), domain(Chosen::domain) {}
+
+  std::size_t index;
+  int arity;
+  Domain domain;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,159 @@
+// The primitives that a device provides. Everything else is built from them.
+//
+// Callers check shapes and dtypes; kernels trust them. "Real" means float32 or float64. A result
+// never depends on the number of threads, apart from oneDNN's gemm (see cpu::FixedSums).
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <utility>
+
+#include <lockstep/array/array.h>
+#include <lockstep/array/backend/functors.h>
+#include <lockstep/array/core/philox.h>
+
+namespace lockstep::detail {
+
+/// An array that a kernel writes to.
+struct Output : Array {
+  explicit Output(Array array) : Array(std::move(array)) {}
+};
+
+enum class Reduce {
+  sum,
+  max,
+  min,
+  argmax,
+  argmin,
+  // These two take floating-point values and work in float64, where a float32 squared is finite.
+  sum_of_squares,
+  squared_deviations,  ///< The sum of the squares of the distances from the mean.
+};
+
+enum class Write { overwrite, accumulate };
+
+enum class Softmax {
+  plain,
+  log,
+  masked,  ///< As plain, but a row of nothing but minus infinity gives zeros rather than NaN.
+};
+
+struct Distribution {
+  enum class Kind {
+    uniform,    ///< From `a` up to `b`.
+    normal,     ///< Of mean `a` and deviation `b`.
+    bernoulli,  ///< `b` with probability `a`, and otherwise 0.
+  };
+  Kind kind;
+  double a;
+  double b;
+};
+
+struct SgdStep {
+  double lr;
+  double momentum;
+  double weight_decay;
+  bool nesterov;
+};
+
+struct AdamStep {
+  double lr;
+  double beta1;
+  double beta2;
+  double eps;
+  double coupled_decay;    ///< Joins the gradient, as in Adam.
+  double decoupled_decay;  ///< Shrinks the weight, as in AdamW.
+  std::int64_t number;     ///< From 1.
+};
+
+/// How a window slides over the height and the width of an image.
+struct Window {
+  using Pair = std::array<std::int64_t, 2>;
+  Pair size;
+  Pair stride;
+  Pair padding;
+  Pair dilation;
+};
+
+struct Pooling {
+  Window window;       ///< With no dilation.
+  bool adaptive;       ///< Ignore `window`, and cover the image evenly.
+  bool count_padding;  ///< In an average.
+};
+
+class Kernels {
+ public:
+  virtual ~Kernels() = default;
+
+  // Element-wise: arrays of one shape, with any strides and dtypes.
+  virtual void copy(const Array& source, const Output&) const = 0;
+  virtual void fill(double value, const Output&) const = 0;
+  /// Converts the operands that the functor takes to `compute`, and its result from that.
+  virtual void map(Functor, Dtype compute, const Array& a, const Array& b, const Array& c,
+                   const Output&) const = 0;
+
+  // Generators, into contiguous memory.
+  virtual void iota(const Output& int64s) const = 0;
+  virtual void random(const Draw&, const Distribution&, const Output& reals) const = 0;
+  virtual void random_integers(const Draw&, std::int64_t low, std::uint64_t count,
+                               const Output& int64s) const = 0;
+
+  /// Contiguous [outer, n, inner] of any dtype, to [outer, inner]. The output is int64 for an
+  /// index, float64 for squares, and otherwise of the input's compute_dtype().
+  virtual void reduce(Reduce, const Array&, const Output&) const = 0;
+
+  /// [..., m, k] times [..., k, n], of one floating-point dtype; 16-bit ones are summed in float32.
+  /// Each matrix has unit stride along one of its dimensions, and the output's along its last.
+  virtual void gemm(const Array& a, const Array& b, Write, const Output&) const = 0;
+
+  /// out[i][j] = source[index[i][j]][j], for `dim` 0. `op` is named if an index is out of range.
+  virtual void take(const char* op, const Array& source, int dim, const Array& index,
+                    const Output&) const = 0;
+  /// out[index[i][j]][j] += source[i][j], for `dim` 0, always in the same order. Real or int64.
+  virtual void scatter_add(const char* op, const Array& source, int dim, const Array& index,
+                           const Output&) const = 0;
+
+  // Along the last dimension of contiguous reals. The output may be an input.
+  virtual void softmax(Softmax, const Array&, const Output&) const = 0;
+  virtual void softmax_gradient(Softmax, const Array& grad, const Array& result,
+                                const Output&) const = 0;
+
+  // One pass over contiguous reals. `velocity` is undefined without momentum.
+  virtual void sgd(const SgdStep&, const Array& grad, const Output& velocity,
+                   const Output& weight) const = 0;
+  virtual void adam(const AdamStep&, const Array& grad, const Output& mean, const Output& square,
+                    const Output& weight) const = 0;
+
+  // Contiguous real [rows, n], normalised along n. `weight` and `bias` may be undefined, and so
+  // may their gradients. `moments` is [rows, 2]: the mean (0 unless centred) and 1 / deviation.
+  virtual void normalize_rows(const Array&, const Array& weight, const Array& bias, double eps,
+                              bool centred, const Output& moments, const Output&) const = 0;
+  virtual void normalize_rows_gradient(const Array& grad, const Array& input, const Array& weight,
+                                       const Array& moments, bool centred, const Output& input_grad,
+                                       const Output& weight_grad,
+                                       const Output& bias_grad) const = 0;
+
+  // Contiguous real x [rows, n], and vectors of n. Below, d is x - centre.
+  /// [2, n]: the sums over rows of y, and of y d. An undefined y stands for d.
+  virtual void column_moments(const Array& x, const Array& centre, const Array& y,
+                              const Output&) const = 0;
+  /// d scale + shift, plus y y_scale if y is defined. The output may be y.
+  virtual void column_affine(const Array& x, const Array& centre, const Array& scale,
+                             const Array& shift, const Array& y, const Array& y_scale,
+                             const Output&) const = 0;
+
+  // Real images [n, height, width, channels], contiguous unless said otherwise.
+  /// To [n, out height, out width, window height, window width, channels], with 0 for padding.
+  /// The images may be a slice of the channels of contiguous ones.
+  virtual void unfold(const Window&, const Array& images, const Output& patches) const = 0;
+  /// The transpose of unfold(): each pixel is the sum of its copies.
+  virtual void fold(const Window&, const Array& patches, const Output& images) const = 0;
+  /// `places` (int64) gets row * width + column of each maximum.
+  virtual void max_pool(const Pooling&, const Array& images, const Output& places,
+                        const Output&) const = 0;
+  virtual void average_pool(const Pooling&, const Array& images, const Output&) const = 0;
+  virtual void average_pool_transposed(const Pooling&, const Array& pooled,
+                                       const Output& images) const = 0;
+};
+
+}  // namespace lockstep::detail

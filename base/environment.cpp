@@ -1,0 +1,42 @@
+#include <sched.h>
+
+#include <charconv>
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+#include <lockstep/base/environment.h>
+#include <lockstep/base/fail.h>
+
+namespace lockstep::detail {
+
+std::optional<std::string> environment_text(const char* name) {
+  const char* text = std::getenv(name);
+  if (text == nullptr || *text == '\0') return std::nullopt;
+  return text;
+}
+
+std::optional<double> environment_number(const char* name) {
+  const auto text = environment_text(name);
+  if (!text) return std::nullopt;
+  double value = 0;
+  const char* end = text->data() + text->size();
+  const auto [stop, problem] = std::from_chars(text->data(), end, value);
+  if (problem != std::errc() || stop != end || !std::isfinite(value) || value < 0) {
+    fail("{}: '{}' is not a number of at least 0", name, *text);
+  }
+  return value;
+}
+
+void warn(std::string_view message) {
+  std::fputs(fmt::format("lockstep: warning: {}\n", message).c_str(), stderr);
+}
+
+int allowed_cores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
+  return static_cast<int>(std::thread::hardware_concurrency());
+}
+
+}  // namespace lockstep::detail

@@ -1,0 +1,166 @@
+#include <utility>
+
+#include <lockstep/array/core/kernel_threads.h>
+#include <lockstep/base/fail.h>
+#include <lockstep/base/timeline.h>
+#include <lockstep/comm/core/job_queue.h>
+#include <lockstep/comm/group.h>
+#include <lockstep/comm/watchdog/vitals.h>
+
+namespace lockstep {
+namespace detail {
+namespace {
+
+thread_local const JobQueue* queue_of_this_thread = nullptr;
+
+}  // namespace
+
+bool this_thread_is_awaited() {
+  return queue_of_this_thread == nullptr || queue_of_this_thread->has_waiters();
+}
+
+std::shared_ptr<Job> JobQueue::submit(std::function<void()> body) {
+  refuse_if_inherited();
+  auto job = std::make_shared<Job>();
+  job->queue = weak_from_this();
+  job->body = std::move(body);
+  {
+    const Lock lock(mutex_);
+    if (closed_) fail<GroupError>("submit: the group is being destroyed");
+    job->submitter = runner_ == std::this_thread::get_id() ? caller_ : this_thread_identity();
+    if (use_thread_ && !thread_.joinable()) {
+      owner_ = {};  // A child may take over a world of one that had no thread at the fork.
+      thread_ = std::thread([self = shared_from_this()] { self->serve(); });
+    }
+    jobs_.push_back(job);
+  }
+  job_can_start_.notify_one();
+  return job;
+}
+
+void JobQueue::wait_for(const Job& job) {
+  if (job.done) return;
+  refuse_if_inherited();
+  const Span span(SpanKind::wait, "wait");
+  const watchdog::Occupied waiting(watchdog::Occupied::By::wait_for_a_group);
+  Lock lock(mutex_);
+  if (!job.done && runner_ == std::this_thread::get_id()) {
+    fail("wait: a job cannot wait for later work of its own group; make the blocking call");
+  }
+  const ThreadIdentity waiter = this_thread_identity();
+  if (waiter == job.submitter) awaiting_own_calls_.push_back(waiter);
+  block_until(lock, [&] { return job.done.load(); });
+  std::erase(awaiting_own_calls_, waiter);
+}
+
+void JobQueue::run_in_turn(const std::function<void()>& body) {
+  refuse_if_inherited();
+  Lock lock(mutex_);
+  if (runner_ == std::this_thread::get_id()) {
+    lock.unlock();
+    body();
+    return;
+  }
+  const ThreadIdentity caller = this_thread_identity();
+  if (++blocking_calls_ > 1) have_overlapped_ = true;
+  awaiting_own_calls_.push_back(caller);
+  block_until(lock, [&] { return idle() && jobs_.empty(); });
+  const std::exception_ptr failure = run_as_runner(lock, caller, body);
+  std::erase(awaiting_own_calls_, caller);
+  --blocking_calls_;
+  if (!jobs_.empty()) job_can_start_.notify_one();
+  if (failure) std::rethrow_exception(failure);
+}
+
+std::vector<ThreadIdentity> JobQueue::threads_awaiting_own_calls() const {
+  const Lock lock(mutex_);
+  return awaiting_own_calls_;
+}
+
+void JobQueue::refuse_if_inherited() const {
+  if (is_inherited()) fail<GroupError>("Group: a child of fork() cannot use its parent's group");
+}
+
+void JobQueue::close() {
+  Lock lock(mutex_);
+  closed_ = true;
+  const auto cancelled = std::exchange(jobs_, {});
+  for (const auto& job : cancelled) {
+    job->failure = std::make_exception_ptr(GroupError("wait: the group was destroyed first"));
+    job->done = true;
+  }
+  lock.unlock();
+  job_can_start_.notify_one();
+  turn_ended_.notify_all();
+  if (thread_.get_id() == std::this_thread::get_id()) {
+    thread_.detach();  // A job held the last handle to its own group.
+  } else if (thread_.joinable()) {
+    thread_.join();
+  }
+}
+
+void JobQueue::block_until(Lock& lock, const std::function<bool()>& ready) {
+  ++waiters_;
+  while (!ready()) {
+    if (!use_thread_ && idle() && !jobs_.empty()) {
+      run_next(lock);
+    } else {
+      turn_ended_.wait(lock);
+    }
+  }
+  --waiters_;
+}
+
+std::exception_ptr JobQueue::run_as_runner(Lock& lock, ThreadIdentity caller,
+                                           const std::function<void()>& body) {
+  const watchdog::Occupied turn(watchdog::Occupied::By::turn_in_a_group);
+  std::exception_ptr failure;
+  runner_ = std::this_thread::get_id();
+  caller_ = caller;
+  lock.unlock();
+  try {
+    body();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  lock.lock();
+  runner_ = {};
+  turn_ended_.notify_all();
+  return failure;
+}
+
+void JobQueue::run_next(Lock& lock) {
+  const std::shared_ptr<Job> job = std::move(jobs_.front());
+  jobs_.pop_front();
+  // What the job captured dies with no lock held, and before a waiter goes on.
+  job->failure = run_as_runner(lock, job->submitter, [&] { std::exchange(job->body, nullptr)(); });
+  job->done = true;
+}
+
+void JobQueue::serve() {
+  queue_of_this_thread = this;
+  keep_kernels_on_this_thread();
+  Lock lock(mutex_);
+  while (true) {
+    job_can_start_.wait(lock, [&] { return closed_ || (idle() && !jobs_.empty()); });
+    if (closed_) return;
+    run_next(lock);
+  }
+}
+
+}  // namespace detail
+
+void Work::wait() const {
+  if (!job_) return;
+  if (const auto queue = job_->queue.lock()) queue->wait_for(*job_);
+  try {
+    if (job_->failure) std::rethrow_exception(job_->failure);
+  } catch (const detail::watchdog::PeerGone& gone) {
+    detail::watchdog::note_missed(gone);
+    throw;
+  }
+}
+
+bool Work::done() const { return !job_ || job_->done; }
+
+}  // namespace lockstep

@@ -1,0 +1,66 @@
+// The collectives that the library's own layers use beside those of Group. They all block.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <lockstep/array/core/event.h>
+#include <lockstep/comm/group.h>
+
+namespace lockstep::detail {
+
+struct Segment {
+  Array array;  ///< Contiguous, on any device.
+  ReduceOp op = ReduceOp::sum;
+  bool weighted = false;  ///< Only for a sum of floating-point values.
+  EventHandle ready;      ///< When its device has the values. Null for after all the work so far.
+  /// float16 or bfloat16, for a sum that is to be rounded on its way between nodes. It is still
+  /// added up in float32, by the host. Values of float64 travel as they are.
+  std::optional<Dtype> travels_as;
+};
+
+/// What one rank brings to the weighted segments.
+struct Weight {
+  double scale = 1;
+  double count = 1;
+};
+
+/// Reduces every segment in place, under one handshake, and returns the sum of the ranks' counts.
+/// A weighted segment becomes the sum over ranks of scale * x, divided by that total unless it is
+/// 0. A rank whose scale is 0 adds nothing, whatever its memory holds. In a group of one whose
+/// scale equals its count, nothing is touched; otherwise it only enqueues the scaling.
+///
+/// A caller that knows the total, and that all ranks make this very call with their arrays on the
+/// host, may say so on all of them. That saves the handshake between nodes.
+double all_reduce_segments(const Group&, std::span<const Segment>, Weight = {},
+                           std::optional<double> settled_count = {});
+
+/// Every rank's text, in rank order.
+std::vector<std::string> all_gather_text(const Group&, const std::string& text);
+
+/// How many sets of ranks that share memory the group has. With one, nothing uses the network.
+int node_count(const Group&);
+
+/// While it lives, a wait in the group that lasts longer than `seconds` aborts it with `reason`.
+/// The thread that waits does so itself, so this works where MPI allows no other thread.
+class WaitLimit {
+ public:
+  WaitLimit(Group, double seconds, std::string reason);
+  WaitLimit(const WaitLimit&) = delete;
+  WaitLimit& operator=(const WaitLimit&) = delete;
+  ~WaitLimit();
+
+ private:
+  Group group_;
+};
+
+/// Whether this rank knows that the group has been aborted, or has lost a rank.
+bool is_broken(const Group&);
+
+/// How many collectives this rank has begun in the group.
+std::uint64_t handshake_count(const Group&);
+
+}  // namespace lockstep::detail

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <atomic>
+#include <cstdint>
+#include <list>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <lockstep/array/array.h>
+#include <lockstep/comm/mpi/topology.h>
+#include <lockstep/comm/watchdog/watch.h>
+
+namespace lockstep::detail {
+
+/// A short message that may arrive at any time, apart from the order of collectives.
+struct Notice {
+  enum class Kind {
+    departure,  ///< The sender takes no further part, for the reason in `text`.
+    failure,    ///< The sender would like `text` printed.
+    echo,       ///< The same, for a failure that only follows from another rank's.
+    printed,    ///< The sender's failure is printed; from rank 0, that of every rank.
+  };
+  Kind kind;
+  std::string text;
+  std::uint64_t finished = 0;  ///< How many of the group's collectives the sender has seen through.
+  watchdog::Moment left;       ///< Of a rank whose mere going has broken the group, if any.
+  int sender = 0;              ///< A rank of the network.
+};
+
+/// Where one rank receives one group's messages.
+struct Address {
+  int rank;
+  int tag;
+};
+
+/// As in "rank 1", or "rank 1 (rank 3 of the job)" where the group numbers its ranks anew.
+std::string name_member(const std::vector<Address>& members, int network_rank);
+
+/// One group's share of a network. Each rank picks the tag that it receives on, so groups are made
+/// and dropped without MPI's blocking calls for communicators.
+struct Channel {
+  int tag = 0;
+  std::atomic<std::uint64_t> finished = 0;
+
+  // The network writes these, under its lock.
+  std::vector<Address> members;
+  std::vector<Notice> inbox;
+  bool departed = false;
+};
+
+/// A private duplicate of an MPI communicator, which carries a group and all that derive from it.
+class Network {
+ public:
+  explicit Network(MPI_Comm);  ///< A blocking collective.
+
+  int rank() const { return topology_.rank; }
+  int size() const { return static_cast<int>(topology_.machines.size()); }
+  const Topology& topology() const { return topology_; }
+  bool allows_threads() const { return allows_threads_; }
+  const watchdog::Watch& watch() const { return watch_; }
+
+  /// Two channels of all ranks exist from the start: for the processes, and for their first group.
+  Channel& process_channel() { return *process_channel_; }
+  const std::shared_ptr<Channel>& founding_channel() const { return founding_channel_; }
+  std::shared_ptr<Channel> open_channel();
+  void connect(Channel&, std::vector<Address> members);
+
+  // None of these four waits for another rank.
+  void post(Address, const Notice&);
+  std::vector<Notice> collect(Channel&);
+  /// Tells the other members, the first time that it is called.
+  void depart(Channel&, const std::string& reason, watchdog::Moment left);
+  bool notices_are_sent();
+
+  /// Departs from every channel.
+  void announce_exit(const std::string& how);
+  bool exiting() const { return exiting_; }
+  int peers_exited();
+  /// From here on, nothing calls MPI.
+  void close();
+
+ private:
+  friend class Transfers;
+  struct Outgoing {
+    std::string bytes;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+
+  // These need the lock.
+  void send(Address, const Notice&);
+  void send_departure(Channel&, const std::string& reason, watchdog::Moment left);
+  void deliver_notices();
+
+  MPI_Comm communicator_ = MPI_COMM_NULL;
+  Topology topology_;
+  watchdog::Watch watch_;
+  bool allows_threads_ = false;
+  std::atomic<bool> exiting_ = false;
+  bool closed_ = false;
+  int peers_exited_ = 0;
+  int next_tag_ = 0;
+  std::map<int, std::weak_ptr<Channel>> channels_;
+  std::shared_ptr<Channel> process_channel_;
+  std::shared_ptr<Channel> founding_channel_;
+  std::list<Outgoing> outgoing_;
+  std::vector<Array> abandoned_;  ///< Memory of transfers that were given up. MPI may yet use it.
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,50 @@
+#include <atomic>
+#include <chrono>
+#include <future>
+#include <thread>
+
+#include <lockstep/base/environment.h>
+#include <lockstep/base/fail.h>
+#include <lockstep/base/plugin.h>
+#include <lockstep/comm/nccl/access.h>
+
+namespace lockstep::detail::nccl {
+namespace {
+
+constexpr std::chrono::seconds time_to_abort{1};
+
+std::atomic<bool> turn_is_taken = false;
+
+const Library& load_library() {
+  void* entry = load_plugin_symbol("nccl", "lockstep_nccl_library");
+  if (entry == nullptr) {
+    fail("this Lockstep was built without NCCL, or its liblockstep_nccl.so is missing");
+  }
+  return *reinterpret_cast<decltype(&lockstep_nccl_library)>(entry)();
+}
+
+}  // namespace
+
+const Library& library() {
+  static const Library& loaded = load_library();
+  return loaded;
+}
+
+Turn::Turn() : held_(!turn_is_taken.exchange(true)) {}
+
+Turn::~Turn() {
+  if (held_) turn_is_taken = false;
+}
+
+void Discard::operator()(Communicator* communicator) const noexcept {
+  try {
+    std::packaged_task destroy([=] { std::default_delete<Communicator>()(communicator); });
+    const std::future<void> destroyed = destroy.get_future();
+    std::thread(std::move(destroy)).detach();
+    destroyed.wait_for(time_to_abort);
+  } catch (const std::exception& failure) {
+    warn(fmt::format("an NCCL communicator is left as it is: {}", failure.what()));
+  }
+}
+
+}  // namespace lockstep::detail::nccl

@@ -1,0 +1,176 @@
+// The plugin: communicators, their streams, and the order of their work.
+
+#include <algorithm>
+#include <bit>
+#include <list>
+
+#include <lockstep/array/cuda/api.h>
+#include <lockstep/base/scoped.h>
+#include <lockstep/comm/nccl/plugin.h>
+#include <lockstep/comm/nccl/plugin/calls.h>
+
+namespace lockstep::detail::nccl {
+namespace {
+
+const Array& leading_array(const Operation& operation) {
+  return operation.source.defined() ? operation.source : operation.destination;
+}
+
+/// One rank of a communicator.
+struct Member {
+  explicit Member(int index) : gpu(index), stream(index) {}
+
+  /// False while NCCL is still working on the latest call, which may not be on the stream yet.
+  bool is_settled() const {
+    ncclResult_t state = ncclSuccess;
+    check(ncclCommGetAsyncError(handle, &state), "ncclCommGetAsyncError");
+    check(state, "NCCL");
+    return state == ncclSuccess;
+  }
+
+  /// Puts on the stream what must come before the operation, and returns its operator.
+  ncclRedOp_t prepare(const Operation& operation) {
+    const cuda::DeviceGuard guard(gpu);
+    cuda::wait_on_stream(stream.get(), operation.ready);
+    if (!operation.factor) return plain_operator(operation);
+    if (operation.factor == 0) {
+      // The source may hold anything, and 0 times NaN is not 0.
+      const Array& source = operation.source;
+      cuda::check(cudaMemsetAsync(source.data(), 0, source.nbytes(), stream.get()),
+                  "cudaMemsetAsync");
+    }
+    return scaled_sums.emplace_back(create_scaled_sum(operation, handle));
+  }
+
+  bool has_drained() {
+    if (!end) end = cuda::record_event(gpu, stream.get());
+    return end->is_reached();
+  }
+
+  void forget_operations() {
+    for (const ncclRedOp_t op : scaled_sums)
+      check(ncclRedOpDestroy(op, handle), "ncclRedOpDestroy");
+    scaled_sums.clear();
+    end = nullptr;
+  }
+
+  int gpu;
+  cuda::OwnedStream stream;
+  ncclComm_t handle = nullptr;
+  std::vector<ncclRedOp_t> scaled_sums;
+  EventHandle end;  ///< Of the operations in flight.
+};
+
+class StreamCommunicator final : public Communicator {
+ public:
+  explicit StreamCommunicator(std::span<const int> gpus) : members_(gpus.begin(), gpus.end()) {}
+  StreamCommunicator(const StreamCommunicator&) = delete;
+  StreamCommunicator& operator=(const StreamCommunicator&) = delete;
+
+  // ncclCommDestroy may wait for the other ranks, which a destructor must not.
+  ~StreamCommunicator() override {
+    ncclGroupStart();
+    for (const Member& member : members_) {
+      if (member.handle != nullptr) ncclCommAbort(member.handle);
+    }
+    ncclGroupEnd();
+    for (const Member& member : members_) cudaStreamSynchronize(member.stream.get());
+  }
+
+  void connect(const ncclUniqueId& id, int ranks, int first_rank) {
+    grouped([&] {
+      int rank = first_rank;
+      for (Member& member : members_) {
+        const cuda::DeviceGuard guard(member.gpu);
+        ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+        config.blocking = 0;
+        check(ncclCommInitRankConfig(&member.handle, ranks, id, rank++, &config),
+              "ncclCommInitRankConfig");
+      }
+    });
+  }
+
+  void start(std::vector<Operation> operations) override {
+    std::erase_if(operations,
+                  [](const Operation& each) { return leading_array(each).numel() == 0; });
+    in_flight_ = std::move(operations);
+    std::vector<ncclRedOp_t> operators;
+    operators.reserve(in_flight_.size());
+    for (const Operation& each : in_flight_) operators.push_back(member_for(each).prepare(each));
+    grouped([&] {
+      for (std::size_t i = 0; i < in_flight_.size(); ++i) {
+        const Member& member = member_for(in_flight_[i]);
+        const cuda::DeviceGuard guard(member.gpu);
+        issue(in_flight_[i], operators[i], member.handle, member.stream.get());
+      }
+    });
+  }
+
+  bool is_idle() override {
+    if (!std::ranges::all_of(members_, &Member::is_settled)) return false;
+    if (in_flight_.empty()) return true;
+    if (!std::ranges::all_of(members_, &Member::has_drained)) return false;
+    // A kernel that has failed ends too.
+    if (!std::ranges::all_of(members_, &Member::is_settled)) return false;
+    forget_operations();
+    return true;
+  }
+
+  bool try_to_hand_over() override {
+    if (!std::ranges::all_of(members_, &Member::is_settled)) return false;
+    for (const Member& member : members_) {
+      cuda::gpu_backend(member.gpu).wait_for(cuda::record_event(member.gpu, member.stream.get()));
+    }
+    forget_operations();
+    return true;
+  }
+
+ private:
+  void forget_operations() {
+    for (Member& member : members_) member.forget_operations();
+    in_flight_.clear();
+  }
+
+  Member& member_for(const Operation& operation) {
+    const Device device = leading_array(operation).device();
+    const auto found = std::ranges::find(members_, device.index(), &Member::gpu);
+    if (device.kind() != Device::Kind::cuda || found == members_.end()) {
+      fail("NCCL: {} is not in the communicator", device);
+    }
+    return *found;
+  }
+
+  std::list<Member> members_;
+  std::vector<Operation> in_flight_;
+};
+
+class LinkedLibrary final : public Library {
+ public:
+  GpuUuid uuid_of(int gpu) const override {
+    cudaDeviceProp properties{};
+    cuda::check(cudaGetDeviceProperties(&properties, gpu), "cudaGetDeviceProperties");
+    return std::bit_cast<GpuUuid>(properties.uuid);
+  }
+
+  UniqueId make_id() const override {
+    ncclUniqueId id{};
+    check(ncclGetUniqueId(&id), "ncclGetUniqueId");
+    return std::bit_cast<UniqueId>(id);
+  }
+
+  std::unique_ptr<Communicator> connect(const UniqueId& id, int ranks, int first_rank,
+                                        std::span<const int> gpus) const override {
+    auto communicator = std::make_unique<StreamCommunicator>(gpus);
+    communicator->connect(std::bit_cast<ncclUniqueId>(id), ranks, first_rank);
+    return communicator;
+  }
+};
+
+}  // namespace
+
+const Library* lockstep_nccl_library() {
+  static const Immortal<LinkedLibrary> library;
+  return &library.value;
+}
+
+}  // namespace lockstep::detail::nccl

@@ -1,0 +1,24 @@
+#include <utility>
+
+#include <lockstep/base/fail.h>
+#include <lockstep/comm/section.h>
+#include <lockstep/comm/watchdog/census.h>
+#include <lockstep/comm/watchdog/vitals.h>
+
+namespace lockstep {
+
+struct Section::State {
+  std::string name;
+  detail::Descriptor mark;  ///< For ranks that wait for this one to start.
+};
+
+Section::Section(std::string name) {
+  using namespace detail::watchdog;
+  if (name.empty()) detail::fail("Section: the name is empty");
+  state_ = std::make_unique<State>(State{std::move(name), put_up(Mark::section)});
+  begin_section(state_->name);
+}
+
+Section::~Section() { detail::watchdog::end_section(state_->name); }
+
+}  // namespace lockstep

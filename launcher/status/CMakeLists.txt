@@ -1,1 +1,0 @@
-target_sources(lockstep_command PRIVATE command.cpp views.cpp)

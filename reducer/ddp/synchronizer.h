@@ -1,0 +1,131 @@
+// The bridge between autograd and the Reducer.
+#pragma once
+
+#include <atomic>
+#include <deque>
+#include <memory>
+#include <vector>
+
+#include <lockstep/autograd/engine/sink.h>
+#include <lockstep/nn/core/module_access.h>
+#include <lockstep/reducer/core/reducer.h>
+#include <lockstep/reducer/ddp.h>
+#include <lockstep/reducer/ddp/buffer_rollback.h>
+
+namespace lockstep::detail {
+
+class Synchronizer;
+
+/// The gradient-ready hook of one parameter. It hands gradients to the Reducer, and keeps `.grad`
+/// equal to what was settled before plus this rank's sum since.
+class ParameterSink final : public GradientSink {
+ public:
+  ParameterSink(Synchronizer& owner, std::size_t index, nn::NamedTensor);
+
+  void announce(Pass&, bool nested) override;
+  Array destination() override;
+  void receive(const Tensor& gradient) override;
+  void gradient_replaced() override;
+  void require_complete() const override;
+  void count_step() override;
+  bool spans_ranks() const override;
+
+  const Tensor& parameter() const { return parameter_; }
+  /// Counts `.grad`, as it is, as this rank's own sum.
+  void take_grad_as_local();
+  /// Before a pass: leaves in `.grad` only what is settled, in memory that the pass will not touch.
+  /// Returns whether the parameter has a gradient from earlier passes.
+  bool withdraw();
+  void require_no_local_sum() const;
+  void show_local_sum();
+  /// Between passes: removes this rank's sum and returns it. It is valid until the next pass.
+  Array take_local_sum();
+  void settle(const Array& mean);
+
+ private:
+  void accept_users_change();
+  void set_grad(Tensor);
+  void show(const Array&);
+  void keep_undifferentiable();
+
+  Synchronizer& owner_;
+  std::size_t index_;
+  std::string name_;
+  Tensor parameter_;
+  Tensor settled_;  ///< While `.grad` shows a local sum too.
+  Tensor shown_;
+  Tensor held_by_user_;  ///< During a pass: the former `.grad`, if the user has a handle to it.
+  std::uint64_t shown_version_ = 0;
+  bool made_shown_ = false;   ///< Otherwise it is the `.grad` from before the wrapping.
+  bool has_history_ = false;  ///< Whether a gradient came from a backward with create_graph.
+};
+
+/// Follows each backward that reaches its parameters, and synchronises them when it ends.
+class Synchronizer final : public PassListener,
+                           public ModuleWrapper,
+                           public std::enable_shared_from_this<Synchronizer> {
+ public:
+  /// A collective. Call attach() next. `all_buffers` has the local ones too.
+  Synchronizer(const std::vector<nn::NamedTensor>& parameters, std::vector<ReplicatedBuffer>,
+               const Tensors& all_buffers, const Group&, ReducerOptions);
+  ~Synchronizer() override;
+  static Synchronizer& of(const DistributedDataParallel& wrapper) { return *wrapper.synchronizer_; }
+  void attach();
+
+  /// Joins `pass`, unless it has already.
+  void enlist(Pass& pass);
+  bool is_in_pass() const { return pass_ != nullptr; }
+  /// Adds to, or takes from, the number of reasons to keep gradients local.
+  void hold(int change) { holds_ += change; }
+  void before_synchronising(std::function<void()> action) { prepare_ = std::move(action); }
+  bool is_held() const { return holds_ > 0; }
+  std::deque<ParameterSink>& sinks() { return sinks_; }
+  std::vector<bool> trainable() const;
+  Reducer& reducer() { return reducer_; }
+  const Group& group() const { return group_; }
+  const std::vector<ReplicatedBuffer>& buffers() const { return buffers_; }
+
+  // Where a step ends decides how far a skipped one takes the buffers back.
+  /// A pass begins. It continues the open step only if it `accumulates` onto earlier gradients.
+  void open_step(bool accumulates);
+  /// The step's gradients have been used, or found fit to be.
+  void accept_step() { step_is_open_ = false; }
+  /// The step's gradients will not be used, so its changes to the buffers are undone.
+  void skip_step();
+  /// A program may skip a step by a test of its own, which shows only in that no optimizer ran. If
+  /// such a step has left NaN in a buffer, this undoes it.
+  void skip_step_if_poisoned();
+  /// The user has cleared a gradient between passes.
+  void gradient_cleared();
+  /// No step that is skipped later takes back what the buffers hold now.
+  void commit_buffers();
+  void state_loaded() override;
+
+  std::uint64_t seniority() const override { return seniority_; }
+  void proceed() override;
+  void flush() override;
+  void close(const std::optional<std::string>& failure) override;
+  void wait() override;
+
+ private:
+  std::vector<Array> wait_for_means();
+
+  Group group_;
+  std::vector<ReplicatedBuffer> buffers_;
+  Reducer reducer_;
+  std::deque<ParameterSink> sinks_;
+  std::uint64_t seniority_;
+  std::function<void()> prepare_;
+  int holds_ = 0;
+
+  BufferRollback rollback_;
+  bool step_is_open_ = false;
+  /// The count of recorded nodes when the buffers were last committed, until a gradient is cleared.
+  std::optional<std::uint64_t> nodes_at_commit_;
+
+  std::atomic<Pass*> pass_ = nullptr;
+  bool synchronises_ = false;
+  std::optional<std::string> failure_;
+};
+
+}  // namespace lockstep::detail

@@ -1,0 +1,91 @@
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include <lockstep/array/core/format.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
+#include <lockstep/autograd/ops.h>
+#include <lockstep/comm/core/segments.h>
+#include <lockstep/train/state/finite_check.h>
+
+namespace lockstep::detail {
+namespace {
+
+enum class Values { finite, infinite, nan };
+
+/// The worst that a tensor holds.
+Values classify(const Tensor& tensor) {
+  const Tensor values = tensor.detach();
+  // A sum takes one quick pass, and is finite only if all its terms are.
+  if (std::isfinite(values.sum().item<double>())) return Values::finite;
+  if (isnan(values).sum().item<bool>()) return Values::nan;
+  return isfinite(values).min().item<bool>() ? Values::finite : Values::infinite;
+}
+
+}  // namespace
+
+FiniteCheck::FiniteCheck(const nn::Module& model, Group group, std::int64_t steps)
+    : group_(std::move(group)), parameters_(model.parameters()), last_step_(steps - 1) {
+  for (const nn::NamedTensor& named : model.named_parameters()) {
+    watched_.push_back({named, classify(named.tensor) == Values::infinite});
+  }
+  for (const nn::NamedTensor& named : model.named_buffers()) {
+    const bool is_watched =
+        is_floating(named.tensor.dtype()) && classify(named.tensor) != Values::nan;
+    if (is_watched) watched_.push_back({named, true});
+  }
+}
+
+std::uint64_t FiniteCheck::count_writes() const {
+  std::uint64_t writes = 0;
+  for (const Tensor& parameter : parameters_) writes += array_of(parameter).version();
+  return writes;
+}
+
+void FiniteCheck::inspect() {
+  if (failed_step_ != never) return;
+  const auto found = std::ranges::find_if(watched_, [](const Watched& each) {
+    const Values worst = classify(each.named.tensor);
+    return worst == Values::nan || (worst == Values::infinite && !each.allows_infinity);
+  });
+  if (found == watched_.end()) return;
+  failed_step_ = last_step_;
+  failed_name_ = found->named.name;
+}
+
+void FiniteCheck::end_step(std::int64_t step, bool has_alarm) {
+  last_step_ = step;
+  if (has_alarm && alarm_step_ == never) {
+    alarm_step_ = step;
+    writes_at_alarm_ = count_writes();
+    inspect();
+  } else if (alarm_step_ != never && count_writes() != writes_at_alarm_) {
+    // The gradient was accumulated or skipped, and only an update shows which.
+    inspect();
+    if (failed_step_ == never) alarm_step_ = never;
+  }
+}
+
+std::optional<std::string> FiniteCheck::find_failure() {
+  inspect();
+  const auto on_each_rank = [&](std::int64_t own) {
+    return group_.all_gather(Array::wrap(&own, {1}, Dtype::int64)).to_vector<std::int64_t>();
+  };
+  const std::vector<std::int64_t> failures = on_each_rank(failed_step_);
+  const auto first_failure = std::ranges::min_element(failures);
+  if (*first_failure == never) return std::nullopt;
+
+  const std::string name = all_gather_text(group_, failed_name_)[first_failure - failures.begin()];
+  if (*first_failure < 0) return fmt::format("'{}' is not finite before the first step", name);
+  std::string text =
+      fmt::format("'{}' is not finite after step {}, counting from 0", name, *first_failure);
+  const std::vector<std::int64_t> alarms = on_each_rank(alarm_step_);
+  const auto first_alarm = std::ranges::min_element(alarms);
+  if (*first_alarm > *first_failure) return text;
+  const bool is_everywhere = group_.size() > 1 && *first_alarm == std::ranges::max(alarms);
+  return fmt::format(
+      "{}. The first gradient that was not finite came in step {}, on {}", text, *first_alarm,
+      is_everywhere ? "every rank" : fmt::format("rank {}", first_alarm - alarms.begin()));
+}
+
+}  // namespace lockstep::detail
