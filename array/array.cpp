@@ -96,7 +96,7 @@ std::uint64_t Array::version() const {
 
 void Array::mark_changed() const {
   detail::require_defined("mark_changed", *this);
-  if (detail::Journal* journal = detail::Journal::current()) journal->before_write(*this);
+  if (detail::SideEffectLog* log = detail::SideEffectLog::current()) log->before_write(*this);
   storage_->version.fetch_add(1, std::memory_order_relaxed);
 }
 

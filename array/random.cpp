@@ -35,8 +35,8 @@ thread_local const Generator* default_override = nullptr;
 
 Draw next_draw(const Generator& generator) {
   const auto fresh = [&] { return GeneratorAccess::advance(generator); };
-  Journal* journal = Journal::current();
-  return journal != nullptr ? journal->draw(fresh) : fresh();
+  SideEffectLog* log = SideEffectLog::current();
+  return log != nullptr ? log->draw(fresh) : fresh();
 }
 
 }  // namespace
@@ -88,8 +88,8 @@ Generator::Generator(std::uint64_t seed, std::uint64_t stream)
 }
 
 void Generator::manual_seed(std::uint64_t seed) const {
-  const detail::Journal* journal = detail::Journal::current();
-  if (journal != nullptr && journal->is_replaying()) return;  // A replay leaves generators alone.
+  const detail::SideEffectLog* log = detail::SideEffectLog::current();
+  if (log != nullptr && log->is_replaying()) return;  // A replay leaves generators alone.
   const std::scoped_lock lock(state_->mutex);
   state_->seed = seed;
   state_->draws = 0;

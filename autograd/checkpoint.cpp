@@ -11,7 +11,7 @@ namespace lockstep {
 namespace detail {
 namespace {
 
-thread_local Replay* current_replay = nullptr;
+thread_local Recomputation* current_replay = nullptr;
 
 /// Holds saved tensors, and is never part of a graph.
 struct KeptInputs final : Function {
@@ -37,19 +37,19 @@ void take_saved_tensors(const Function& original, const Function& twin) {
 
 }  // namespace
 
-Replay::Pause::Pause() : none_(current_replay, nullptr) {}
+Recomputation::Pause::Pause() : none_(current_replay, nullptr) {}
 
-Replay* Replay::current() { return current_replay; }
+Recomputation* Recomputation::current() { return current_replay; }
 
-bool Replay::is_outside(const Tensor& tensor) {
+bool Recomputation::is_outside(const Tensor& tensor) {
   return current_replay != nullptr && current_replay->journal_.predates(array_of(tensor));
 }
 
-bool Replay::is_second_run() {
+bool Recomputation::is_second_run() {
   return current_replay != nullptr && current_replay->journal_.is_replaying();
 }
 
-void Replay::keep_inputs(const Tensors& inputs) {
+void Recomputation::keep_inputs(const Tensors& inputs) {
   inputs_ = std::make_shared<KeptInputs>();
   for (const Tensor& input : inputs) {
     SavedTensor& saved = node_of(*inputs_).saved.emplace_back();
@@ -60,7 +60,7 @@ void Replay::keep_inputs(const Tensors& inputs) {
   if (current_replay != nullptr) current_replay->note_node(inputs_);
 }
 
-Tensors Replay::run_first(const Tensors& inputs) {
+Tensors Recomputation::run_first(const Tensors& inputs) {
   keep_inputs(inputs);
   Tensors outputs;
   {
@@ -77,7 +77,7 @@ Tensors Replay::run_first(const Tensors& inputs) {
   return outputs;
 }
 
-void Replay::run_again() {
+void Recomputation::run_again() {
   const Tensors inputs = inputs_->saved_tensors();
   std::vector<std::shared_ptr<Function>> twins;
   {
@@ -101,7 +101,7 @@ void Replay::run_again() {
   }
 }
 
-void Replay::note_node(const std::shared_ptr<Function>& function) {
+void Recomputation::note_node(const std::shared_ptr<Function>& function) {
   if (twins_ != nullptr) {
     twins_->push_back(function);
   } else {
@@ -114,7 +114,7 @@ void Replay::note_node(const std::shared_ptr<Function>& function) {
 Tensors checkpoint(std::function<Tensors(const Tensors&)> segment, const Tensors& inputs) {
   if (!segment) detail::fail("checkpoint: the segment is an empty function");
   if (!is_grad_enabled()) return segment(inputs);
-  return std::make_shared<detail::Replay>(std::move(segment))->run_first(inputs);
+  return std::make_shared<detail::Recomputation>(std::move(segment))->run_first(inputs);
 }
 
 }  // namespace lockstep

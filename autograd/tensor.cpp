@@ -107,7 +107,7 @@ Tensor Tensor::detach() const { return Tensor(array()); }
 
 HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) const {
   if (!requires_grad()) fail("register_hook: the tensor (shape {}) does not require grad", shape());
-  if (detail::Replay::is_second_run() && detail::Replay::is_outside(*this))
+  if (detail::Recomputation::is_second_run() && detail::Recomputation::is_outside(*this))
     return {};  // It has it.
   if (is_leaf()) return impl_->hooks.add(std::move(hook));
   const Edge& history = impl_->history;

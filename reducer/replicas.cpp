@@ -66,8 +66,8 @@ Replicas::Forward::Forward(Replicas& replicas, const std::vector<Tensors>& batch
 
   // Catching up is no part of a checkpoint's segment: its second run must find the replicas as the
   // first did, not as they were before.
-  if (Replay::is_second_run()) return;
-  const Replay::Pause unseen;
+  if (Recomputation::is_second_run()) return;
+  const Recomputation::Pause unseen;
   if (!is_grad_enabled() || !replicas.module(0).is_training()) replicas.followers_->merge_buffers();
   replicas.followers_->follow();
   if (replicas.modules_.size() == 1) return;
@@ -102,7 +102,7 @@ void Replicas::Forward::run(const std::function<void(std::size_t)>& run_replica)
     interleaving.begin_branch();
     run_replica(replica);
   }
-  if (Replay::is_second_run()) return;
+  if (Recomputation::is_second_run()) return;
   replicas_.followers_->note_forward(devices_.size());
   if (!is_grad_enabled()) replicas_.followers_->merge_buffers();  // No backward will come to do it.
 }

@@ -22,8 +22,8 @@ Backend& backend_of(Device device) {
 }
 
 void note_read(const Array& array) {
-  Journal* journal = Journal::current();
-  if (journal != nullptr && array.defined()) journal->before_read(array);
+  SideEffectLog* log = SideEffectLog::current();
+  if (log != nullptr && array.defined()) log->before_read(array);
 }
 
 void CommonDevice::include(const Array& array) {

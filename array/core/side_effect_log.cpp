@@ -8,30 +8,30 @@
 namespace lockstep::detail {
 namespace {
 
-thread_local Journal* current_journal = nullptr;
+thread_local SideEffectLog* current_journal = nullptr;
 
 }  // namespace
 
-Journal::Snapshot::Snapshot(const std::shared_ptr<Storage>& original)
+SideEffectLog::Snapshot::Snapshot(const std::shared_ptr<Storage>& original)
     : storage(original), version(original->version), bytes(raw_bytes(original).clone()) {}
 
-void Journal::Snapshot::restore() const {
+void SideEffectLog::Snapshot::restore() const {
   raw_bytes(storage).copy_(bytes);
   storage->version = version;
 }
 
-Journal::Pause::Pause() : none_(current_journal, nullptr) {}
+SideEffectLog::Pause::Pause() : none_(current_journal, nullptr) {}
 
-Journal* Journal::current() { return current_journal; }
+SideEffectLog* SideEffectLog::current() { return current_journal; }
 
-void Journal::record(const std::function<void()>& code) {
+void SideEffectLog::record(const std::function<void()>& code) {
   first_serial_ = Storage::next_serial();
   const Scoped outer(outer_, current_journal);
   const Scoped current(current_journal, this);
   code();
 }
 
-void Journal::replay(const std::function<void()>& code) {
+void SideEffectLog::replay(const std::function<void()>& code) {
   recover_changed_reads();
   std::vector<Snapshot> present;
   present.reserve(overwritten_.size());
@@ -47,21 +47,21 @@ void Journal::replay(const std::function<void()>& code) {
   code();
 }
 
-bool Journal::predates(const Array& array) const {
+bool SideEffectLog::predates(const Array& array) const {
   return ArrayAccess::storage(array)->serial < first_serial_;
 }
 
-bool Journal::rewinds(const std::shared_ptr<Storage>& storage) const {
+bool SideEffectLog::rewinds(const std::shared_ptr<Storage>& storage) const {
   return std::ranges::count(overwritten_, storage, &Snapshot::storage) > 0;
 }
 
-bool Journal::is_replaying() const {
+bool SideEffectLog::is_replaying() const {
   return replaying_ || (outer_ != nullptr && outer_->is_replaying());
 }
 
 /// An array that the code read and that has changed since is rewound too, if its values were
 /// preserved.
-void Journal::recover_changed_reads() {
+void SideEffectLog::recover_changed_reads() {
   for (const auto& [serial, read] : reads_) {
     const auto storage = read.storage.lock();
     if (!storage || storage->version == read.version || rewinds(storage)) continue;
@@ -76,7 +76,7 @@ void Journal::recover_changed_reads() {
   }
 }
 
-void Journal::before_read(const Array& array) {
+void SideEffectLog::before_read(const Array& array) {
   if (replaying_ || !predates(array)) return;
   if (outer_ != nullptr) outer_->before_read(array);
   const auto& storage = ArrayAccess::storage(array);
@@ -84,14 +84,14 @@ void Journal::before_read(const Array& array) {
   reads_.try_emplace(storage->serial, Read{storage, array.version(), array.shape()});
 }
 
-void Journal::before_write(const Array& array) {
+void SideEffectLog::before_write(const Array& array) {
   if (replaying_ || !predates(array)) return;
   if (outer_ != nullptr) outer_->before_write(array);
   const auto& storage = ArrayAccess::storage(array);
   if (!rewinds(storage)) overwritten_.emplace_back(storage);
 }
 
-Draw Journal::draw(const std::function<Draw()>& fresh) {
+Draw SideEffectLog::draw(const std::function<Draw()>& fresh) {
   if (!replaying_) return draws_.emplace_back(outer_ != nullptr ? outer_->draw(fresh) : fresh());
   if (draws_replayed_ == draws_.size()) {
     fail("checkpoint: the segment made {} random draws at first, and more when it ran again",

@@ -15,7 +15,7 @@ namespace lockstep::detail {
 
 /// The side effects of some code on this thread: its random draws, and what it read and overwrote
 /// in arrays that existed before it began. Journals nest.
-class Journal {
+class SideEffectLog {
  public:
   /// While one lives, no journal notices what this thread does.
   class Pause {
@@ -23,11 +23,11 @@ class Journal {
     [[nodiscard]] Pause();
 
    private:
-    Scoped<Journal*> none_;
+    Scoped<SideEffectLog*> none_;
   };
 
   /// The innermost one that is recording or replaying on this thread, or null.
-  static Journal* current();
+  static SideEffectLog* current();
 
   void record(const std::function<void()>& code);
   /// Runs `code` with the recorded draws, and with the overwritten arrays as they were at first.
@@ -63,7 +63,7 @@ class Journal {
   bool rewinds(const std::shared_ptr<Storage>&) const;
   void recover_changed_reads();
 
-  Journal* outer_ = nullptr;
+  SideEffectLog* outer_ = nullptr;
   bool replaying_ = false;
   std::uint64_t first_serial_ = 0;
   std::vector<Snapshot> overwritten_;

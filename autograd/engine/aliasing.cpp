@@ -46,7 +46,7 @@ void require_rewritable(std::string_view op, const Tensor& target) {
         "in place cannot be recorded; change a clone()",
         op, target.shape());
   }
-  if (Replay::is_outside(target)) {
+  if (Recomputation::is_outside(target)) {
     fail(
         "{}: a checkpoint's segment runs twice, so it cannot record a change to a tensor (shape "
         "{}) "
@@ -86,7 +86,8 @@ void follow_base(const Tensor& view) {
     }
   } else if (impl.alias.transparent) {
     const EnableGrad recording;
-    const Replay::Pause unseen;  // A second run of a checkpoint would find this already done.
+    const Recomputation::Pause
+        unseen;  // A second run of a checkpoint would find this already done.
     const Tensor picked =
         index_select(base.flatten(), 0, places_in_base(impl.array, array_of(base)));
     set_history(view, gradient_edge(picked.reshape(view.shape())));

@@ -61,7 +61,7 @@ Tensors run_pass(const Request& request, Pass& pass, std::exception_ptr failure)
   attempt([&] { answers = run_task(request, pass); });
 
   // Whatever happened, every listener gets to finish: other ranks are waiting for it.
-  std::ranges::sort(pass.listeners, {}, &PassListener::seniority);
+  std::ranges::sort(pass.listeners, {}, &PassListener::creation_order);
   for (const auto& listener : pass.listeners) attempt([&] { listener->flush(); });
   const auto message = failure ? std::optional(message_of(failure)) : std::nullopt;
   for (const auto& listener : pass.listeners) attempt([&] { listener->close(message); });

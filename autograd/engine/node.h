@@ -15,7 +15,7 @@
 namespace lockstep::detail {
 
 class CallSite;
-class Replay;
+class Recomputation;
 
 /// What a tensor, and so its gradient, is like.
 struct Spec {
@@ -82,7 +82,7 @@ struct Node {
 
   TapeVector<SavedTensor> saved;
   Saved saved_state = Saved::held;
-  std::shared_ptr<Replay> replay;
+  std::shared_ptr<Recomputation> replay;
 
   std::unique_ptr<NodeHooks> hooks;
   std::shared_ptr<const CallSite> call_site;  ///< In anomaly mode.

@@ -14,7 +14,7 @@ namespace lockstep::detail {
 /// The segment of one checkpoint. The nodes of its first run stay in the graph, as those of a plain
 /// call would, but without their saved tensors. A second run makes twins of them, whose saved
 /// tensors they take.
-class Replay : public std::enable_shared_from_this<Replay> {
+class Recomputation : public std::enable_shared_from_this<Recomputation> {
  public:
   using Code = std::function<Tensors(const Tensors&)>;
 
@@ -24,19 +24,19 @@ class Replay : public std::enable_shared_from_this<Replay> {
     [[nodiscard]] Pause();
 
    private:
-    Scoped<Replay*> none_;
-    Journal::Pause no_journal_;
+    Scoped<Recomputation*> none_;
+    SideEffectLog::Pause no_journal_;
   };
 
   /// The one that is running on this thread, or null.
-  static Replay* current();
+  static Recomputation* current();
 
   /// Whether a segment is running on this thread, and `tensor` has memory from before it. The
   /// history, hooks and gradient of such a tensor cannot be wound back for a second run.
   static bool is_outside(const Tensor& tensor);
   static bool is_second_run();
 
-  explicit Replay(Code code) : code_(std::move(code)) {}
+  explicit Recomputation(Code code) : code_(std::move(code)) {}
   Tensors run_first(const Tensors& inputs);
   void run_again();
 
@@ -52,7 +52,7 @@ class Replay : public std::enable_shared_from_this<Replay> {
   Code code_;
   bool autocasts_ = is_autocast_enabled();
   bool communicates_ = false;
-  Journal journal_;
+  SideEffectLog journal_;
   std::shared_ptr<Function> inputs_;  ///< As saved tensors, so that an outer segment can drop them.
   std::vector<std::weak_ptr<Function>> nodes_;
   std::vector<std::shared_ptr<Function>>* twins_ = nullptr;  ///< During a second run.

@@ -92,7 +92,7 @@ Tensors run(const std::shared_ptr<Function>& function, const Tensors& inputs) {
     recorded = recorded || node.edges[index].function != nullptr;
   }
 
-  Replay* replay = Replay::current();
+  Recomputation* replay = Recomputation::current();
   if (replay != nullptr && function->communicates()) replay->note_collective();
   Requests requests;
   const Tensors results = call_forward(*function, inputs, requests);

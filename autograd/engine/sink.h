@@ -16,7 +16,7 @@ class PassListener {
  public:
   virtual ~PassListener() = default;
   /// Listeners are told in the order of this number, which is the same on every rank.
-  virtual std::uint64_t seniority() const = 0;
+  virtual std::uint64_t creation_order() const = 0;
   /// A task has announced all its leaves, or a node that communicates has run.
   virtual void proceed() = 0;
   /// The engine has stopped. The listener completes its own work on the device, and throws any

@@ -133,7 +133,7 @@ void Task::announce(const Visit& visit) {
   if (node.saved_state == Node::Saved::freed) freed_ = visit.function;
   if (visit.function->communicates()) ++pass_.collectives_ahead;
   if (!node.leaf.defined()) return;
-  if (Replay::is_outside(node.leaf)) {
+  if (Recomputation::is_outside(node.leaf)) {
     fail(
         "backward: inside a checkpoint's segment it would add twice to the .grad of a leaf "
         "(shape {}); use grad()",

@@ -75,7 +75,7 @@ class Pass {
       if (!failure_) attempt([&] { member->flush(); });
     }
     // Ranks must wait for the wrappers in one order, where MPI allows groups no threads.
-    std::ranges::sort(members_, {}, &Synchronizer::seniority);
+    std::ranges::sort(members_, {}, &Synchronizer::creation_order);
     const std::optional<std::string> reason = reason_;
     for (Synchronizer* member : members_) attempt([&] { member->end(reason); });
     if (failure_) std::rethrow_exception(failure_);

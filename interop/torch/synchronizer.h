@@ -48,7 +48,7 @@ class Synchronizer {
   }
 
   /// Construction is a collective, so ranks number the Synchronizers that they share in one order.
-  std::uint64_t seniority() const { return seniority_; }
+  std::uint64_t creation_order() const { return creation_order_; }
   /// Adds to, or takes from, the number of reasons to keep gradients local.
   void hold(int change) { holds_ += change; }
   StepStats last_step() const { return reducer_->last_step(); }
@@ -106,7 +106,7 @@ class Synchronizer {
     std::optional<std::string> failure;
   };
 
-  static std::uint64_t next_seniority() {
+  static std::uint64_t next_creation_order() {
     static std::atomic<std::uint64_t> made = 0;
     return made++;
   }
@@ -177,7 +177,7 @@ class Synchronizer {
 
   const Replicated shared_;
   const std::unique_ptr<GradientReducer> reducer_;
-  const std::uint64_t seniority_ = next_seniority();
+  const std::uint64_t creation_order_ = next_creation_order();
   std::vector<Gradient> gradients_;
   int holds_ = 0;
   Passes passes_;

@@ -24,7 +24,7 @@ Reducer make_reducer(const std::vector<nn::NamedTensor>& parameters,
 }
 
 /// Construction is a collective, so ranks number the Synchronizers that they share in one order.
-std::uint64_t next_seniority() {
+std::uint64_t next_creation_order() {
   static std::atomic<std::uint64_t> made = 0;
   return made++;
 }
@@ -37,7 +37,7 @@ Synchronizer::Synchronizer(const std::vector<nn::NamedTensor>& parameters,
     : group_(group),
       buffers_(std::move(buffers)),
       reducer_(make_reducer(parameters, buffers_, group, std::move(options))),
-      seniority_(next_seniority()),
+      creation_order_(next_creation_order()),
       rollback_(all_buffers),
       nodes_at_commit_(nodes_recorded()) {
   for (const nn::NamedTensor& named : parameters) sinks_.emplace_back(*this, sinks_.size(), named);

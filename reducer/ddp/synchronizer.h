@@ -101,7 +101,7 @@ class Synchronizer final : public PassListener,
   void commit_buffers();
   void state_loaded() override;
 
-  std::uint64_t seniority() const override { return seniority_; }
+  std::uint64_t creation_order() const override { return creation_order_; }
   void proceed() override;
   void flush() override;
   void close(const std::optional<std::string>& failure) override;
@@ -114,7 +114,7 @@ class Synchronizer final : public PassListener,
   std::vector<ReplicatedBuffer> buffers_;
   Reducer reducer_;
   std::deque<ParameterSink> sinks_;
-  std::uint64_t seniority_;
+  std::uint64_t creation_order_;
   std::function<void()> prepare_;
   int holds_ = 0;
 
