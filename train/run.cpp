@@ -168,7 +168,7 @@ class Run::State {
 
   bool next_step() {
     end_step();
-    detail::publish_step(step());
+    detail::watchdog::publish_step(step());
     if (step() == plan_.steps) return false;
     save_or_stop_if_due();
     if (has_just_ended(steps_between_finite_checks)) require_finite_weights();

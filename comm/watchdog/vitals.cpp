@@ -15,8 +15,6 @@
 namespace lockstep::detail::watchdog {
 namespace {
 
-constexpr std::size_t most_parameters_named = 16;
-
 struct Vitals {
   ForkSafeMutex mutex;
   std::vector<const GroupVitals*> groups;
@@ -46,20 +44,6 @@ std::string host_name() {
   std::array<char, 256> name{};
   gethostname(name.data(), name.size() - 1);
   return name.data();
-}
-
-void add_activity(Report& report) {
-  Activity activity = current_activity();
-  for (ReducerSnapshot& reducer : activity.reducers) {
-    constexpr std::array phases{"idle", "backward", "synchronising"};
-    const std::size_t awaited = reducer.awaited.size();
-    reducer.awaited.resize(std::min(awaited, most_parameters_named));
-    report.reducers.push_back({phases.at(static_cast<std::size_t>(reducer.phase)),
-                               reducer.synchronisations, reducer.buckets, reducer.sent,
-                               std::move(reducer.awaited), awaited});
-    report.step = std::max(report.step, reducer.synchronisations);
-  }
-  report.step = activity.step.value_or(report.step);
 }
 
 }  // namespace

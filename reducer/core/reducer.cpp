@@ -48,19 +48,13 @@ bool starts_finite(const Array& sum) {
   });
 }
 
-std::vector<std::string> names_of(const std::vector<NamedArray>& parameters) {
-  std::vector<std::string> names(parameters.size());
-  std::ranges::transform(parameters, names.begin(), &NamedArray::name);
-  return names;
-}
-
 }  // namespace
 
 Reducer::Reducer(std::vector<NamedArray> parameters, const std::vector<bool>& trainable,
                  const std::vector<ReplicatedBuffer>& buffers, const Group& group,
                  ReducerOptions options)
     : parameters_(std::move(parameters)),
-      activity_(names_of(parameters_)),
+      activity_(parameters_),
       group_(duplicate_for_any_thread(group)),
       options_(std::move(options)),
       buffers_(buffers, group),

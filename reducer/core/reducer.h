@@ -10,11 +10,11 @@
 #include <vector>
 
 #include <lockstep/array/core/event.h>
-#include <lockstep/comm/watchdog/activity.h>
 #include <lockstep/reducer/core/agreement.h>
 #include <lockstep/reducer/core/buffer_reducer.h>
 #include <lockstep/reducer/core/layout.h>
 #include <lockstep/reducer/core/ledger.h>
+#include <lockstep/reducer/core/progress.h>
 #include <lockstep/reducer/exchange/power_sgd.h>
 #include <lockstep/reducer/step_stats.h>
 #include <lockstep/reducer/wire.h>
@@ -170,7 +170,7 @@ class Reducer {
   void exchange_compressed(const Ledger&, const EventHandle& ready);
 
   std::vector<NamedArray> parameters_;
-  ReducerActivity activity_;
+  ReducerProgress activity_;
   Group group_;
   ReducerOptions options_;
   BufferReducer buffers_;
