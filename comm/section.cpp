@@ -2,8 +2,8 @@
 
 #include <lockstep/base/fail.h>
 #include <lockstep/comm/section.h>
-#include <lockstep/comm/watchdog/census.h>
-#include <lockstep/comm/watchdog/vitals.h>
+#include <lockstep/comm/watchdog/process_scan.h>
+#include <lockstep/comm/watchdog/rank_state.h>
 
 namespace lockstep {
 

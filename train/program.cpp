@@ -4,7 +4,7 @@
 #include <lockstep/array/random.h>
 #include <lockstep/array/threads.h>
 #include <lockstep/base/launcher_environment.h>
-#include <lockstep/comm/core/report_failure.h>
+#include <lockstep/comm/mpi/report_failure.h>
 #include <lockstep/train/cli/flags.h>
 #include <lockstep/train/program.h>
 #include <lockstep/train/state/stop.h>

@@ -19,13 +19,13 @@ GroupState::GroupState(const Charter& charter)
 
 GroupState::~GroupState() {
   // This ends a collective in flight here, and any in which a peer waits for this rank in vain.
-  link.withdraw("has left the group", watchdog::this_moment());
+  link.withdraw("has left the group", watchdog::current_stamp());
   queue->close();
 }
 
 void GroupState::run(Card card, const std::function<void(const Agreement&)>& body) {
   const Span span(SpanKind::collective, name_of(card.call.kind));
-  const watchdog::Occupied waiting(watchdog::Occupied::By::wait_for_a_group);
+  const watchdog::BusyScope waiting(watchdog::BusyScope::By::waiting_for_a_group);
   queue->run_in_turn([&] {
     link.begin_collective(card.call);
     try {

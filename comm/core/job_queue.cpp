@@ -5,7 +5,7 @@
 #include <lockstep/base/timeline.h>
 #include <lockstep/comm/core/job_queue.h>
 #include <lockstep/comm/group.h>
-#include <lockstep/comm/watchdog/vitals.h>
+#include <lockstep/comm/watchdog/rank_state.h>
 
 namespace lockstep {
 namespace detail {
@@ -42,7 +42,7 @@ void JobQueue::wait_for(const Job& job) {
   if (job.done) return;
   refuse_if_inherited();
   const Span span(SpanKind::wait, "wait");
-  const watchdog::Occupied waiting(watchdog::Occupied::By::wait_for_a_group);
+  const watchdog::BusyScope waiting(watchdog::BusyScope::By::waiting_for_a_group);
   Lock lock(mutex_);
   if (!job.done && runner_ == std::this_thread::get_id()) {
     fail("wait: a job cannot wait for later work of its own group; make the blocking call");
@@ -113,7 +113,7 @@ void JobQueue::block_until(Lock& lock, const std::function<bool()>& ready) {
 
 std::exception_ptr JobQueue::run_as_runner(Lock& lock, ThreadIdentity caller,
                                            const std::function<void()>& body) {
-  const watchdog::Occupied turn(watchdog::Occupied::By::turn_in_a_group);
+  const watchdog::BusyScope turn(watchdog::BusyScope::By::running_a_job);
   std::exception_ptr failure;
   runner_ = std::this_thread::get_id();
   caller_ = caller;

@@ -28,7 +28,7 @@ Link::Link(std::shared_ptr<Network> network, std::shared_ptr<Channel> channel,
       channel_(std::move(channel)),
       chunk_bytes_(options.chunk_bytes),
       timeout_(options.timeout > 0 ? Seconds(options.timeout) : Seconds::max()),
-      vitals_(network_ ? id_of(*network_, *channel_) : 0, network_ ? network_->watch().job : 0) {
+      progress_(network_ ? id_of(*network_, *channel_) : 0, network_ ? network_->watch().job : 0) {
   if (!network_) return;
   const std::vector<Address>& members = channel_->members;
   const auto own = std::ranges::find(members, network_->rank(), &Address::rank);
@@ -44,7 +44,7 @@ void Link::begin_collective(Call& call) {
   op_ = detail::name_of(call.kind);
   throw_if_mpi_has_ended();  // That is this rank's own mistake, whichever peers have gone too.
   call.sequence = ++sequence_;
-  vitals_.enter(call);
+  progress_.enter(call);
   // Peers that have given up leave their side of the handshake behind, and it would pass.
   if (size_ > 1) read_notices();
   throw_if_broken();
@@ -52,11 +52,11 @@ void Link::begin_collective(Call& call) {
 
 void Link::finish_collective() {
   if (channel_) channel_->finished = sequence_.load();
-  vitals_.finish();
+  progress_.finish();
 }
 
 void Link::wait_until(const std::function<bool()>& ready) {
-  watchdog::GroupVitals::Wait wait(vitals_);
+  watchdog::GroupProgress::Wait wait(progress_);
   const Stopwatch stopwatch;
   Seconds next_look = between_looks_at_notices;
   while (!ready()) {
@@ -116,7 +116,7 @@ void Link::exchange(std::span<const Message> sends, std::span<const Message> rec
   }
 }
 
-void Link::break_group(const std::string& reason, watchdog::Moment left) {
+void Link::break_group(const std::string& reason, watchdog::ProgressStamp left) {
   const std::scoped_lock lock(reason_mutex_);
   if (reason_) return;
   reason_ = reason;
@@ -126,7 +126,7 @@ void Link::break_group(const std::string& reason, watchdog::Moment left) {
   if (network_ && !watchdog::standing_verdict()) network_->depart(*channel_, reason, left);
 }
 
-void Link::withdraw(const std::string& deed, watchdog::Moment left) {
+void Link::withdraw(const std::string& deed, watchdog::ProgressStamp left) {
   break_group(fmt::format("{} {} ({})", name_of(rank_), deed, watchdog::whereabouts()), left);
 }
 
@@ -137,7 +137,7 @@ void Link::break_and_throw(const std::string& reason) {
 
 bool Link::has_lost_a_rank() const {
   const std::scoped_lock lock(reason_mutex_);
-  return left_ != watchdog::Moment();
+  return left_ != watchdog::ProgressStamp();
 }
 
 bool Link::broken() const {
@@ -148,7 +148,7 @@ bool Link::broken() const {
 void Link::throw_if_broken() const {
   if (const auto verdict = watchdog::standing_verdict()) fail<GroupError>("{}: {}", op_, *verdict);
   const std::scoped_lock lock(reason_mutex_);
-  if (left_.process != 0 && left_.process != watchdog::this_moment().process) {
+  if (left_.process != 0 && left_.process != watchdog::current_stamp().process) {
     const watchdog::PeerGone gone(fmt::format("{}: {}", op_, *reason_), left_);
     // Work that nobody ever waits for misses nobody.
     if (this_thread_is_awaited()) watchdog::note_missed(gone);

@@ -16,7 +16,7 @@
 #include <lockstep/base/polling.h>
 #include <lockstep/comm/core/options.h>
 #include <lockstep/comm/mpi/network.h>
-#include <lockstep/comm/watchdog/vitals.h>
+#include <lockstep/comm/watchdog/rank_state.h>
 
 namespace lockstep::detail {
 
@@ -51,9 +51,9 @@ class Link {
 
   /// Makes this rank's waits throw, and those of others that it has not seen through. The first
   /// reason stands.
-  void break_group(const std::string& reason, watchdog::Moment left = {});
+  void break_group(const std::string& reason, watchdog::ProgressStamp left = {});
   /// The same, for a reason such as "has left the group" that is this rank's own doing.
-  void withdraw(const std::string& deed, watchdog::Moment left = {});
+  void withdraw(const std::string& deed, watchdog::ProgressStamp left = {});
   [[noreturn]] void break_and_throw(const std::string& reason);
   bool broken() const;
   /// Whether it is broken because a rank went away.
@@ -73,7 +73,7 @@ class Link {
   int size_ = 1;
   std::size_t chunk_bytes_;
   Seconds timeout_;
-  watchdog::GroupVitals vitals_;
+  watchdog::GroupProgress progress_;
 
   const char* op_ = "";
   std::atomic<std::uint64_t> sequence_ = 0;
@@ -81,7 +81,7 @@ class Link {
 
   mutable std::mutex reason_mutex_;
   std::optional<std::string> reason_;
-  watchdog::Moment left_;  ///< Of the rank whose mere going is the reason, if any.
+  watchdog::ProgressStamp left_;  ///< Of the rank whose mere going is the reason, if any.
   Seconds wait_limit_ = Seconds::max();
   std::string reason_for_limit_;
 };

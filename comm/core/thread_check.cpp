@@ -6,7 +6,7 @@
 #include <lockstep/base/polling.h>
 #include <lockstep/comm/core/job_queue.h>
 #include <lockstep/comm/core/thread_check.h>
-#include <lockstep/comm/watchdog/census.h>
+#include <lockstep/comm/watchdog/process_scan.h>
 
 namespace lockstep::detail {
 namespace {

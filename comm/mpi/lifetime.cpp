@@ -12,9 +12,9 @@
 #include <lockstep/base/launcher_environment.h>
 #include <lockstep/base/scoped.h>
 #include <lockstep/comm/core/group_state.h>
-#include <lockstep/comm/core/report_failure.h>
 #include <lockstep/comm/mpi/calls.h>
 #include <lockstep/comm/mpi/lifetime.h>
+#include <lockstep/comm/mpi/report_failure.h>
 #include <lockstep/comm/watchdog/verdict.h>
 
 namespace lockstep::detail {

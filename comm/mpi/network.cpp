@@ -5,7 +5,7 @@
 
 #include <lockstep/comm/mpi/calls.h>
 #include <lockstep/comm/mpi/network.h>
-#include <lockstep/comm/watchdog/vitals.h>
+#include <lockstep/comm/watchdog/rank_state.h>
 
 namespace lockstep::detail {
 namespace {
@@ -18,7 +18,7 @@ constexpr std::size_t longest_text = 3500;
 
 struct Envelope {
   std::uint64_t finished;
-  watchdog::Moment left;
+  watchdog::ProgressStamp left;
   Notice::Kind kind;
   int tag;
 };
@@ -69,7 +69,7 @@ std::vector<Notice> Network::collect(Channel& channel) {
   return std::exchange(channel.inbox, {});
 }
 
-void Network::depart(Channel& channel, const std::string& reason, watchdog::Moment left) {
+void Network::depart(Channel& channel, const std::string& reason, watchdog::ProgressStamp left) {
   const auto lock = lock_mpi();
   send_departure(channel, reason, left);
   deliver_notices();
@@ -83,7 +83,7 @@ bool Network::notices_are_sent() {
 
 void Network::announce_exit(const std::string& how) {
   const std::string whereabouts = watchdog::whereabouts();
-  const watchdog::Moment now = watchdog::this_moment();
+  const watchdog::ProgressStamp now = watchdog::current_stamp();
   const auto lock = lock_mpi();
   // The process channel goes last, so a peer that has its notice has all the others too.
   for (const auto& [tag, entry] : std::views::reverse(channels_)) {
@@ -117,7 +117,8 @@ void Network::send(Address address, const Notice& notice) {
             notice_tag, communicator_, &outgoing.request);
 }
 
-void Network::send_departure(Channel& channel, const std::string& reason, watchdog::Moment left) {
+void Network::send_departure(Channel& channel, const std::string& reason,
+                             watchdog::ProgressStamp left) {
   if (std::exchange(channel.departed, true)) return;
   const Notice notice{Notice::Kind::departure, reason, channel.finished, left};
   for (const Address member : channel.members) {

@@ -27,8 +27,8 @@ struct Notice {
   Kind kind;
   std::string text;
   std::uint64_t finished = 0;  ///< How many of the group's collectives the sender has seen through.
-  watchdog::Moment left;       ///< Of a rank whose mere going has broken the group, if any.
-  int sender = 0;              ///< A rank of the network.
+  watchdog::ProgressStamp left;  ///< Of a rank whose mere going has broken the group, if any.
+  int sender = 0;                ///< A rank of the network.
 };
 
 /// Where one rank receives one group's messages.
@@ -73,7 +73,7 @@ class Network {
   void post(Address, const Notice&);
   std::vector<Notice> collect(Channel&);
   /// Tells the other members, the first time that it is called.
-  void depart(Channel&, const std::string& reason, watchdog::Moment left);
+  void depart(Channel&, const std::string& reason, watchdog::ProgressStamp left);
   bool notices_are_sent();
 
   /// Departs from every channel.
@@ -92,7 +92,7 @@ class Network {
 
   // These need the lock.
   void send(Address, const Notice&);
-  void send_departure(Channel&, const std::string& reason, watchdog::Moment left);
+  void send_departure(Channel&, const std::string& reason, watchdog::ProgressStamp left);
   void deliver_notices();
 
   MPI_Comm communicator_ = MPI_COMM_NULL;

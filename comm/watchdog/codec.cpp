@@ -5,7 +5,7 @@
 namespace lockstep::detail::watchdog {
 
 // The `lockstep` of a later version may read these, so a field that is added must be optional.
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Moment, process, collectives)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ProgressStamp, process, collectives)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(GroupReport, id, entered, finished)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(WaitReport, group, sequence, serial, call, seconds, blocks)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ReducerReport, phase, synchronisations, buckets, buckets_sent,

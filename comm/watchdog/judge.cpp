@@ -81,7 +81,7 @@ const Report* Judge::missed_by(const Report& victim) const {
   for (const Roster::Entry& entry : roster_.entries()) {
     // One that made more collectives after it left that group did so on purpose. The report of one
     // that is still running may be older than its leaving.
-    const Moment seen = entry.report.now;
+    const ProgressStamp seen = entry.report.now;
     if (seen.process == victim.missed.process && seen.collectives <= victim.missed.collectives) {
       return &entry.report;
     }

@@ -19,11 +19,11 @@ enum class Stage {
 };
 
 /// A point in the life of one process.
-struct Moment {
+struct ProgressStamp {
   std::uint64_t process = 0;      ///< Random, and never 0 in a real one.
   std::uint64_t collectives = 0;  ///< How many it had seen through, in all its groups.
 
-  bool operator==(const Moment&) const = default;
+  bool operator==(const ProgressStamp&) const = default;
 };
 
 struct GroupReport {
@@ -59,7 +59,7 @@ struct Report {
 
   std::string host;
   int pid = 0;
-  Moment now;
+  ProgressStamp now;
   Stage stage = Stage::running;
   std::string ending;  ///< As in "has exited with status 0".
   std::int64_t step = 0;
@@ -72,7 +72,7 @@ struct Report {
   bool waits_in_another_job = false;
   bool is_stuck = false;  ///< Its main thread waits, and so does every job that it has under way.
 
-  Moment missed;  ///< When a peer left, for want of which one of its collectives has failed.
+  ProgressStamp missed;  ///< When a peer left, for want of which one of its collectives has failed.
   std::string missed_in;
   std::string verdict;
   /// The mpirun or daemon above it, if that has been stopped for too long, as a sentence.

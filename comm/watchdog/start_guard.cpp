@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <numeric>
 
+#include <lockstep/comm/watchdog/rank_state.h>
 #include <lockstep/comm/watchdog/start_guard.h>
 #include <lockstep/comm/watchdog/verdict.h>
-#include <lockstep/comm/watchdog/vitals.h>
 #include <lockstep/comm/watchdog/watchdog.h>
 #include <lockstep/comm/watchdog/wording.h>
 

@@ -8,9 +8,9 @@
 #include <vector>
 
 #include <lockstep/base/launcher_environment.h>
-#include <lockstep/comm/watchdog/census.h>
 #include <lockstep/comm/watchdog/failure_record.h>
 #include <lockstep/comm/watchdog/limits.h>
+#include <lockstep/comm/watchdog/process_scan.h>
 
 namespace lockstep::detail::watchdog {
 

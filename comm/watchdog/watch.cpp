@@ -13,8 +13,8 @@
 #include <lockstep/comm/mpi/calls.h>
 #include <lockstep/comm/watchdog/addresses.h>
 #include <lockstep/comm/watchdog/founding.h>
+#include <lockstep/comm/watchdog/rank_state.h>
 #include <lockstep/comm/watchdog/verdict.h>
-#include <lockstep/comm/watchdog/vitals.h>
 #include <lockstep/comm/watchdog/watch.h>
 
 namespace lockstep::detail::watchdog {

@@ -8,8 +8,8 @@
 #include <lockstep/base/fail.h>
 #include <lockstep/base/scoped.h>
 #include <lockstep/comm/watchdog/codec.h>
+#include <lockstep/comm/watchdog/rank_state.h>
 #include <lockstep/comm/watchdog/verdict.h>
-#include <lockstep/comm/watchdog/vitals.h>
 #include <lockstep/comm/watchdog/watchdog.h>
 #include <lockstep/comm/watchdog/wording.h>
 

@@ -11,9 +11,9 @@
 #include <thread>
 #include <vector>
 
-#include <lockstep/comm/watchdog/census.h>
 #include <lockstep/comm/watchdog/coordinator.h>
 #include <lockstep/comm/watchdog/line.h>
+#include <lockstep/comm/watchdog/process_scan.h>
 
 namespace lockstep::detail::watchdog {
 

@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include <lockstep/array/core/format.h>
-#include <lockstep/comm/watchdog/vitals.h>
+#include <lockstep/comm/watchdog/rank_state.h>
 #include <lockstep/reducer/core/agreement.h>
 
 namespace lockstep::detail {

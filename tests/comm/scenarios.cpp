@@ -16,8 +16,8 @@
 #include <lockstep/array/backend/backend.h>
 #include <lockstep/base/environment.h>
 #include <lockstep/base/launcher_environment.h>
-#include <lockstep/comm/core/report_failure.h>
 #include <lockstep/comm/mpi.h>
+#include <lockstep/comm/mpi/report_failure.h>
 #include <lockstep/lockstep.h>
 
 namespace lockstep {

@@ -30,9 +30,9 @@
 
 #include <lockstep/base/environment.h>
 #include <lockstep/base/launcher_environment.h>
-#include <lockstep/comm/core/report_failure.h>
 #include <lockstep/comm/mpi.h>
-#include <lockstep/comm/watchdog/census.h>
+#include <lockstep/comm/mpi/report_failure.h>
+#include <lockstep/comm/watchdog/process_scan.h>
 #include <lockstep/lockstep.h>
 #include <lockstep/train/logging/process_status.h>
 

@@ -3,7 +3,7 @@
 #include <map>
 #include <optional>
 
-#include <lockstep/comm/watchdog/census.h>
+#include <lockstep/comm/watchdog/process_scan.h>
 #include <lockstep/launcher/run/job/open_mpi.h>
 #include <lockstep/launcher/run/job/site.h>
 #include <lockstep/launcher/run/job/world_files.h>

@@ -10,8 +10,8 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/comm/watchdog/census.h>
-#include <lockstep/comm/watchdog/vitals.h>
+#include <lockstep/comm/watchdog/process_scan.h>
+#include <lockstep/comm/watchdog/rank_state.h>
 #include <lockstep/comm/watchdog/wording.h>
 
 namespace lockstep::detail::watchdog {

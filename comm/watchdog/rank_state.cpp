@@ -9,7 +9,7 @@
 #include <lockstep/base/fork.h>
 #include <lockstep/base/scoped.h>
 #include <lockstep/comm/watchdog/activity.h>
-#include <lockstep/comm/watchdog/vitals.h>
+#include <lockstep/comm/watchdog/rank_state.h>
 #include <lockstep/comm/watchdog/wording.h>
 
 namespace lockstep::detail::watchdog {
@@ -17,10 +17,10 @@ namespace {
 
 struct Vitals {
   ForkSafeMutex mutex;
-  std::vector<const GroupVitals*> groups;
+  std::vector<const GroupProgress*> groups;
   std::vector<std::string> sections;
   std::optional<Call> last_call;
-  Moment now{random_id()};
+  ProgressStamp now{random_id()};
   Stage stage = Stage::running;
   std::string ending;
   std::optional<PeerGone> missed;
@@ -48,53 +48,53 @@ std::string host_name() {
 
 }  // namespace
 
-GroupVitals::GroupVitals(std::uint64_t id, std::uint64_t job) : id_(id), job_(job) {
+GroupProgress::GroupProgress(std::uint64_t id, std::uint64_t job) : id_(id), job_(job) {
   const std::scoped_lock lock(vitals().mutex);
   vitals().groups.push_back(this);
 }
 
-GroupVitals::~GroupVitals() {
+GroupProgress::~GroupProgress() {
   const std::scoped_lock lock(vitals().mutex);
   std::erase(vitals().groups, this);
 }
 
-void GroupVitals::enter(const Call& call) {
+void GroupProgress::enter(const Call& call) {
   const std::scoped_lock lock(vitals().mutex);
   vitals().last_call = call_ = call;
 }
 
-void GroupVitals::finish() {
+void GroupProgress::finish() {
   const std::scoped_lock lock(vitals().mutex);
   finished_ = call_.sequence;
   ++vitals().now.collectives;
 }
 
-GroupVitals::Wait::Wait(GroupVitals& group)
+GroupProgress::Wait::Wait(GroupProgress& group)
     : group_(group), is_outermost_(group.wait_serial_ % 2 == 0) {
   if (!is_outermost_) return;
   group_.waited_.store(0, std::memory_order_relaxed);
   ++group_.wait_serial_;
 }
 
-GroupVitals::Wait::~Wait() {
+GroupProgress::Wait::~Wait() {
   if (is_outermost_) ++group_.wait_serial_;
 }
 
-void GroupVitals::Wait::goes_on(std::chrono::duration<double> waited, bool blocks) {
+void GroupProgress::Wait::goes_on(std::chrono::duration<double> waited, bool blocks) {
   const double more = (waited - std::exchange(counted_, waited)).count();
   group_.blocks_.store(blocks, std::memory_order_relaxed);
   if (is_outermost_) group_.waited_.store(waited.count(), std::memory_order_relaxed);
   if (blocks) vitals().blocked.fetch_add(more, std::memory_order_relaxed);
 }
 
-Occupied::Occupied(By by)
-    : count_(by == By::turn_in_a_group ? &vitals().turns
-             : on_main_thread()        ? &vitals().waits_of_main
-                                       : nullptr) {
+BusyScope::BusyScope(By by)
+    : count_(by == By::running_a_job ? &vitals().turns
+             : on_main_thread()      ? &vitals().waits_of_main
+                                     : nullptr) {
   if (count_ != nullptr) ++*count_;
 }
 
-Occupied::~Occupied() {
+BusyScope::~BusyScope() {
   if (count_ != nullptr) --*count_;
 }
 
@@ -108,7 +108,7 @@ bool tells_of_missed_peer(std::string_view message) {
   return vitals().missed && message.find(vitals().missed->what()) != std::string_view::npos;
 }
 
-Moment this_moment() {
+ProgressStamp current_stamp() {
   const std::scoped_lock lock(vitals().mutex);
   return vitals().now;
 }
@@ -149,7 +149,7 @@ Report take_report(std::uint64_t job) {
   }
 
   int waits = 0;
-  for (const GroupVitals* group : own.groups) {
+  for (const GroupProgress* group : own.groups) {
     const std::uint64_t serial = group->wait_serial_;
     const bool is_waiting = serial % 2 == 1;
     if (is_waiting) ++waits;

@@ -14,13 +14,13 @@
 namespace lockstep::detail::watchdog {
 
 /// How far this rank has got in one group.
-class GroupVitals {
+class GroupProgress {
  public:
   /// Both numbers are the same on all members. `job` is that of their watchdog.
-  GroupVitals(std::uint64_t id, std::uint64_t job);
-  GroupVitals(const GroupVitals&) = delete;
-  GroupVitals& operator=(const GroupVitals&) = delete;
-  ~GroupVitals();
+  GroupProgress(std::uint64_t id, std::uint64_t job);
+  GroupProgress(const GroupProgress&) = delete;
+  GroupProgress& operator=(const GroupProgress&) = delete;
+  ~GroupProgress();
 
   void enter(const Call&);
   void finish();
@@ -28,7 +28,7 @@ class GroupVitals {
   /// Lives while the group waits for its peers. One inside another counts as part of it.
   class Wait {
    public:
-    explicit Wait(GroupVitals&);
+    explicit Wait(GroupProgress&);
     Wait(const Wait&) = delete;
     Wait& operator=(const Wait&) = delete;
     ~Wait();
@@ -37,7 +37,7 @@ class GroupVitals {
     void goes_on(std::chrono::duration<double> waited, bool blocks);
 
    private:
-    GroupVitals& group_;
+    GroupProgress& group_;
     const bool is_outermost_;
     std::chrono::duration<double> counted_{};
   };
@@ -55,13 +55,13 @@ class GroupVitals {
 };
 
 /// Counts a thread while it does something that tells a deadlock from a delay.
-class Occupied {
+class BusyScope {
  public:
-  enum class By { turn_in_a_group, wait_for_a_group };
-  [[nodiscard]] explicit Occupied(By);
-  Occupied(const Occupied&) = delete;
-  Occupied& operator=(const Occupied&) = delete;
-  ~Occupied();
+  enum class By { running_a_job, waiting_for_a_group };
+  [[nodiscard]] explicit BusyScope(By);
+  BusyScope(const BusyScope&) = delete;
+  BusyScope& operator=(const BusyScope&) = delete;
+  ~BusyScope();
 
  private:
   std::atomic<int>* count_;
@@ -69,15 +69,15 @@ class Occupied {
 
 /// A peer has left a group, and so a collective has failed.
 struct PeerGone : GroupError {
-  PeerGone(const std::string& message, Moment when) : GroupError(message), left(when) {}
-  Moment left;
+  PeerGone(const std::string& message, ProgressStamp when) : GroupError(message), left(when) {}
+  ProgressStamp left;
 };
 /// The program is being told. If the peer turns out to have been on its way out, the job fails.
 void note_missed(const PeerGone&);
 /// Whether a message only passes on such a loss.
 bool tells_of_missed_peer(std::string_view message);
 
-Moment this_moment();
+ProgressStamp current_stamp();
 /// Whether that is a step forward. The first ending stands.
 bool set_stage(Stage, const std::string& ending);
 void begin_section(const std::string& name);
