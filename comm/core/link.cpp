@@ -44,7 +44,7 @@ void Link::begin_collective(Call& call) {
   op_ = detail::name_of(call.kind);
   throw_if_mpi_has_ended();  // That is this rank's own mistake, whichever peers have gone too.
   call.sequence = ++sequence_;
-  progress_.enter(call);
+  progress_.enter(call.sequence, call);
   // Peers that have given up leave their side of the handshake behind, and it would pass.
   if (size_ > 1) read_notices();
   throw_if_broken();

@@ -14,6 +14,7 @@
 
 #include <lockstep/array/array.h>
 #include <lockstep/base/polling.h>
+#include <lockstep/comm/core/call.h>
 #include <lockstep/comm/core/options.h>
 #include <lockstep/comm/mpi/network.h>
 #include <lockstep/comm/watchdog/rank_state.h>

@@ -3,6 +3,7 @@
 #include <ranges>
 #include <utility>
 
+#include <lockstep/comm/mpi/bootstrap.h>
 #include <lockstep/comm/mpi/calls.h>
 #include <lockstep/comm/mpi/network.h>
 #include <lockstep/comm/watchdog/rank_state.h>
@@ -30,7 +31,7 @@ Network::Network(MPI_Comm communicator) {
   check_mpi("MPI_Comm_split", MPI_Comm_split(communicator, 0, 0, &communicator_));
   MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
   topology_ = survey(communicator_);
-  watch_ = watchdog::watch_over(communicator_);
+  watch_ = watchdog::watch_over(MpiBootstrap(communicator_));
   int thread_level = MPI_THREAD_SINGLE;
   MPI_Query_thread(&thread_level);
   allows_threads_ = thread_level == MPI_THREAD_MULTIPLE;

@@ -11,7 +11,6 @@
 
 #include <lockstep/base/environment.h>
 #include <lockstep/base/file.h>
-#include <lockstep/comm/core/call.h>
 #include <lockstep/comm/watchdog/addresses.h>
 
 namespace lockstep::detail::watchdog {
@@ -54,7 +53,7 @@ std::uint64_t network_stack_id() {
   std::getline(std::ifstream("/proc/sys/kernel/random/boot_id"), boot);
   struct stat name_space{};
   stat("/proc/self/ns/net", &name_space);
-  return digest_with(std::hash<std::string>()(boot), name_space.st_ino);
+  return std::hash<std::string>()(boot + std::to_string(name_space.st_ino));
 }
 
 Hosts hosts_for_other_machines() {

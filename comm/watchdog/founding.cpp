@@ -4,7 +4,8 @@
 #include <functional>
 #include <sstream>
 
-#include <lockstep/comm/mpi/calls.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/base/error.h>
 #include <lockstep/comm/watchdog/addresses.h>
 #include <lockstep/comm/watchdog/founding.h>
 
@@ -15,8 +16,8 @@ namespace {
 /// goes wrong, so that no other rank is left waiting.
 class Founding {
  public:
-  Founding(MPI_Comm communicator, int rank, std::vector<Arrival> arrivals)
-      : communicator_(communicator), rank_(rank), arrivals_(std::move(arrivals)) {}
+  Founding(const Bootstrap& bootstrap, std::vector<Arrival> arrivals)
+      : bootstrap_(bootstrap), rank_(bootstrap.rank()), arrivals_(std::move(arrivals)) {}
 
   std::optional<Founded> carry_out() {
     const auto size = static_cast<int>(arrivals_.size());
@@ -59,7 +60,7 @@ class Founding {
 
   template <class T>
   void share(T& value, int root) const {
-    check_mpi("MPI_Bcast", MPI_Bcast(&value, sizeof value, MPI_BYTE, root, communicator_));
+    bootstrap_.broadcast(std::as_writable_bytes(std::span(&value, 1)), root);
   }
 
   void attempt(const std::function<void()>& step) {
@@ -95,16 +96,15 @@ class Founding {
 
   bool all_is_well() const {
     const auto size = static_cast<int>(arrivals_.size());
-    int first = obstacle_ ? rank_ : size;
-    check_mpi("MPI_Allreduce",
-              MPI_Allreduce(MPI_IN_PLACE, &first, 1, MPI_INT, MPI_MIN, communicator_));
+    const std::vector<char> failed = bootstrap_.all_gather_values<char>(obstacle_ ? 1 : 0);
+    const int first = lowest_rank([&](int other) { return failed[other] != 0; });
     if (first == rank_) {
       warn(fmt::format("this job runs without a watchdog, since rank {} {}", rank_, *obstacle_));
     }
     return first == size;
   }
 
-  MPI_Comm communicator_;
+  const Bootstrap& bootstrap_;
   int rank_;
   std::vector<Arrival> arrivals_;
   std::unique_ptr<Watchdog> watchdog_;
@@ -113,9 +113,8 @@ class Founding {
 
 }  // namespace
 
-std::optional<Founded> found_job(MPI_Comm communicator, int rank,
-                                 const std::vector<Arrival>& arrivals) {
-  return Founding(communicator, rank, arrivals).carry_out();
+std::optional<Founded> found_job(const Bootstrap& bootstrap, const std::vector<Arrival>& arrivals) {
+  return Founding(bootstrap, arrivals).carry_out();
 }
 
 }  // namespace lockstep::detail::watchdog

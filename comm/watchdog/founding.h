@@ -1,13 +1,12 @@
 // How the ranks of a communicator set up a watchdog between them.
 #pragma once
 
-#include <mpi.h>
-
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include <lockstep/comm/watchdog/bootstrap.h>
 #include <lockstep/comm/watchdog/registry.h>
 #include <lockstep/comm/watchdog/watchdog.h>
 
@@ -29,6 +28,6 @@ struct Founded {
 };
 
 /// A blocking collective. If any rank cannot connect, the lowest warns and all get nothing.
-std::optional<Founded> found_job(MPI_Comm, int rank, const std::vector<Arrival>&);
+std::optional<Founded> found_job(const Bootstrap&, const std::vector<Arrival>&);
 
 }  // namespace lockstep::detail::watchdog

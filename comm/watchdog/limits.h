@@ -7,7 +7,6 @@
 
 #include <lockstep/base/environment.h>
 #include <lockstep/base/polling.h>
-#include <lockstep/comm/core/options.h>
 
 namespace lockstep::detail::watchdog {
 
@@ -15,7 +14,7 @@ inline constexpr double never = std::numeric_limits<double>::infinity();
 
 /// In seconds.
 struct Limits {
-  double wait = GroupOptions().timeout;
+  double wait = 600;
   double silence = 20;
 
   static Limits from_environment() {

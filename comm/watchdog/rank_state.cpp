@@ -19,7 +19,7 @@ struct Vitals {
   ForkSafeMutex mutex;
   std::vector<const GroupProgress*> groups;
   std::vector<std::string> sections;
-  std::optional<Call> last_call;
+  LazyText last_call;
   ProgressStamp now{random_id()};
   Stage stage = Stage::running;
   std::string ending;
@@ -58,14 +58,15 @@ GroupProgress::~GroupProgress() {
   std::erase(vitals().groups, this);
 }
 
-void GroupProgress::enter(const Call& call) {
+void GroupProgress::enter(std::uint64_t sequence, const LazyText& call) {
   const std::scoped_lock lock(vitals().mutex);
+  entered_ = sequence;
   vitals().last_call = call_ = call;
 }
 
 void GroupProgress::finish() {
   const std::scoped_lock lock(vitals().mutex);
-  finished_ = call_.sequence;
+  finished_ = entered_;
   ++vitals().now.collectives;
 }
 
@@ -141,7 +142,7 @@ Report take_report(std::uint64_t job) {
   report.stage = own.stage;
   report.ending = own.ending;
   if (!own.sections.empty()) report.section = own.sections.back();
-  if (own.last_call) report.last_collective = to_string(*own.last_call);
+  report.last_collective = own.last_call.str();
   if (own.missed) {
     const std::string_view message = own.missed->what();
     report.missed = own.missed->left;
@@ -157,10 +158,10 @@ Report take_report(std::uint64_t job) {
       report.waits_in_another_job |= is_waiting && group->blocks_;
       continue;
     }
-    report.groups.push_back({group->id_, group->call_.sequence, group->finished_});
+    report.groups.push_back({group->id_, group->entered_, group->finished_});
     if (!is_waiting) continue;
-    report.waits.push_back({group->id_, group->call_.sequence, serial, to_string(group->call_),
-                            group->waited_, group->blocks_});
+    report.waits.push_back(
+        {group->id_, group->entered_, serial, group->call_.str(), group->waited_, group->blocks_});
   }
   report.is_stuck = own.waits_of_main > 0 && own.turns <= waits;
   return report;

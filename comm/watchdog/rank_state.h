@@ -1,17 +1,46 @@
 // What the rest of the library tells the watchdog about this process. Nothing here waits for it.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <chrono>
+#include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <type_traits>
 
-#include <lockstep/comm/core/call.h>
+#include <lockstep/comm/group.h>
 #include <lockstep/comm/watchdog/report.h>
 
 namespace lockstep::detail::watchdog {
+
+/// A copy of a value, kept so that its `to_string` runs only if a heartbeat needs the text.
+class LazyText {
+ public:
+  LazyText() = default;
+  template <class T>
+    requires std::is_trivially_copyable_v<T>
+  explicit LazyText(const T& value) : format_(&format<T>) {
+    static_assert(sizeof value <= sizeof bytes_);
+    std::memcpy(bytes_.data(), &value, sizeof value);
+  }
+
+  std::string str() const { return format_ != nullptr ? format_(bytes_.data()) : ""; }
+
+ private:
+  template <class T>
+  static std::string format(const std::byte* bytes) {
+    T value;
+    std::memcpy(&value, bytes, sizeof value);
+    return to_string(value);
+  }
+
+  std::array<std::byte, 192> bytes_{};
+  std::string (*format_)(const std::byte*) = nullptr;
+};
 
 /// How far this rank has got in one group.
 class GroupProgress {
@@ -22,7 +51,13 @@ class GroupProgress {
   GroupProgress& operator=(const GroupProgress&) = delete;
   ~GroupProgress();
 
-  void enter(const Call&);
+  /// Starts collective number `sequence`, which `to_string(call)` describes. It neither formats nor
+  /// allocates.
+  template <class Call>
+  void enter(std::uint64_t sequence, const Call& call) {
+    enter(sequence, LazyText(call));
+  }
+  void enter(std::uint64_t sequence, const LazyText& call);
   void finish();
 
   /// Lives while the group waits for its peers. One inside another counts as part of it.
@@ -47,7 +82,8 @@ class GroupProgress {
 
   const std::uint64_t id_;
   const std::uint64_t job_;
-  Call call_;
+  LazyText call_;
+  std::uint64_t entered_ = 0;
   std::uint64_t finished_ = 0;
   std::atomic<std::uint64_t> wait_serial_ = 0;  ///< Odd during a wait.
   std::atomic<double> waited_ = 0;

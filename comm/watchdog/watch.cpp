@@ -10,7 +10,6 @@
 #include <mutex>
 
 #include <lockstep/base/scoped.h>
-#include <lockstep/comm/mpi/calls.h>
 #include <lockstep/comm/watchdog/addresses.h>
 #include <lockstep/comm/watchdog/founding.h>
 #include <lockstep/comm/watchdog/rank_state.h>
@@ -92,25 +91,20 @@ void start_lone_watchdog() {
 
 }  // namespace
 
-Watch watch_over(MPI_Comm communicator) {
-  int rank = 0;
-  int size = 0;
-  MPI_Comm_rank(communicator, &rank);
-  MPI_Comm_size(communicator, &size);
+Watch watch_over(const Bootstrap& bootstrap) {
+  const int size = bootstrap.size();
   const Arrival own{random_id(), latest_job(), network_stack_id()};
   if (size == 1) {
     watch_alone();
     return {own.nonce};
   }
-  std::vector<Arrival> arrivals(size);
-  check_mpi("MPI_Allgather", MPI_Allgather(&own, sizeof own, MPI_BYTE, arrivals.data(), sizeof own,
-                                           MPI_BYTE, communicator));
+  const std::vector<Arrival> arrivals = bootstrap.all_gather_values(own);
   const std::uint64_t network = arrivals.front().nonce;
   if (own.latest_job != 0 &&
       std::ranges::count(arrivals, own.latest_job, &Arrival::latest_job) == size) {
     return {network, own.latest_job};
   }
-  std::optional<Founded> founded = found_job(communicator, rank, arrivals);
+  std::optional<Founded> founded = found_job(bootstrap, arrivals);
   if (!founded) return {network};
   const Watch watch{network, founded->watchdog->job()};
   const std::scoped_lock lock(kennel().mutex);

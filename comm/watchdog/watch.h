@@ -1,11 +1,10 @@
 // The watchdogs of this process, from its first group to its exit.
 #pragma once
 
-#include <mpi.h>
-
 #include <cstdint>
 #include <string>
 
+#include <lockstep/comm/watchdog/bootstrap.h>
 #include <lockstep/comm/watchdog/report.h>
 
 namespace lockstep::detail::watchdog {
@@ -17,7 +16,7 @@ struct Watch {
 
 /// A blocking collective. Ranks that already share a watchdog keep it. If one cannot be set up,
 /// one rank warns, and all go on without.
-Watch watch_over(MPI_Comm);
+Watch watch_over(const Bootstrap&);
 /// Shows a process with no peers in `lockstep status`, if it lives for more than a moment.
 void watch_alone();
 
