@@ -1,4 +1,4 @@
 lockstep_add_layer(autograd
   USES array
-  FOLDERS debug engine ops
+  FOLDERS engine ops
   LIBRARIES ${CMAKE_DL_LIBS})

@@ -6,7 +6,8 @@
 
 namespace lockstep {
 
-/// Runs `segment`, keeps none of the tensors that it saves, and runs it again in backward.
+/// Activation checkpointing: runs `segment`, keeps none of the tensors that it saves, and
+/// recomputes them in backward.
 ///
 /// Gradients, random draws and buffers are those of a plain call, bit for bit. Whatever `segment`
 /// captures by reference must live until backward.

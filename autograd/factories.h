@@ -1,4 +1,4 @@
-// New leaves.
+// Functions that make new leaf tensors.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,9 @@
-// A Function's context: its edges, its saved tensors and its hooks.
+// Recording the graph (define-by-run). run() calls a Function's forward, gives the node an edge for
+// each input, makes it the history of each output, and packs the tensors that it saved. The rest of
+// the file is the Function's context: saved tensors with their version checks, and hooks.
 #include <algorithm>
 #include <atomic>
+#include <span>
 
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
@@ -9,7 +12,9 @@
 #include <lockstep/autograd/engine/recomputation.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/function.h>
+#include <lockstep/autograd/grad_mode.h>
 #include <lockstep/base/scoped.h>
+#include <lockstep/base/timeline.h>
 
 namespace lockstep {
 namespace detail {
@@ -18,28 +23,70 @@ namespace {
 std::atomic<std::uint64_t> sequence_clock = 0;
 thread_local std::uint64_t priority_clock = 0;
 
-/// Frees the nodes that only `node` keeps alive. A loop does it, where destructors that called one
-/// another would overflow the stack on a long chain.
-void free_upstream(Node& node) {
-  using Queue = std::vector<std::shared_ptr<Function>>;
-  static thread_local Queue* open_queue = nullptr;
-  Queue own_queue;
-  Queue& queue = open_queue != nullptr ? *open_queue : own_queue;
-  const auto hand_over = [&](Edge& edge) {
-    if (edge.function) queue.push_back(std::move(edge.function));
-  };
-  for (Edge& edge : node.edges) hand_over(edge);
-  for (SavedTensor& saved : node.saved) hand_over(saved.edge);
-  if (open_queue != nullptr) return;
-
-  const Scoped open(open_queue, &own_queue);
-  node.hooks.reset();  // These may hold tensors, and through them the same nodes.
-  node.replay.reset();
-  while (!own_queue.empty()) {
-    const std::shared_ptr<Function> last = std::move(own_queue.back());
-    own_queue.pop_back();
-    prefetch_earlier(*last);
+std::optional<std::size_t> position_of(const Tensor& tensor, const Tensors& among) {
+  for (std::size_t index = 0; index < among.size(); ++index) {
+    if (among[index].is_same(tensor)) return index;
   }
+  return std::nullopt;
+}
+
+/// A number that grows whenever an input that needs a gradient is written to.
+std::uint64_t sum_of_versions(const Node& node, const Tensors& inputs) {
+  std::uint64_t sum = 0;
+  for (std::size_t index = 0; index < inputs.size(); ++index) {
+    if (node.edges[index].function) sum += array_of(inputs[index]).version();
+  }
+  return sum;
+}
+
+Tensors call_forward(Function& function, const Tensors& inputs, ForwardRequests& requests) {
+  Node& node = node_of(function);
+  const Span span(SpanKind::compute, "forward", [&] { return function.name(); });
+  const NoGrad unrecorded;
+  const Scoped open(node.requests, &requests);
+  const std::uint64_t versions = sum_of_versions(node, inputs);
+  Tensors results = function.forward(inputs);
+  for (std::size_t index = 0; index < results.size(); ++index) {
+    if (results[index].defined()) continue;
+    fail("{}: output {} of forward is undefined", function.name(), index);
+  }
+  function.setup_context(inputs, results);
+  if (sum_of_versions(node, inputs) != versions) {
+    fail("{}: forward changed in place an input that requires grad; change a clone()",
+         function.name());
+  }
+  return results;
+}
+
+/// Marks `output` as a view of the first candidate whose memory it shares. False if there is none.
+bool link_alias(const Tensor& output, std::span<const Tensor> candidates, bool is_view) {
+  for (const Tensor& source : candidates) {
+    if (!source.defined() || !array_of(source).shares_memory_with(array_of(output))) continue;
+    const Alias& source_alias = impl_of(source).alias;
+    const bool source_is_base = !source_alias.base.defined();
+    const Tensor& base = source_is_base ? source : source_alias.base;
+    const bool keeps_history = is_grad_enabled() || !source.requires_grad();
+    impl_of(output).alias = {
+        .base = base,
+        .base_writes_seen = impl_of(base).recorded_writes,
+        .transparent = is_view && keeps_history && (source_is_base || source_alias.transparent)};
+    return true;
+  }
+  return false;
+}
+
+SavedTensor pack(const Tensor& tensor, const Tensors& inputs, const Tensors& results,
+                 const Tensors& outputs) {
+  if (!tensor.defined()) return {};
+  note_use_by_graph(array_of(tensor));
+  SavedTensor saved{.array = array_of(tensor), .version = array_of(tensor).version()};
+  const auto output = position_of(tensor, inputs) ? std::nullopt : position_of(tensor, results);
+  if (!output) {
+    saved.edge = gradient_edge(tensor);
+  } else if (outputs[*output].requires_grad()) {
+    saved.own_output = output;
+  }
+  return saved;
 }
 
 Tensor unpack(const Function& function, const SavedTensor& saved, std::size_t index) {
@@ -61,15 +108,79 @@ Tensor unpack(const Function& function, const SavedTensor& saved, std::size_t in
   return tensor;
 }
 
-Requests& requests_of(const Function& function, std::string_view call) {
-  Requests* requests = node_of(function).requests;
+ForwardRequests& requests_of(const Function& function, std::string_view call) {
+  ForwardRequests* requests = node_of(function).requests;
   if (requests == nullptr) {
     fail("{}: {} belongs in forward() or setup_context()", function.name(), call);
   }
   return *requests;
 }
 
+/// Frees the nodes that only `node` keeps alive. A loop does it, where destructors that called one
+/// another would overflow the stack on a long chain.
+void free_upstream(Node& node) {
+  using Queue = std::vector<std::shared_ptr<Function>>;
+  static thread_local Queue* open_queue = nullptr;
+  Queue own_queue;
+  Queue& queue = open_queue != nullptr ? *open_queue : own_queue;
+  const auto enqueue = [&](Edge& edge) {
+    if (edge.function) queue.push_back(std::move(edge.function));
+  };
+  for (Edge& edge : node.edges) enqueue(edge);
+  for (SavedTensor& saved : node.saved) enqueue(saved.edge);
+  if (open_queue != nullptr) return;
+
+  const Scoped open(open_queue, &own_queue);
+  node.hooks.reset();  // These may hold tensors, and through them the same nodes.
+  node.recomputation.reset();
+  while (!own_queue.empty()) {
+    const std::shared_ptr<Function> last = std::move(own_queue.back());
+    own_queue.pop_back();
+    prefetch_earlier(*last);
+  }
+}
+
 }  // namespace
+
+Tensors run(const std::shared_ptr<Function>& function, const Tensors& inputs) {
+  Node& node = node_of(*function);
+  node.edges.resize(inputs.size());
+  bool recorded = false;
+  for (std::size_t index = 0; is_grad_enabled() && index < inputs.size(); ++index) {
+    if (inputs[index].defined()) node.edges[index] = gradient_edge(inputs[index]);
+    recorded = recorded || node.edges[index].function != nullptr;
+  }
+
+  Recomputation* recomputation = Recomputation::current();
+  if (recomputation != nullptr && function->communicates()) recomputation->note_collective();
+  ForwardRequests requests;
+  const Tensors results = call_forward(*function, inputs, requests);
+  if (detecting_anomalies()) inspect_forward(*function, inputs, results);
+
+  // Outputs are new tensors: forward may have returned an input, or a tensor that it keeps.
+  Tensors outputs;
+  outputs.reserve(results.size());
+  for (const Tensor& result : results) {
+    const Tensor output(array_of(result));
+    if (!link_alias(output, inputs, node.is_view)) link_alias(output, outputs, false);
+    if (recorded && is_floating(output.dtype()) &&
+        !position_of(result, requests.non_differentiable)) {
+      impl_of(output).history = {function, outputs.size()};
+    }
+    outputs.push_back(output);
+  }
+  if (!recorded) return outputs;
+
+  node.self = function;
+  for (const Tensor& output : outputs) node.outputs.emplace_back(output);
+  node.saved.reserve(requests.to_save.size());
+  for (const Tensor& tensor : requests.to_save) {
+    node.saved.push_back(pack(tensor, inputs, results, outputs));
+  }
+  node.stamp();
+  if (recomputation != nullptr) recomputation->note_node(function);
+  return outputs;
+}
 
 std::string to_string(const Spec& spec) {
   return fmt::format("shape {}, dtype {}, device {}", spec.shape, spec.dtype, spec.device);
@@ -98,7 +209,7 @@ NodeHooks& Node::ensure_hooks() {
 }
 
 void Node::restore_saved() const {
-  if (saved_state == Saved::dropped) replay->run_again();
+  if (saved_state == Saved::dropped) recomputation->run_again();
 }
 
 void Node::drop_saved() {
@@ -108,8 +219,8 @@ void Node::drop_saved() {
 }
 
 void Node::free_saved() {
-  if (replay) {
-    replay.reset();
+  if (recomputation) {
+    recomputation.reset();
     if (saved_state == Saved::dropped) saved_state = Saved::held;
   }
   if (saved.empty()) return;

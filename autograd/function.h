@@ -16,26 +16,27 @@ struct Node;
 struct FunctionAccess;
 Tensors run(const std::shared_ptr<Function>&, const Tensors& inputs);
 
-void* allocate_on_tape(std::size_t bytes, std::size_t alignment);
-void free_on_tape(void* block, std::size_t bytes, std::size_t alignment) noexcept;
+void* allocate_in_arena(std::size_t bytes, std::size_t alignment);
+void free_in_arena(void* block, std::size_t bytes, std::size_t alignment) noexcept;
 
-/// Puts a Function beside those that were recorded just before it, where backward finds it soonest.
+/// Allocates in the node arena, where nodes lie in the order of recording, which makes backward
+/// cache-friendly.
 template <class T>
-struct TapeAllocator {
+struct ArenaAllocator {
   using value_type = T;
   // NOLINTNEXTLINE(bugprone-sizeof-expression): a hash table asks for pointers.
   static constexpr std::size_t bytes = sizeof(T);
 
-  TapeAllocator() = default;
+  ArenaAllocator() = default;
   template <class Other>
-  TapeAllocator(const TapeAllocator<Other>& /*other*/) {}
-  bool operator==(const TapeAllocator&) const = default;
+  ArenaAllocator(const ArenaAllocator<Other>& /*other*/) {}
+  bool operator==(const ArenaAllocator&) const = default;
 
   T* allocate(std::size_t count) {
-    return static_cast<T*>(allocate_on_tape(count * bytes, alignof(T)));
+    return static_cast<T*>(allocate_in_arena(count * bytes, alignof(T)));
   }
   void deallocate(T* block, std::size_t count) {
-    free_on_tape(static_cast<void*>(block), count * bytes, alignof(T));
+    free_in_arena(static_cast<void*>(block), count * bytes, alignof(T));
   }
 };
 }  // namespace detail
@@ -103,7 +104,7 @@ class AccumulateGrad : public Function {
 template <class F, class... Arguments>
 Tensors apply(const Tensors& inputs, Arguments&&... arguments) {
   return detail::run(
-      std::allocate_shared<F>(detail::TapeAllocator<F>(), std::forward<Arguments>(arguments)...),
+      std::allocate_shared<F>(detail::ArenaAllocator<F>(), std::forward<Arguments>(arguments)...),
       inputs);
 }
 

@@ -1,3 +1,5 @@
+// Compares two Jacobians, entry by entry: one built row by row from backward, and one built column
+// by column from central finite differences.
 #include <algorithm>
 #include <cmath>
 

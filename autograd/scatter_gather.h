@@ -1,4 +1,5 @@
-// Between the devices of one process. Scatter and Gather are Functions, each the other's backward.
+// Splits a tensor over the devices of one process, and joins it again. Each is the other's
+// backward.
 #pragma once
 
 #include <cstdint>

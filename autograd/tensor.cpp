@@ -2,7 +2,6 @@
 
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
-#include <lockstep/autograd/engine/aliasing.h>
 #include <lockstep/autograd/engine/node.h>
 #include <lockstep/autograd/engine/recomputation.h>
 #include <lockstep/autograd/engine/sink.h>
@@ -39,6 +38,40 @@ void set_history(const Tensor& tensor, Edge history) {
     node_of(*impl.history.function).ensure_hooks().retained_outputs[impl.history.output] =
         TensorAccess::weak(tensor);
   }
+}
+
+Edge gradient_edge(const Tensor& tensor) {
+  if (const Edge& history = history_of(tensor); history.function) return history;
+  TensorImpl& leaf = impl_of(tensor);
+  if (!leaf.wants_grad) return {};
+  const std::scoped_lock lock(leaf.mutex);
+  std::shared_ptr<Function> accumulator = leaf.accumulator.lock();
+  if (!accumulator) {
+    accumulator = std::allocate_shared<AccumulateGrad>(ArenaAllocator<AccumulateGrad>(), tensor);
+    leaf.accumulator = accumulator;
+  }
+  return {std::move(accumulator), 0};
+}
+
+void store_grad(TensorImpl& owner, Tensor gradient) {
+  // The old gradient may own a graph, so it is destroyed only after the lock is released.
+  const std::scoped_lock lock(owner.mutex);
+  std::swap(owner.grad, gradient);
+}
+
+void move_leaf(const Tensor& tensor, Device device, Dtype dtype) {
+  if (tensor.device() == device && tensor.dtype() == dtype) return;
+  TensorImpl& leaf = impl_of(tensor);
+  if (!leaf.sink.expired()) {
+    fail("to: a parameter (shape {}) cannot move while DistributedDataParallel wraps it",
+         tensor.shape());
+  }
+  const auto moved = [&](const Array& array) { return array.to(device).to(dtype); };
+  leaf.array = moved(leaf.array);
+  leaf.alias = {};
+  ++leaf.recorded_writes;  // Makes its views notice that they were left behind.
+  leaf.accumulator.reset();
+  if (leaf.grad.defined()) leaf.grad = Tensor(moved(array_of(leaf.grad)));
 }
 
 bool is_expendable(const Tensor& tensor) {
@@ -107,13 +140,13 @@ Tensor Tensor::detach() const { return Tensor(array()); }
 
 HookHandle Tensor::register_hook(std::function<Tensor(const Tensor&)> hook) const {
   if (!requires_grad()) fail("register_hook: the tensor (shape {}) does not require grad", shape());
-  if (detail::Recomputation::is_second_run() && detail::Recomputation::is_outside(*this))
-    return {};  // It has it.
+  // The first run of the checkpoint has registered this hook already.
+  if (detail::Recomputation::is_second_run() && detail::Recomputation::is_outside(*this)) return {};
   if (is_leaf()) return impl_->hooks.add(std::move(hook));
   const Edge& history = impl_->history;
   return detail::node_of(*history.function)
       .ensure_hooks()
-      .of_outputs[history.output]
+      .on_outputs[history.output]
       .add(std::move(hook));
 }
 

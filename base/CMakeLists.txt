@@ -1,3 +1,3 @@
 lockstep_add_layer(base
   HEADERS error.h
-  LIBRARIES ${CMAKE_DL_LIBS})
+  LIBRARIES ${CMAKE_DL_LIBS} ZLIB::ZLIB)

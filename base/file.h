@@ -1,4 +1,4 @@
-// What every reader and writer of files stands on. Errors here give only the cause: the public
+// Reading files, and writing them atomically. Errors here give only the cause: the public
 // function adds the name, once, with naming_file().
 #pragma once
 
@@ -29,6 +29,10 @@ decltype(auto) naming_file(const std::filesystem::path& path, const Action& acti
 /// A file's own bytes, made safe and short enough for a message.
 std::string printable(std::string_view bytes);
 
+/// zlib's CRC-32. To continue a checksum, pass that of the bytes before these.
+std::uint32_t crc32_of(std::string_view bytes, std::uint32_t so_far = 0);
+
+/// Owns a file descriptor.
 class Descriptor {
  public:
   explicit Descriptor(int number = -1) : number_(number) {}
@@ -68,7 +72,43 @@ class InputFile {
 
 [[noreturn]] void fail_cut_off(std::string_view what, std::uint64_t needed, std::uint64_t present);
 
-/// Refuses a file whose first bytes show what was passed by mistake, such as a web page.
-void refuse_known_impostors(std::string_view start, std::string_view wanted);
+/// The first `most` bytes of an InputFile, or all if it has fewer.
+std::string file_contents(const std::filesystem::path&, std::uint64_t most = UINT64_MAX);
+
+/// A file that appears whole, at commit(), or not at all. Until then the bytes go to a temporary
+/// file beside it, so a failure or a kill leaves what the path held before. Links are followed. A
+/// device or a pipe cannot be replaced and is written directly. So is a file that takes this
+/// process's output, or that is named by its descriptor, as in /dev/fd/3.
+class AtomicFile {
+ public:
+  explicit AtomicFile(const std::filesystem::path&);
+  AtomicFile(const AtomicFile&) = delete;
+  AtomicFile& operator=(const AtomicFile&) = delete;
+  ~AtomicFile();
+
+  void write(std::string_view bytes);
+  /// When it returns, the bytes and the name are on the disk.
+  void commit();
+
+ private:
+  std::filesystem::path target_;
+  std::filesystem::path temporary_;  ///< Empty where there is none to remove.
+  Descriptor descriptor_;
+};
+
+/// Makes the names in a folder survive a power cut.
+void flush_folder(const std::filesystem::path&);
+
+/// Saves through an AtomicFile, and names the file in an error.
+void save_text(const std::filesystem::path&, std::string_view text);
+
+/// Throws, by name, what a save to this path would throw on opening it. Leaves nothing behind.
+void require_writable(const std::filesystem::path&);
+
+/// The absolute name, free of links, of the file that a save to this path would write.
+std::filesystem::path destination_of(const std::filesystem::path&);
+
+/// Whether a save would replace any bytes, rather than make a file, fill an empty one or append.
+bool would_replace_contents(const std::filesystem::path&);
 
 }  // namespace lockstep::detail

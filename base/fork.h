@@ -1,5 +1,6 @@
 // A child of fork() has copies of its parent's objects, but none of its other threads, and it
-// shares the parent's files, shared memory and MPI connections. These keep it away from them.
+// shares the parent's files, shared memory and MPI connections. The classes here keep the child
+// from touching them.
 #pragma once
 
 #include <memory>

@@ -29,7 +29,7 @@ constexpr std::array launchers{
     LauncherVariables{"PET_NODE_RANK", "PET_NNODES", false},  // Kubeflow, which expects torchrun
 };
 
-/// The same in two processes only if no launcher came between them.
+/// A hash of all the launchers' variables. A child has its parent's, unless a launcher started it.
 std::string digest_of_place() {
   std::string place;
   const auto add = [&](const char* name) { place += environment_text(name).value_or("") + '\n'; };

@@ -1,4 +1,4 @@
-// What the variables of a launcher, such as mpirun, srun or torchrun, say of this process's place.
+// What the variables of a launcher, such as mpirun, srun or torchrun, say of this process's rank.
 #pragma once
 
 #include <optional>

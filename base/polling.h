@@ -1,4 +1,5 @@
-// How the library waits. Nothing in it blocks on another rank, so every wait can be given up.
+// The library waits for other processes by polling, never by blocking, so every wait can be
+// aborted.
 #pragma once
 
 #include <algorithm>
@@ -17,15 +18,15 @@ class Stopwatch {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
-/// Lets others use the core between two polls. An urgent wait spins, but only while it is young:
-/// after that a sleep adds little to it, and the rank that is late may need this very core.
+/// Backs off between two polls. An urgent wait spins and then yields, for its first 10 ms. After
+/// that a sleep adds little to the wait, and the straggler may need this very core.
 inline void pause_between_polls(Seconds waited, bool urgent) {
   using namespace std::chrono_literals;
   if (urgent && waited < 3us) return;  // Even a yield would take longer than most of these.
   if (urgent && waited < 10ms) {
     std::this_thread::yield();
   } else {
-    // Each waking takes the core from backward, so the sleeps double.
+    // Each waking takes the core from a thread that computes, so the sleeps double.
     std::this_thread::sleep_for(waited < 200ms ? std::clamp<Seconds>(waited, 50us, 400us) : 1ms);
   }
 }

@@ -21,8 +21,8 @@ Recorder& recorder() {
 }
 
 thread_local int timeline_thread = -1;
-thread_local int open_hold_ups = 0;
-thread_local TimelineClock::duration held_up{};
+thread_local int open_blocked_spans = 0;
+thread_local TimelineClock::duration blocked_so_far{};
 
 }  // namespace
 
@@ -43,23 +43,23 @@ Timeline stop_timeline() {
   return std::exchange(recorder().timeline, {});
 }
 
-TimelineClock::duration time_held_up() { return held_up; }
+TimelineClock::duration time_blocked() { return blocked_so_far; }
 
 void Span::begin() {
-  if (holds_up()) ++open_hold_ups;
+  if (kind_ == SpanKind::blocked) ++open_blocked_spans;
   begin_ = TimelineClock::now();
 }
 
 void Span::end() noexcept {
   const TimelineClock::time_point now = TimelineClock::now();
-  if (holds_up() && --open_hold_ups == 0) held_up += now - begin_;
+  if (kind_ == SpanKind::blocked && --open_blocked_spans == 0) blocked_so_far += now - begin_;
   if (name_.empty()) return;
 
   Recorder& all = recorder();
   const std::scoped_lock lock(all.mutex);
   if (!recording) return;
   if (timeline_thread < 0) timeline_thread = all.threads++;
-  all.timeline.spans.push_back({std::move(name_), begin_, now, timeline_thread, kind_});
+  all.timeline.spans.push_back({category_, std::move(name_), begin_, now, timeline_thread, kind_});
   if (all.timeline.spans.size() < all.most) return;
   all.timeline.is_cut_short = true;
   recording = false;

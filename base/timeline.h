@@ -1,4 +1,4 @@
-// What each thread did and when, for a trace; and how long it has been held up by other ranks.
+// Trace spans: what each thread did and when, and how long it has been blocked.
 #pragma once
 
 #include <atomic>
@@ -10,16 +10,21 @@
 
 namespace lockstep::detail {
 
-enum class SpanKind : std::uint8_t { step, forward, backward, optimizer, bucket, collective, wait };
+enum class SpanKind : std::uint8_t {
+  compute,     ///< Work of the program's own thread.
+  background,  ///< Work that a helper thread may do.
+  blocked,     ///< Waiting for others. It counts in time_blocked(), even with no trace.
+};
 
 using TimelineClock = std::chrono::steady_clock;
 
 struct SpanRecord {
+  const char* category;
   std::string name;
   TimelineClock::time_point begin;
   TimelineClock::time_point end;
   int thread = 0;  ///< Numbered from 0, in the order in which they first ended a span.
-  SpanKind kind = SpanKind::step;
+  SpanKind kind = SpanKind::compute;
 };
 
 struct Timeline {
@@ -31,18 +36,21 @@ struct Timeline {
 bool start_timeline(std::size_t most);
 Timeline stop_timeline();
 
-/// How long the calling thread has spent in collectives, or waiting for them.
-TimelineClock::duration time_held_up();
+/// How long the calling thread has spent in spans of the kind `blocked`.
+TimelineClock::duration time_blocked();
 
-/// Marks its lifetime on the timeline. While none is recorded, its name is not even made.
+/// Marks its lifetime on the timeline. `category` is a literal, by which a trace viewer can filter.
+/// While no timeline is recorded, `name` is not even called.
 class Span {
  public:
   template <std::invocable Name>
-  [[nodiscard]] Span(SpanKind kind, const Name& name) : kind_(kind) {
+  [[nodiscard]] Span(SpanKind kind, const char* category, const Name& name)
+      : kind_(kind), category_(category) {
     if (recording.load(std::memory_order_relaxed)) name_ = name();
     if (is_timed()) begin();
   }
-  [[nodiscard]] Span(SpanKind kind, const char* name) : Span(kind, [=] { return name; }) {}
+  [[nodiscard]] Span(SpanKind kind, const char* category, const char* name)
+      : Span(kind, category, [=] { return name; }) {}
   Span(const Span&) = delete;
   Span& operator=(const Span&) = delete;
   ~Span() {
@@ -52,12 +60,12 @@ class Span {
   static std::atomic<bool> recording;
 
  private:
-  bool holds_up() const { return kind_ == SpanKind::collective || kind_ == SpanKind::wait; }
-  bool is_timed() const { return holds_up() || !name_.empty(); }
+  bool is_timed() const { return kind_ == SpanKind::blocked || !name_.empty(); }
   void begin();
   void end() noexcept;
 
   SpanKind kind_;
+  const char* category_;
   std::string name_;
   TimelineClock::time_point begin_;
 };

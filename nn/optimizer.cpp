@@ -77,7 +77,7 @@ void Optimizer::add_group(Tensors parameters, double lr) {
 }
 
 void Optimizer::step() {
-  const detail::Span span(detail::SpanKind::optimizer, "optimizer step");
+  const detail::Span span(detail::SpanKind::compute, "optimizer", "optimizer step");
   bool is_distributed = false;
   Tensors unwrapped;
   detail::for_each_with_leaf(members_, &Member::parameter, [&](const Member& member) {

@@ -26,7 +26,7 @@ endfunction()
 
 # The engine's tests stand apart, as the part that CI also runs under the sanitizers.
 string(JOIN : engine_tests Anomaly.* Checkpoint.* CpuDevices.* DeviceScatter.* DeviceStreams.*
-       Engine.* Function.* Grad* Hooks.* InPlace.* Inspect.* Observer.* Reentrance.* Tape.*)
+       Engine.* Function.* Grad* Hooks.* InPlace.* Inspect.* Observer.* Reentrance.* NodeArena.*)
 lockstep_add_unit_tests(engine ${engine_tests})
 lockstep_add_unit_tests(unit -${engine_tests})
 # Those use the widest vectors that the processor has. The others have kernels of their own.

@@ -9,8 +9,8 @@
 #include <optional>
 #include <utility>
 
-#include <lockstep/base/atomic_file.h>
 #include <lockstep/base/environment.h>
+#include <lockstep/base/file.h>
 #include <lockstep/base/json.h>
 #include <lockstep/train/logging/event_file.h>
 #include <lockstep/train/metrics.h>

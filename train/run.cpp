@@ -7,8 +7,8 @@
 #include <lockstep/array/files/safetensors.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/ops.h>
-#include <lockstep/base/atomic_file.h>
 #include <lockstep/base/environment.h>
+#include <lockstep/base/file.h>
 #include <lockstep/comm/core/rank_zero.h>
 #include <lockstep/comm/watchdog/activity.h>
 #include <lockstep/nn/schedule.h>

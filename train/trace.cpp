@@ -1,14 +1,13 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <string>
 #include <utility>
 
 #include <lockstep/array/core/format.h>
-#include <lockstep/base/atomic_file.h>
 #include <lockstep/base/environment.h>
+#include <lockstep/base/file.h>
 #include <lockstep/base/timeline.h>
 #include <lockstep/comm/core/machines.h>
 #include <lockstep/comm/core/rank_zero.h>
@@ -47,8 +46,6 @@ std::string label_event(const char* what, int process, int thread, const std::st
 
 /// Each event follows a comma, but for the first of rank 0.
 std::string events_of(int rank, const std::vector<SpanRecord>& spans, std::int64_t origin_ns) {
-  constexpr std::array categories{"step",   "forward",    "backward", "optimizer",
-                                  "bucket", "collective", "wait"};
   // Perfetto takes process 0 for the kernel's, and wants threads numbered apart between processes.
   const int process = rank + 1;
   const auto track = [&](int thread) { return (1000 * process) + thread; };
@@ -58,14 +55,13 @@ std::string events_of(int rank, const std::vector<SpanRecord>& spans, std::int64
       (rank == 0 ? "" : ",\n") + label_event("process", process, 0, fmt::format("rank {}", rank));
   std::map<int, bool> computes;
   for (const SpanRecord& span : spans) {
-    computes[span.thread] |= span.kind < SpanKind::bucket;
+    computes[span.thread] |= span.kind == SpanKind::compute;
     const std::int64_t begin = nanoseconds_of(span.begin);
     text += fmt::format(
         ",\n"
         R"({{"ph":"X","name":{},"cat":"{}","pid":{},"tid":{},"ts":{:.3f},"dur":{:.3f}}})",
-        json_string(span.name), categories.at(static_cast<std::size_t>(span.kind)), process,
-        track(span.thread), microseconds(begin - origin_ns),
-        microseconds(nanoseconds_of(span.end) - begin));
+        json_string(span.name), span.category, process, track(span.thread),
+        microseconds(begin - origin_ns), microseconds(nanoseconds_of(span.end) - begin));
   }
   for (const auto& [thread, does_compute] : computes) {
     const char* name = does_compute ? "training" : "communication";

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <limits>
 #include <memory>
@@ -40,6 +41,21 @@ void make_native(const Array& elements, StoredType type) {
 }
 
 }  // namespace
+
+void refuse_known_impostors(std::string_view start, std::string_view wanted) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 6> impostors{{
+      {"PK\x03\x04", "a zip archive (as .npz and .pt files are)"},
+      {"\x1f\x8b\x08", "gzipped data"},
+      {"\x93NUM", "an npy file"},
+      {"vers", "a Git LFS pointer"},
+      {"<!", "a web page"},
+      {"<htm", "a web page"},
+  }};
+  for (const auto& [magic, name] : impostors) {
+    if (start.starts_with(magic) && name != wanted)
+      fail("this looks like {}, not {}", name, wanted);
+  }
+}
 
 void append_size(Shape& shape, std::uint64_t size) {
   if (shape.size() == Shape::max_size) fail("an array has more than {} dimensions", shape.size());

@@ -6,7 +6,6 @@
 #include <string_view>
 
 #include <lockstep/array/array.h>
-#include <lockstep/base/atomic_file.h>
 #include <lockstep/base/file.h>
 
 namespace lockstep::detail {
@@ -25,6 +24,9 @@ constexpr StoredType stored_int8{.dtype = Dtype::int32, .size = 1, .is_signed = 
 constexpr StoredType stored_int16{.dtype = Dtype::int32, .size = 2, .is_signed = true};
 constexpr StoredType stored_uint16{.dtype = Dtype::int32, .size = 2};
 constexpr StoredType stored_uint32{.dtype = Dtype::int64, .size = 4};
+
+/// Refuses a file whose first bytes show what was passed by mistake, such as a web page.
+void refuse_known_impostors(std::string_view start, std::string_view wanted);
 
 /// Adds a size read from a file to `shape`, unless no array could have the result.
 void append_size(Shape& shape, std::uint64_t size);

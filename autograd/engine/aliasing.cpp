@@ -1,8 +1,12 @@
+// In-place ops and views (PyTorch's CopySlices and rebasing of views).
+//
+// A recorded write replaces a tensor's history by that of the new values. A write through a view
+// replaces the history of its base instead. Each view notices from a counter that its base has
+// changed, and derives its own history from the base's when it is next asked for it.
 #include <lockstep/array/backend/compute.h>
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
 #include <lockstep/array/core/geometry.h>
-#include <lockstep/autograd/engine/aliasing.h>
 #include <lockstep/autograd/engine/recomputation.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/factories.h>
@@ -49,8 +53,7 @@ void require_rewritable(std::string_view op, const Tensor& target) {
   if (Recomputation::is_outside(target)) {
     fail(
         "{}: a checkpoint's segment runs twice, so it cannot record a change to a tensor (shape "
-        "{}) "
-        "from outside it; return the new values instead",
+        "{}) from outside it; return the new values instead",
         op, target.shape());
   }
   require_distinct_elements(op, array_of(target));
@@ -86,8 +89,8 @@ void follow_base(const Tensor& view) {
     }
   } else if (impl.alias.transparent) {
     const EnableGrad recording;
-    const Recomputation::Pause
-        unseen;  // A second run of a checkpoint would find this already done.
+    // A checkpoint must not count these ops, since its second run would find them already done.
+    const Recomputation::Pause unseen;
     const Tensor picked =
         index_select(base.flatten(), 0, places_in_base(impl.array, array_of(base)));
     set_history(view, gradient_edge(picked.reshape(view.shape())));

@@ -1,20 +1,24 @@
-// The engine: counts dependencies, then runs ready nodes, newest first, on the calling thread.
+// The backward pass, for the library's own layers. engine.cpp says how it works.
 #pragma once
 
 #include <exception>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include <lockstep/autograd/engine/sink.h>
-#include <lockstep/autograd/function.h>
+#include <lockstep/autograd/inspect.h>
 
 namespace lockstep::detail {
+
+// ---- starting a backward ------------------------------------------------------------------------
 
 /// One call of backward() or grad().
 struct Request {
   std::vector<Edge> roots;
-  Tensors seeds;  ///< One for each root. From an undefined one, only nodes that communicate run.
+  /// The gradient of each root. Behind an undefined one, only nodes that communicate run.
+  Tensors seeds;
   /// For grad(): the gradients to return. Without it they accumulate in the leaves.
   std::optional<std::vector<Edge>> wanted;
   bool retain_graph = false;
@@ -31,8 +35,9 @@ Tensors run_backward(const Request&);
 Tensors run_pass(const Request&, Pass&, std::exception_ptr failure = nullptr);
 
 std::string message_of(const std::exception_ptr&);
-
 bool is_in_backward();
+
+// ---- for the backward() of a Function -----------------------------------------------------------
 
 /// Whether `function` is being run by a grad() that wants nothing from beyond `edge`.
 bool is_pruned(const Function& function, const Edge& edge);
@@ -41,9 +46,38 @@ bool is_pruned(const Function& function, const Edge& edge);
 /// can, it is the very place where the gradient will end, such as a slot in a bucket.
 Array gradient_buffer(const Function& function, std::size_t input);
 
-/// For the backward of `function` to pass on an input's finished gradient, so that its bucket can
-/// leave while the others are computed. It returns what backward must return for that input:
+/// Passes on an input's finished gradient at once, so that its bucket can be all-reduced while
+/// `function` computes the other gradients. It returns what backward() must return for that input:
 /// nothing if the gradient has gone on, or else the gradient.
 Tensor hand_over(const Function& function, std::size_t input, Tensor gradient);
+
+/// Whether the backward that was given this very `grad_outputs[0]` may compute into its memory,
+/// since nothing else can see it. That keeps a chain of element-wise gradients in the cache.
+bool may_overwrite(const Tensor& grad_output);
+
+/// `values`, with a history that leads to `sources` and throws `message` if it is followed.
+Tensors refuse_differentiation(const Tensors& values, const Tensors& sources, std::string message);
+
+// ---- running one node, in evaluate.cpp ----------------------------------------------------------
+
+/// Passes the gradient of each output through that tensor's hooks and, if `retain`, keeps those
+/// that retain_grad() asked for.
+void run_tensor_hooks(const Function&, Tensors& grad_outputs, bool retain);
+
+/// Calls backward() with its hooks and observers, and checks what it returns.
+/// `depth` is the number of backwards that this one is nested in.
+Tensors evaluate(Function&, Tensors& grad_outputs, int depth);
+
+// ---- where inspect.cpp watches ------------------------------------------------------------------
+
+/// Whether an observer or anomaly detection will look at gradients, which rules out shortcuts.
+bool is_inspected();
+void notify_observers(const BackwardEvent&);
+
+bool detecting_anomalies();
+/// Remembers where `function` was called, and throws if it made a NaN out of none.
+void inspect_forward(const Function& function, const Tensors& inputs, const Tensors& outputs);
+void inspect_backward(const Function& function, const Tensors& grad_outputs,
+                      const Tensors& grad_inputs);
 
 }  // namespace lockstep::detail

@@ -2,27 +2,39 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
-#include <lockstep/autograd/engine/hook_list.h>
-#include <lockstep/autograd/engine/node_arena.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/function.h>
 
 namespace lockstep::detail {
 
-class CallSite;
+struct CallSite;
 class Recomputation;
 
-/// What a tensor, and so its gradient, is like.
+// Containers in the node arena, which node_arena.cpp describes.
+template <class T>
+using ArenaVector = std::vector<T, ArenaAllocator<T>>;
+
+template <class Key, class Value>
+using ArenaMap = std::unordered_map<Key, Value, std::hash<Key>, std::equal_to<>,
+                                    ArenaAllocator<std::pair<const Key, Value>>>;
+
+/// Prefetches the node that a walk from this one towards older nodes is likely to reach soon.
+void prefetch_earlier(const Function&);
+
+/// The shape, dtype and device of a tensor, which its gradient must have too.
 struct Spec {
   explicit Spec(const Tensor& tensor)
       : shape(tensor.shape()), dtype(tensor.dtype()), device(tensor.device()) {}
   bool operator==(const Spec&) const = default;
-  /// Refuses a gradient that is not like this. `source` says where it came from.
+  /// Refuses a gradient that differs. `source` says where it came from.
   void check(std::string_view source, const Tensor& gradient) const;
 
   Shape shape;
@@ -41,14 +53,14 @@ struct SavedTensor {
 };
 
 struct NodeHooks {
-  std::map<std::size_t, TensorHooks> of_outputs;
+  std::map<std::size_t, TensorHooks> on_outputs;
   std::map<std::size_t, std::weak_ptr<TensorImpl>> retained_outputs;
   HookList<Tensors(const Tensors&)> before;
   HookList<Tensors(const Tensors&, const Tensors&)> after;
 };
 
-/// What a Function asks for while its forward runs.
-struct Requests {
+/// What a Function passes to save_for_backward() and mark_non_differentiable() during forward.
+struct ForwardRequests {
   Tensors to_save;
   Tensors non_differentiable;
 };
@@ -60,33 +72,33 @@ struct Node {
     freed,    ///< By a backward.
   };
 
-  static void* operator new(std::size_t bytes) { return allocate_on_tape(bytes, alignof(Node)); }
-  static void operator delete(void* node) { free_on_tape(node, sizeof(Node), alignof(Node)); }
+  static void* operator new(std::size_t bytes) { return allocate_in_arena(bytes, alignof(Node)); }
+  static void operator delete(void* node) { free_in_arena(node, sizeof(Node), alignof(Node)); }
 
-  /// Gives this node a place in time, after all the nodes that its edges lead to.
+  /// Sets `sequence` and `priority`, above those of all the nodes that its edges lead to.
   void stamp();
   NodeHooks& ensure_hooks();
-  /// Has the checkpoint bring back the saved tensors, if it dropped them.
+  /// Recomputes the saved tensors, if a checkpoint dropped them.
   void restore_saved() const;
   void drop_saved();
   void free_saved();
 
-  TapeVector<Edge> edges;
-  TapeVector<Spec> outputs;
-  std::uint64_t sequence = 0;
+  ArenaVector<Edge> edges;
+  ArenaVector<Spec> outputs;
+  std::uint64_t sequence = 0;  ///< Unique in the process, in the order of recording.
   std::uint64_t priority = 0;  ///< Among ready nodes, the highest runs first.
   bool is_urgent = false;      ///< It runs as soon as it is ready.
   std::weak_ptr<Function> self;
-  Tensor leaf;           ///< For an AccumulateGrad.
+  Tensor leaf;           ///< Defined only in an AccumulateGrad.
   bool is_view = false;  ///< A built-in whose output shows its input's memory.
 
-  TapeVector<SavedTensor> saved;
+  ArenaVector<SavedTensor> saved;
   Saved saved_state = Saved::held;
-  std::shared_ptr<Recomputation> replay;
+  std::shared_ptr<Recomputation> recomputation;  ///< The checkpoint that recorded this node.
 
   std::unique_ptr<NodeHooks> hooks;
   std::shared_ptr<const CallSite> call_site;  ///< In anomaly mode.
-  Requests* requests = nullptr;               ///< Only during forward.
+  ForwardRequests* requests = nullptr;        ///< Only during forward.
 };
 
 /// How many nodes this process has recorded so far.
@@ -114,12 +126,15 @@ struct FunctionAccess {
 
 inline Node& node_of(const Function& function) { return FunctionAccess::node(function); }
 
-/// What the gradient that travels along a non-null edge is like.
+/// The spec of the gradient that travels along a non-null edge.
 inline const Spec& spec_of(const Edge& edge) {
   return node_of(*edge.function).outputs[edge.output];
 }
 
 /// Refuses to go on if a backward has freed what `function` saved.
 void require_unfreed(const Function& function);
+
+/// Undoes broadcasting from `shape`.
+Tensor sum_to(const Tensor&, const Shape& shape);
 
 }  // namespace lockstep::detail

@@ -1,3 +1,9 @@
+// The node arena: a bump allocator for the graph's bookkeeping.
+//
+// Each thread fills a page with nodes in the order of their recording, so a walk over a graph that
+// has outgrown the caches streams through memory instead of hopping about. A page is free once all
+// its blocks are, whichever threads free them. Free pages are kept for the next graph, which then
+// costs no page faults.
 #include <array>
 #include <atomic>
 #include <bit>
@@ -7,7 +13,7 @@
 #include <new>
 #include <queue>
 
-#include <lockstep/autograd/engine/node_arena.h>
+#include <lockstep/autograd/engine/node.h>
 #include <lockstep/base/scoped.h>
 
 namespace lockstep::detail {
@@ -24,12 +30,12 @@ constexpr std::size_t largest_block = page_bytes / 4;
 #endif
 
 struct alignas(page_bytes) Page {
-  /// Bytes that have yet to come back, these first ones included. At 0 the page is free.
+  /// Bytes not yet freed, counting this header and the unused rest. At 0 the page is free.
   std::atomic<std::size_t> outstanding;
   alignas(grain) std::array<std::byte, page_bytes - grain> blocks;
 };
 
-/// It hands out the lowest first, so that pages which follow in time follow in memory.
+/// Hands out the lowest page first, so that nodes recorded in a row stay adjacent across pages.
 class FreePages {
  public:
   Page& take() {
@@ -67,7 +73,7 @@ void give_back(Page& page, std::size_t bytes) {
 }
 
 /// The page that a thread is filling.
-class Writer {
+class OpenPage {
  public:
   void* take(std::size_t bytes) {
     if (bytes > room_) turn_page();
@@ -91,8 +97,8 @@ class Writer {
   std::size_t room_ = 0;
 };
 
-// With no destructor, it still serves the destructors of the user's statics.
-constinit thread_local Writer writer;
+// It has no destructor, so that it can still serve the destructors of the user's statics.
+constinit thread_local OpenPage open_page;
 
 bool fits_on_page(std::size_t bytes, std::size_t alignment) {
   return bytes > 0 && bytes <= largest_block && alignment <= grain;
@@ -102,12 +108,12 @@ std::size_t rounded(std::size_t bytes) { return (bytes + grain - 1) / grain * gr
 
 }  // namespace
 
-void* allocate_on_tape(std::size_t bytes, std::size_t alignment) {
-  if (fits_on_page(bytes, alignment)) return writer.take(rounded(bytes));
+void* allocate_in_arena(std::size_t bytes, std::size_t alignment) {
+  if (fits_on_page(bytes, alignment)) return open_page.take(rounded(bytes));
   return ::operator new(bytes, std::align_val_t{alignment});
 }
 
-void free_on_tape(void* block, std::size_t bytes, std::size_t alignment) noexcept {
+void free_in_arena(void* block, std::size_t bytes, std::size_t alignment) noexcept {
   if (!fits_on_page(bytes, alignment)) return ::operator delete(block, std::align_val_t{alignment});
   const std::size_t offset = reinterpret_cast<std::uintptr_t>(block) % page_bytes;
   give_back(*reinterpret_cast<Page*>(static_cast<std::byte*>(block) - offset), rounded(bytes));

@@ -11,24 +11,22 @@
 
 namespace lockstep::detail {
 
-/// The segment of one checkpoint. The nodes of its first run stay in the graph, as those of a plain
-/// call would, but without their saved tensors. A second run makes twins of them, whose saved
-/// tensors they take.
+/// The segment of one checkpoint(). checkpoint.cpp says how it is recomputed.
 class Recomputation : public std::enable_shared_from_this<Recomputation> {
  public:
   using Code = std::function<Tensors(const Tensors&)>;
 
-  /// While one lives, no segment notices what this thread does.
+  /// While one lives, this thread's ops and side effects belong to no segment.
   class Pause {
    public:
     [[nodiscard]] Pause();
 
    private:
     Scoped<Recomputation*> none_;
-    SideEffectLog::Pause no_journal_;
+    SideEffectLog::Pause no_side_effects_;
   };
 
-  /// The one that is running on this thread, or null.
+  /// The segment that is running on this thread, or null.
   static Recomputation* current();
 
   /// Whether a segment is running on this thread, and `tensor` has memory from before it. The
@@ -52,10 +50,10 @@ class Recomputation : public std::enable_shared_from_this<Recomputation> {
   Code code_;
   bool autocasts_ = is_autocast_enabled();
   bool communicates_ = false;
-  SideEffectLog journal_;
+  SideEffectLog side_effects_;
   std::shared_ptr<Function> inputs_;  ///< As saved tensors, so that an outer segment can drop them.
   std::vector<std::weak_ptr<Function>> nodes_;
-  std::vector<std::shared_ptr<Function>>* twins_ = nullptr;  ///< During a second run.
+  std::vector<std::shared_ptr<Function>>* recomputed_ = nullptr;  ///< During a second run.
 };
 
 }  // namespace lockstep::detail

@@ -11,7 +11,7 @@
 
 namespace lockstep::detail {
 
-/// Follows an outermost backward from the moment it is enlisted to the end.
+/// Follows a Pass, from the moment that a sink adds it to Pass::listeners.
 class PassListener {
  public:
   virtual ~PassListener() = default;
@@ -30,13 +30,13 @@ class PassListener {
 
 /// An outermost backward, with all the backwards nested in it.
 struct Pass {
-  /// The samples that the loss is a mean over, if the caller said.
+  /// The number of samples that the loss is a mean over, if the caller said.
   std::optional<double> count;
   std::vector<std::shared_ptr<PassListener>> listeners;
   /// Announced nodes that communicate and have yet to run.
   std::size_t collectives_ahead = 0;
 
-  /// What one unit of this pass's gradients counts for, against those of other passes and ranks.
+  /// The weight of this pass's gradients in the mean over all passes and ranks.
   double weight() const { return count.value_or(0) > 0 ? *count : 1; }
 };
 

@@ -1,5 +1,5 @@
 #include <lockstep/array/core/dispatch.h>
-#include <lockstep/autograd/engine/aliasing.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/ops/support.h>
 
 namespace lockstep {

@@ -2,7 +2,6 @@
 
 #include <lockstep/array/backend/backend.h>
 #include <lockstep/autograd/engine/engine.h>
-#include <lockstep/autograd/engine/evaluate.h>
 #include <lockstep/autograd/ops/images.h>
 
 namespace lockstep {

@@ -1,4 +1,4 @@
-#include <lockstep/autograd/engine/evaluate.h>
+#include <lockstep/autograd/engine/engine.h>
 #include <lockstep/autograd/ops/pointwise.h>
 
 namespace lockstep::detail {

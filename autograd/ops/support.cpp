@@ -106,14 +106,4 @@ Tensor fill_value(std::string_view op, const Tensor& target, args::Number number
   return full({}, number, options_like(target));
 }
 
-Tensor sum_to(const Tensor& tensor, const Shape& shape) {
-  if (tensor.shape() == shape) return tensor;
-  const int added = tensor.dim() - static_cast<int>(shape.size());
-  Shape dims;
-  for (int dim = 0; dim < tensor.dim(); ++dim) {
-    if (dim < added || shape[dim - added] != tensor.size(dim)) dims.push_back(dim);
-  }
-  return tensor.sum(dims, true).reshape(shape);
-}
-
 }  // namespace lockstep::detail

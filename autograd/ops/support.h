@@ -88,9 +88,6 @@ Tensor constant_kept_whole(std::string_view op, const Tensor& other, args::Numbe
 /// A number that will be stored in `target`. Refuses one outside the range of an integer dtype.
 Tensor fill_value(std::string_view op, const Tensor& target, args::Number);
 
-/// Undoes broadcasting from `shape`.
-Tensor sum_to(const Tensor&, const Shape& shape);
-
 /// take_along_dim() with int64 `index` of the result's shape, and `op` in its errors.
 Tensor take_along(const char* op, const Tensor& source, int dim, const Tensor& index);
 /// Its transpose: `source` summed into zeros that have `size` along `dim`.

@@ -24,7 +24,7 @@ GroupState::~GroupState() {
 }
 
 void GroupState::run(Card card, const std::function<void(const Agreement&)>& body) {
-  const Span span(SpanKind::collective, name_of(card.call.kind));
+  const Span span(SpanKind::blocked, "collective", name_of(card.call.kind));
   const watchdog::BusyScope waiting(watchdog::BusyScope::By::waiting_for_a_group);
   queue->run_in_turn([&] {
     link.begin_collective(card.call);

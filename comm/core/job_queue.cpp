@@ -41,7 +41,7 @@ std::shared_ptr<Job> JobQueue::submit(std::function<void()> body) {
 void JobQueue::wait_for(const Job& job) {
   if (job.done) return;
   refuse_if_inherited();
-  const Span span(SpanKind::wait, "wait");
+  const Span span(SpanKind::blocked, "wait", "wait");
   const watchdog::BusyScope waiting(watchdog::BusyScope::By::waiting_for_a_group);
   Lock lock(mutex_);
   if (!job.done && runner_ == std::this_thread::get_id()) {

@@ -5,8 +5,8 @@
 #include <csignal>
 #include <sstream>
 
-#include <lockstep/base/atomic_file.h>
 #include <lockstep/base/fail.h>
+#include <lockstep/base/file.h>
 #include <lockstep/base/polling.h>
 #include <lockstep/base/scoped.h>
 #include <lockstep/comm/group.h>

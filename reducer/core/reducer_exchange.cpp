@@ -22,7 +22,7 @@ void append(std::vector<Segment>& segments, const std::vector<Segment>& more) {
 /// Takes the mean of the bucket, if there is one, and reduces `riders` in the same exchange.
 void Reducer::exchange(const Sealed& sealed, std::vector<Segment> riders) {
   const GradientBucket* bucket = sealed.bucket;
-  const Span span(SpanKind::bucket, [&] {
+  const Span span(SpanKind::background, "bucket", [&] {
     return bucket != nullptr
                ? fmt::format("bucket {} ({} bytes)", bucket->index, bucket->flat.nbytes())
                : "ledger";

@@ -1,5 +1,5 @@
 #include <lockstep/array/core/format.h>
-#include <lockstep/autograd/engine/evaluate.h>
+#include <lockstep/autograd/engine/engine.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/ops.h>

@@ -86,7 +86,7 @@ std::vector<PowerSgd::Parcel> PowerSgd::lay_out(const Step& step, Array& first, 
 }
 
 void PowerSgd::reduce(const Step& step) {
-  const Span span(SpanKind::bucket, "PowerSGD");
+  const Span span(SpanKind::background, "bucket", "PowerSGD");
   Array first;
   Array second;
   std::vector<Parcel> parcels = lay_out(step, first, second);

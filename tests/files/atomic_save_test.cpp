@@ -6,7 +6,7 @@
 #include <cstdio>
 
 #include <lockstep/array/files/safetensors.h>
-#include <lockstep/base/atomic_file.h>
+#include <lockstep/base/file.h>
 
 #include "scratch.h"
 #include "support/expect.h"

@@ -7,7 +7,7 @@
 
 #include <lockstep/array/core/format.h>
 #include <lockstep/array/files/safetensors_header.h>
-#include <lockstep/base/atomic_file.h>
+#include <lockstep/base/file.h>
 #include <lockstep/train/cli/outputs.h>
 #include <lockstep/train/program.h>
 #include <lockstep/train/state/folder.h>

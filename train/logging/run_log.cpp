@@ -20,9 +20,9 @@ RunLog::RunLog(const Group& group, Progress::Plan plan, std::vector<double> earl
 }
 
 void RunLog::begin_step() {
-  step_span_.emplace(SpanKind::step, [&] { return fmt::format("step {}", step()); });
+  step_span_.emplace(SpanKind::compute, "step", [&] { return fmt::format("step {}", step()); });
   step_began_ = Clock::now();
-  held_up_before_step_ = time_held_up();
+  held_up_before_step_ = time_blocked();
 }
 
 void RunLog::end_step(double lr) {
@@ -33,7 +33,7 @@ void RunLog::end_step(double lr) {
   losses_.end_step();
   step_seconds_.push_back(seconds_since(*step_began_));
   held_up_seconds_.push_back(
-      std::chrono::duration<double>(time_held_up() - held_up_before_step_).count());
+      std::chrono::duration<double>(time_blocked() - held_up_before_step_).count());
   step_began_.reset();
   step_span_.reset();
   unwritten_rates_.push_back(lr);

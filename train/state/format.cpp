@@ -5,7 +5,7 @@
 #include <vector>
 
 #include <lockstep/array/files/safetensors.h>
-#include <lockstep/base/atomic_file.h>
+#include <lockstep/base/file.h>
 #include <lockstep/base/json.h>
 #include <lockstep/train/state/format.h>
 

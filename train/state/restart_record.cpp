@@ -3,8 +3,8 @@
 #include <string>
 
 #include <lockstep/array/core/format.h>
-#include <lockstep/base/atomic_file.h>
 #include <lockstep/base/environment.h>
+#include <lockstep/base/file.h>
 #include <lockstep/train/state/restart_record.h>
 
 namespace lockstep::detail {

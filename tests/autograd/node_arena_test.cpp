@@ -5,7 +5,7 @@
 #include <span>
 #include <thread>
 
-#include <lockstep/autograd/engine/node_arena.h>
+#include <lockstep/autograd/engine/node.h>
 
 #include "autograd/custom.h"
 #include "support/expect.h"
@@ -13,7 +13,7 @@
 namespace lockstep::test {
 namespace {
 
-using Block = detail::TapeVector<std::size_t>;
+using Block = detail::ArenaVector<std::size_t>;
 
 /// x + x + ..., with `terms` terms.
 Tensor long_sum(const Tensor& x, int terms) {
@@ -32,7 +32,7 @@ void churn(std::span<Block> blocks, unsigned seed) {
   }
 }
 
-TEST(Tape, BlocksKeepTheirContentsWhicheverThreadFreesTheirNeighbours) {
+TEST(NodeArena, BlocksKeepTheirContentsWhicheverThreadFreesTheirNeighbours) {
   std::array<std::vector<Block>, 3> sets;
   for (auto& blocks : sets) blocks.resize(300);
   for (unsigned round = 0; round < 4; ++round) {
@@ -42,7 +42,7 @@ TEST(Tape, BlocksKeepTheirContentsWhicheverThreadFreesTheirNeighbours) {
   }
 }
 
-TEST(Tape, AGraphOutlivesTheThreadThatRecordedIt) {
+TEST(NodeArena, AGraphOutlivesTheThreadThatRecordedIt) {
   const Tensor x = scalar(1);
   Tensor sum;
   std::thread([&] { sum = long_sum(x, 100); }).join();
@@ -51,7 +51,7 @@ TEST(Tape, AGraphOutlivesTheThreadThatRecordedIt) {
   EXPECT_EQ(x.grad().item<double>(), 100);
 }
 
-TEST(Tape, AGraphOutlivesAHookThatDropsItsLastHandle) {
+TEST(NodeArena, AGraphOutlivesAHookThatDropsItsLastHandle) {
   const Tensor x = scalar(1);
   Tensor sum = long_sum(x, 100);
   sum.register_hook([&](const Tensor& /*gradient*/) {
@@ -62,9 +62,9 @@ TEST(Tape, AGraphOutlivesAHookThatDropsItsLastHandle) {
   EXPECT_EQ(x.grad().item<double>(), 100);
 }
 
-TEST(Tape, LaterGraphsTakeThePagesOfEarlierOnesEvenIfTheirThreadsHaveEnded) {
+TEST(NodeArena, LaterGraphsTakeThePagesOfEarlierOnesEvenIfTheirThreadsHaveEnded) {
 #if defined(__SANITIZE_ADDRESS__)
-  GTEST_SKIP() << "under AddressSanitizer the heap stands in for the tape";
+  GTEST_SKIP() << "under AddressSanitizer the heap stands in for the arena";
 #endif
   const Tensor x = scalar(1);
   std::set<std::uintptr_t> pages;
@@ -98,7 +98,7 @@ struct Bulky final : Function {
   alignas(alignment) std::array<std::uint8_t, bytes> factors{};
 };
 
-TEST(Tape, AFunctionMayHaveAnySizeAndAlignment) {
+TEST(NodeArena, AFunctionMayHaveAnySizeAndAlignment) {
   const Tensor x = scalar(1);
   Tensors y{x};
   for (int repeat = 0; repeat < 4; ++repeat) {
