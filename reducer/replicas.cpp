@@ -7,7 +7,7 @@
 #include <lockstep/autograd/engine/recomputation.h>
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/autograd/scatter_gather.h>
-#include <lockstep/comm/core/parts.h>
+#include <lockstep/comm/core/index_range.h>
 #include <lockstep/nn/core/module_access.h>
 #include <lockstep/reducer/ddp.h>
 #include <lockstep/reducer/ddp/followers.h>

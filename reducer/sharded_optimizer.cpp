@@ -3,8 +3,8 @@
 
 #include <lockstep/array/core/format.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
-#include <lockstep/comm/core/gather_in_place.h>
-#include <lockstep/comm/core/machines.h>
+#include <lockstep/base/hash.h>
+#include <lockstep/comm/core/segments.h>
 #include <lockstep/nn/core/optimizer_state.h>
 #include <lockstep/reducer/ddp/synchronizer.h>
 #include <lockstep/reducer/sharded_optimizer.h>

@@ -9,7 +9,7 @@
 #include <lockstep/autograd/ops.h>
 #include <lockstep/base/environment.h>
 #include <lockstep/base/file.h>
-#include <lockstep/comm/core/rank_zero.h>
+#include <lockstep/comm/core/segments.h>
 #include <lockstep/comm/watchdog/activity.h>
 #include <lockstep/nn/schedule.h>
 #include <lockstep/reducer/ddp/synchronizer.h>

@@ -9,8 +9,7 @@
 #include <lockstep/base/environment.h>
 #include <lockstep/base/file.h>
 #include <lockstep/base/timeline.h>
-#include <lockstep/comm/core/machines.h>
-#include <lockstep/comm/core/rank_zero.h>
+#include <lockstep/comm/core/segments.h>
 #include <lockstep/train/trace.h>
 
 namespace lockstep::train {

@@ -4,9 +4,10 @@
 #include <map>
 #include <vector>
 
-#include <lockstep/comm/core/gather_in_place.h>
+#include <lockstep/base/hash.h>
 #include <lockstep/comm/core/group_state.h>
-#include <lockstep/comm/core/parts.h>
+#include <lockstep/comm/core/index_range.h>
+#include <lockstep/comm/core/segments.h>
 
 namespace lockstep::detail {
 namespace {
@@ -115,7 +116,7 @@ void gather_through_group(const Group& group, std::span<const Array> flats, cons
 
 Array slice_of_rank(const Array& flat, int ranks, int rank) {
   const std::int64_t blocks = (flat.numel() + slice_alignment - 1) / slice_alignment;
-  const Part part = even_part(blocks, ranks, rank);
+  const IndexRange part = even_part(blocks, ranks, rank);
   return flat.slice(0, std::min(part.begin * slice_alignment, flat.numel()),
                     std::min(part.end * slice_alignment, flat.numel()));
 }

@@ -3,6 +3,7 @@
 #include <optional>
 
 #include <lockstep/base/fail.h>
+#include <lockstep/base/hash.h>
 #include <lockstep/comm/core/handshake.h>
 
 namespace lockstep::detail {

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include <lockstep/base/fail.h>
+#include <lockstep/base/hash.h>
 #include <lockstep/comm/core/job_queue.h>
 #include <lockstep/comm/core/link.h>
 #include <lockstep/comm/mpi/transfers.h>

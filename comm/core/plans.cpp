@@ -6,8 +6,9 @@
 
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
+#include <lockstep/base/hash.h>
+#include <lockstep/comm/core/index_range.h>
 #include <lockstep/comm/core/movement.h>
-#include <lockstep/comm/core/parts.h>
 #include <lockstep/comm/core/plans.h>
 #include <lockstep/comm/core/reduction.h>
 

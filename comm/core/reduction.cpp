@@ -3,6 +3,7 @@
 #include <vector>
 
 #include <lockstep/array/backend/compute.h>
+#include <lockstep/base/hash.h>
 #include <lockstep/comm/core/reduction.h>
 #include <lockstep/comm/core/staging.h>
 #include <lockstep/comm/mpi/host_reduction.h>
@@ -99,9 +100,9 @@ class SegmentExchange {
   std::vector<std::optional<Placement>> placements_;
 };
 
-std::vector<Part> parts_in_elements(const Array& rows, const Group::Sizes& sizes) {
+std::vector<IndexRange> parts_in_elements(const Array& rows, const Group::Sizes& sizes) {
   const std::int64_t row_length = rows.shape().with(0, 1).numel();
-  std::vector<Part> parts;
+  std::vector<IndexRange> parts;
   std::int64_t end = 0;
   for (const std::int64_t size : sizes) {
     parts.push_back({end, end + (size * row_length)});

@@ -1,9 +1,11 @@
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
+#include <lockstep/base/hash.h>
 #include <lockstep/comm/core/plans.h>
 #include <lockstep/comm/core/reduction.h>
 #include <lockstep/comm/core/segments.h>
 #include <lockstep/comm/core/staging.h>
+#include <lockstep/comm/section.h>
 
 namespace lockstep::detail {
 namespace {
@@ -79,6 +81,30 @@ bool is_broken(const Group& group) { return GroupAccess::state(group).link.broke
 
 std::uint64_t handshake_count(const Group& group) {
   return GroupAccess::state(group).link.sequence();
+}
+
+int first_rank_on_machine(const Group& group) {
+  const std::vector<int>& machines = GroupAccess::state(group).machines;
+  return static_cast<int>(std::ranges::find(machines, machines[group.rank()]) - machines.begin());
+}
+
+void on_rank_zero(const Group& group, const std::function<void()>& action) {
+  std::string message;
+  std::int64_t length = -1;  // No failure.
+  try {
+    if (group.rank() == 0) {
+      const Section section("reading or writing files");
+      action();
+    }
+  } catch (const std::exception& error) {
+    message = error.what();
+    length = std::ssize(message);
+  }
+  group.broadcast(Array::wrap(&length, {}, Dtype::int64), 0);
+  if (length < 0) return;
+  message.resize(length);
+  group.broadcast(Array::wrap(message.data(), {length}, Dtype::uint8), 0);
+  throw Error(message);
 }
 
 }  // namespace lockstep::detail

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
 #include <lockstep/array/core/event.h>
+#include <lockstep/comm/core/call.h>
 #include <lockstep/comm/group.h>
 
 namespace lockstep::detail {
@@ -62,5 +64,21 @@ bool is_broken(const Group&);
 
 /// How many collectives this rank has begun in the group.
 std::uint64_t handshake_count(const Group&);
+
+/// A rank's slice of a one-dimensional array. It starts at a multiple of 64 elements, so a kernel
+/// meets the same vectors in it as in the whole.
+Array slice_of_rank(const Array& flat, int ranks, int rank);
+
+/// A collective: fills in the other ranks' slices. It stages only a little at a time. Arrays
+/// of one size would pair up whatever they hold, so `contents` must be a digest of what they are.
+void gather_in_place(const Group&, std::span<const Array> flats, Call::Kind,
+                     std::uint64_t contents);
+
+/// The lowest rank of the group that is on this rank's machine.
+int first_rank_on_machine(const Group&);
+
+/// A collective: rank 0 runs `action`, which may take as long as a disk needs. If that throws,
+/// every rank throws the same message.
+void on_rank_zero(const Group&, const std::function<void()>& action);
 
 }  // namespace lockstep::detail

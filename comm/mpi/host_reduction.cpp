@@ -70,7 +70,7 @@ class Crossing {
       local_.reduce_lanes(lanes_, sums.data<std::byte>());
       return lane;
     }
-    lane.before_sending = [this, sums](Part part) {
+    lane.before_sending = [this, sums](IndexRange part) {
       std::byte* result = sums.data<std::byte>() + (part.begin * size_of(sums.dtype()));
       local_.reduce_directly(within(own_, part), {&result, 1});
     };
@@ -81,7 +81,7 @@ class Crossing {
   Lane collect_and_share() const {
     Lane lane = collect(own_lane());
     if (local_.is_direct()) {
-      lane.on_arrival = [this](Part part) { local_.share_directly(within(own_, part)); };
+      lane.on_arrival = [this](IndexRange part) { local_.share_directly(within(own_, part)); };
     }
     return lane;
   }
@@ -94,8 +94,8 @@ class Crossing {
   HostSegment segment_;
   Formula formula_;
   NodeReduction local_;
-  std::vector<Part> lanes_;
-  Part own_;
+  std::vector<IndexRange> lanes_;
+  IndexRange own_;
 };
 
 /// All the segments go through the network together, so a small one adds no round trip.
@@ -117,7 +117,7 @@ void all_reduce_across_nodes(GroupState& group, std::span<const HostSegment> seg
 
 /// `result` may be the segment's array.
 void reduce_scatter_across_nodes(GroupState& group, const HostSegment& segment,
-                                 const Agreement& agreement, std::span<const Part> parts,
+                                 const Agreement& agreement, std::span<const IndexRange> parts,
                                  const Array& result) {
   const Crossing crossing(group, segment, agreement);
   const Dtype dtype = crossing.values().dtype();
@@ -153,7 +153,7 @@ void all_reduce_on_host(GroupState& group, std::span<const HostSegment> segments
 void reduce_on_host(GroupState& group, const HostSegment& segment, const Agreement& agreement,
                     int root) {
   if (group.node.node_count() > 1) {
-    std::vector<Part> parts(group.link.size());
+    std::vector<IndexRange> parts(group.link.size());
     parts[root] = {0, segment.array.numel()};
     const Array result = flattened(segment.array).slice(0, 0, parts[group.link.rank()].end);
     reduce_scatter_across_nodes(group, segment, agreement, parts, result);
@@ -164,7 +164,7 @@ void reduce_on_host(GroupState& group, const HostSegment& segment, const Agreeme
 }
 
 void reduce_scatter_on_host(GroupState& group, const HostSegment& segment,
-                            const Agreement& agreement, std::span<const Part> parts,
+                            const Agreement& agreement, std::span<const IndexRange> parts,
                             const Array& result) {
   if (group.node.node_count() > 1) {
     reduce_scatter_across_nodes(group, segment, agreement, parts, result);

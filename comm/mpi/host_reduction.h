@@ -5,7 +5,7 @@
 #include <span>
 
 #include <lockstep/comm/core/group_state.h>
-#include <lockstep/comm/core/parts.h>
+#include <lockstep/comm/core/index_range.h>
 #include <lockstep/comm/core/segments.h>
 
 namespace lockstep::detail {
@@ -23,6 +23,6 @@ void all_reduce_on_host(GroupState&, std::span<const HostSegment>, const Agreeme
 void reduce_on_host(GroupState&, const HostSegment&, const Agreement&, int root);
 /// Rank r gets the elements parts[r] in its `result`, which is contiguous.
 void reduce_scatter_on_host(GroupState&, const HostSegment&, const Agreement&,
-                            std::span<const Part> parts, const Array& result);
+                            std::span<const IndexRange> parts, const Array& result);
 
 }  // namespace lockstep::detail

@@ -28,13 +28,13 @@ NetworkReduction::NetworkReduction(GroupState& group)
 }
 
 /// Evenly: a short message behind a full one can stall for a long time under TCP's BBR.
-std::vector<Part> NetworkReduction::cut(std::int64_t length, Packing packing) const {
+std::vector<IndexRange> NetworkReduction::cut(std::int64_t length, Packing packing) const {
   if (length == 0) return {};
   const auto units = static_cast<std::int64_t>(message_bytes_ / packing.unit_bytes());
   const std::int64_t longest = std::max<std::int64_t>(units, 1) * tree_.first_cut();
   const std::int64_t total = divide_up(length, packing.unit_length());
   const std::int64_t step = divide_up(total, divide_up(total, longest)) * packing.unit_length();
-  std::vector<Part> pieces;
+  std::vector<IndexRange> pieces;
   for (std::int64_t begin = 0; begin < length; begin += step) {
     pieces.push_back({begin, std::min(begin + step, length)});
   }
@@ -46,7 +46,7 @@ std::vector<Part> NetworkReduction::cut(std::int64_t length, Packing packing) co
 void NetworkReduction::run(std::span<const Lane> lanes, int trades) {
   std::vector<Journey> journeys;
   for (const Lane& lane : lanes) {
-    for (const Part part : cut(lane.values.numel(), packing_of(lane))) {
+    for (const IndexRange part : cut(lane.values.numel(), packing_of(lane))) {
       journeys.push_back({&lane, part});
     }
   }
@@ -90,28 +90,28 @@ void NetworkReduction::advance(Journey& journey, int step, int trades) {
 }
 
 void NetworkReduction::deliver(const Array& own_lane, std::int64_t length,
-                               std::span<const Part> wanted, const Array& result) {
-  const auto part_of = [](const Array& array, std::int64_t first, Part part) {
+                               std::span<const IndexRange> wanted, const Array& result) {
+  const auto part_of = [](const Array& array, std::int64_t first, IndexRange part) {
     return array.slice(0, part.begin - first, part.end - first);
   };
-  const Part own_wish = wanted[link_.rank()];
-  const auto deliver_share = [&](int holder, Part lane, Part share) {
+  const IndexRange own_wish = wanted[link_.rank()];
+  const auto deliver_share = [&](int holder, IndexRange lane, IndexRange share) {
     const bool holds = holder == link_.rank();
-    if (const Part part = overlap(share, own_wish); part.length() > 0) {
+    if (const IndexRange part = overlap(share, own_wish); part.length() > 0) {
       const Array place = part_of(result, own_wish.begin, part);
       holds ? place.copy_(part_of(own_lane, lane.begin, part)) : receive(holder, place);
     }
     for (int rank = 0; holds && rank < link_.size(); ++rank) {
-      const Part part = overlap(share, wanted[rank]);
+      const IndexRange part = overlap(share, wanted[rank]);
       if (rank != holder && part.length() > 0) send(rank, part_of(own_lane, lane.begin, part));
     }
   };
 
   for (std::size_t index = 0; index < node_.lane_count(); ++index) {
-    const Part lane = even_part(length, node_.lane_count(), index);
-    for (const Part piece : cut(lane.length(), {result.dtype()})) {
+    const IndexRange lane = even_part(length, node_.lane_count(), index);
+    for (const IndexRange piece : cut(lane.length(), {result.dtype()})) {
       for (int node = 0; node < node_.node_count(); ++node) {
-        const Part share = within(piece, tree_.share_at_root(node, piece.length()));
+        const IndexRange share = within(piece, tree_.share_at_root(node, piece.length()));
         deliver_share(node_.lane(index)[node], lane, within(lane, share));
       }
     }

@@ -18,8 +18,8 @@ struct Lane {
   Formula formula;
   std::optional<Dtype> travels_as;
   // Each may be empty. They get one part of the values at a time, while others are on the wire.
-  std::function<void(Part)> before_sending;
-  std::function<void(Part)> on_arrival;
+  std::function<void(IndexRange)> before_sending;
+  std::function<void(IndexRange)> on_arrival;
 };
 
 /// The step of a reduction that is between nodes. Lanes are cut into pieces, which follow each
@@ -33,18 +33,18 @@ class NetworkReduction {
   /// Half of that: each node is left with a share of every piece. Call deliver() next.
   void reduce_scatter(const Lane& lane) { run({&lane, 1}, tree_.height()); }
   /// For every rank. Gives rank r the part wanted[r] of an array of `length`, in its `result`.
-  void deliver(const Array& own_lane, std::int64_t length, std::span<const Part> wanted,
+  void deliver(const Array& own_lane, std::int64_t length, std::span<const IndexRange> wanted,
                const Array& result);
 
  private:
   struct Journey {
     const Lane* lane;
-    Part part;
+    IndexRange part;
     std::optional<Piece> piece;
     std::size_t transfers = 0;  ///< How many must have ended before its next step.
   };
 
-  std::vector<Part> cut(std::int64_t length, Packing) const;
+  std::vector<IndexRange> cut(std::int64_t length, Packing) const;
   void run(std::span<const Lane>, int trades);
   void set_out(Journey&);
   void advance(Journey&, int step, int trades);

@@ -83,22 +83,22 @@ void Piece::unpack_sums() const {
   if (packing_.narrow) unpack(packed_, values_);
 }
 
-Array Piece::values_in(Part units) const {
+Array Piece::values_in(IndexRange units) const {
   const std::int64_t unit = packing_.unit_length();
   return values_.slice(0, units.begin * unit, std::min(units.end * unit, values_.numel()));
 }
 
-Array Piece::bytes_in(const Array& bytes, Part units, std::int64_t first_unit) const {
+Array Piece::bytes_in(const Array& bytes, IndexRange units, std::int64_t first_unit) const {
   const auto unit = static_cast<std::int64_t>(packing_.unit_bytes());
   return bytes.slice(0, (units.begin - first_unit) * unit, (units.end - first_unit) * unit);
 }
 
-Array Piece::room_for(Part units) const {
+Array Piece::room_for(IndexRange units) const {
   return Array::empty({units.length() * static_cast<std::int64_t>(packing_.unit_bytes())},
                       Dtype::uint8);
 }
 
-void Piece::pack(Part units) const {
+void Piece::pack(IndexRange units) const {
   if (!packing_.narrow) return;
   const Array values = values_in(units);
   narrow_to_blocks(*packing_.narrow, values.data<float>(), values.numel(),

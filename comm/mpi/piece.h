@@ -43,10 +43,10 @@ class Piece {
   void unpack_sums() const;
 
  private:
-  Array values_in(Part units) const;
-  Array bytes_in(const Array& bytes, Part units, std::int64_t first_unit = 0) const;
-  Array room_for(Part units) const;
-  void pack(Part units) const;
+  Array values_in(IndexRange units) const;
+  Array bytes_in(const Array& bytes, IndexRange units, std::int64_t first_unit = 0) const;
+  Array room_for(IndexRange units) const;
+  void pack(IndexRange units) const;
   void unpack(const Array& bytes, const Array& values) const;
 
   Array values_;

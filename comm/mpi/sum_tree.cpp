@@ -12,7 +12,7 @@ namespace lockstep::detail {
 namespace {
 
 /// Unlike even_part(), it puts the cuts of 3 shares among those of 6.
-Part share_of(std::int64_t length, std::int64_t members, std::int64_t place) {
+IndexRange share_of(std::int64_t length, std::int64_t members, std::int64_t place) {
   return {length * place / members, length * (place + 1) / members};
 }
 
@@ -60,8 +60,8 @@ std::vector<SumTree::Level> SumTree::route(int node, std::int64_t length) const 
     level.terms.resize(std::min(fan, members));
     for (int place = 0; place < members; ++place) {
       const int member = first + (place * stride);
-      const Part theirs = overlap(held_by(place), level.kept);
-      const Part ours = overlap(held_by(own), share_of(length, members, place));
+      const IndexRange theirs = overlap(held_by(place), level.kept);
+      const IndexRange ours = overlap(held_by(own), share_of(length, members, place));
       if (theirs.length() > 0) level.terms[place % fan].push_back({member, theirs});
       if (ours.length() > 0 && place != own) level.sent.push_back({member, ours});
     }
@@ -74,7 +74,7 @@ std::vector<SumTree::Level> SumTree::route(int node, std::int64_t length) const 
   return levels;
 }
 
-Part SumTree::share_at_root(int node, std::int64_t length) const {
+IndexRange SumTree::share_at_root(int node, std::int64_t length) const {
   return share_of(length, nodes_, node);
 }
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include <lockstep/comm/core/parts.h>
+#include <lockstep/comm/core/index_range.h>
 
 namespace lockstep::detail {
 
@@ -18,11 +18,11 @@ class SumTree {
  public:
   struct Leg {
     int node;
-    Part part;
+    IndexRange part;
   };
   /// What one node does at one level. To share the result, it does the same backwards.
   struct Level {
-    Part kept;
+    IndexRange kept;
     std::vector<Leg> sent;  ///< What it held and others keep.
     /// For each branch, in order, who holds `kept`. The node itself may be among them.
     std::vector<std::vector<Leg>> terms;
@@ -38,7 +38,7 @@ class SumTree {
   /// From the leaves up. Empty legs are left out.
   std::vector<Level> route(int node, std::int64_t length) const;
   /// What a node holds of the whole sum.
-  Part share_at_root(int node, std::int64_t length) const;
+  IndexRange share_at_root(int node, std::int64_t length) const;
 
  private:
   int nodes_;

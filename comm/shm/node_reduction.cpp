@@ -41,18 +41,18 @@ NodeReduction::NodeReduction(GroupState& group, Array flat,
   }
 }
 
-std::vector<Part> NodeReduction::even_lanes(std::size_t count) const {
-  std::vector<Part> lanes(node_.size());
+std::vector<IndexRange> NodeReduction::even_lanes(std::size_t count) const {
+  std::vector<IndexRange> lanes(node_.size());
   for (std::size_t i = 0; i < count; ++i) lanes[i] = even_part(flat_.numel(), count, i);
   return lanes;
 }
 
 /// Calls `round` with the next part of each lane, until all are done.
 template <class Round>
-void NodeReduction::in_rounds(std::span<const Part> lanes, const Round& round) const {
+void NodeReduction::in_rounds(std::span<const IndexRange> lanes, const Round& round) const {
   const auto step = static_cast<std::int64_t>(slot_bytes_ / bytes(1));
-  const std::int64_t longest = std::ranges::max(lanes, {}, &Part::length).length();
-  std::vector<Part> parts(lanes.size());
+  const std::int64_t longest = std::ranges::max(lanes, {}, &IndexRange::length).length();
+  std::vector<IndexRange> parts(lanes.size());
   for (std::int64_t done = 0; done < longest; done += step) {
     for (std::size_t i = 0; i < lanes.size(); ++i) parts[i] = within(lanes[i], {done, done + step});
     round(parts, parts[node_.index()]);
@@ -60,7 +60,7 @@ void NodeReduction::in_rounds(std::span<const Part> lanes, const Round& round) c
 }
 
 void NodeReduction::reduce_in_place(std::optional<std::size_t> root) const {
-  const std::vector<Part> lanes = even_lanes(node_.size());
+  const std::vector<IndexRange> lanes = even_lanes(node_.size());
   const std::size_t self = node_.index();
   if (is_direct()) {
     std::vector<std::byte*> results;
@@ -70,24 +70,24 @@ void NodeReduction::reduce_in_place(std::optional<std::size_t> root) const {
     return reduce_directly(lanes[self], results);
   }
   const bool receives = root.value_or(self) == self;
-  in_rounds(lanes, [&](std::span<const Part> parts, Part part) {
+  in_rounds(lanes, [&](std::span<const IndexRange> parts, IndexRange part) {
     reduce_through_slots(parts, receives ? own(part) : slot(self, self));
     if (receives) take_results(parts);
   });
 }
 
-void NodeReduction::reduce_lanes(std::span<const Part> lanes, std::byte* result) const {
-  const Part lane = lanes[node_.index()];
+void NodeReduction::reduce_lanes(std::span<const IndexRange> lanes, std::byte* result) const {
+  const IndexRange lane = lanes[node_.index()];
   if (is_direct()) return reduce_directly(lane, {&result, 1});
-  in_rounds(lanes, [&](std::span<const Part> parts, Part part) {
+  in_rounds(lanes, [&](std::span<const IndexRange> parts, IndexRange part) {
     reduce_through_slots(parts, result + bytes(part.begin - lane.begin));
   });
 }
 
-void NodeReduction::share_lanes(std::span<const Part> lanes) const {
+void NodeReduction::share_lanes(std::span<const IndexRange> lanes) const {
   const std::size_t self = node_.index();
   if (is_direct()) return share_directly(lanes[self]);
-  in_rounds(lanes, [&](std::span<const Part> parts, Part part) {
+  in_rounds(lanes, [&](std::span<const IndexRange> parts, IndexRange part) {
     node_.barrier();
     for (std::size_t i = 0; i < node_.size(); ++i) {
       if (i != self) std::memcpy(slot(i, self), own(part), bytes(part.length()));
@@ -97,7 +97,7 @@ void NodeReduction::share_lanes(std::span<const Part> lanes) const {
   });
 }
 
-void NodeReduction::reduce_directly(Part part, std::span<std::byte* const> results) const {
+void NodeReduction::reduce_directly(IndexRange part, std::span<std::byte* const> results) const {
   std::vector<Term> terms(node_.size());
   for (std::size_t i = 0; i < terms.size(); ++i) {
     terms[i] = {copies_[i] + bytes(part.begin), scales_[i]};
@@ -105,7 +105,7 @@ void NodeReduction::reduce_directly(Part part, std::span<std::byte* const> resul
   combine(terms, results, part.length(), formula_);
 }
 
-void NodeReduction::share_directly(Part part) const {
+void NodeReduction::share_directly(IndexRange part) const {
   for (std::size_t i = 0; i < node_.size(); ++i) {
     if (i == node_.index()) continue;
     std::memcpy(copies_[i] + bytes(part.begin), own(part), bytes(part.length()));
@@ -120,7 +120,8 @@ std::byte* NodeReduction::slot(std::size_t owner, std::size_t lane) const {
   return node_.scratch(owner) + (lane * slot_bytes_);
 }
 
-void NodeReduction::reduce_through_slots(std::span<const Part> parts, std::byte* result) const {
+void NodeReduction::reduce_through_slots(std::span<const IndexRange> parts,
+                                         std::byte* result) const {
   const std::size_t self = node_.index();
   std::vector<Term> terms(node_.size());
   std::vector<std::byte*> results(node_.size());
@@ -134,7 +135,7 @@ void NodeReduction::reduce_through_slots(std::span<const Part> parts, std::byte*
   node_.barrier();
 }
 
-void NodeReduction::take_results(std::span<const Part> parts) const {
+void NodeReduction::take_results(std::span<const IndexRange> parts) const {
   for (std::size_t i = 0; i < parts.size(); ++i) {
     if (i == node_.index()) continue;
     std::memcpy(own(parts[i]), slot(node_.index(), i), bytes(parts[i].length()));

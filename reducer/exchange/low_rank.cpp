@@ -7,7 +7,7 @@
 
 #include <lockstep/array/cpu/lanes.h>
 #include <lockstep/array/cpu/vectorized.h>
-#include <lockstep/comm/core/call.h>
+#include <lockstep/base/hash.h>
 #include <lockstep/reducer/exchange/low_rank.h>
 
 namespace lockstep::detail {

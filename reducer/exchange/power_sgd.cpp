@@ -4,8 +4,8 @@
 
 #include <lockstep/array/backend/compute.h>
 #include <lockstep/array/core/format.h>
+#include <lockstep/base/hash.h>
 #include <lockstep/base/timeline.h>
-#include <lockstep/comm/core/call.h>
 #include <lockstep/comm/core/staging.h>
 #include <lockstep/reducer/exchange/power_sgd.h>
 

@@ -6,13 +6,13 @@
 #include <utility>
 #include <vector>
 
-#include <lockstep/comm/core/call.h>
+#include <lockstep/base/hash.h>
 #include <lockstep/comm/mpi/sum_tree.h>
 
 namespace lockstep::test {
 namespace {
 
-using detail::Part;
+using detail::IndexRange;
 using detail::SumTree;
 
 /// Plays a reduction through on paper.
@@ -28,7 +28,7 @@ class Rehearsal {
   }
 
   struct Holding {
-    Part part;
+    IndexRange part;
     std::uint64_t order;  ///< A digest of what was added to what.
     int terms;
   };

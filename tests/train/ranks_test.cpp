@@ -1,6 +1,6 @@
 #include <cmath>
 
-#include <lockstep/comm/core/rank_zero.h>
+#include <lockstep/comm/core/segments.h>
 #include <lockstep/lockstep.h>
 #include <lockstep/train/logging/loss_log.h>
 

@@ -3,7 +3,7 @@
 #include <iostream>
 #include <utility>
 
-#include <lockstep/comm/core/rank_zero.h>
+#include <lockstep/comm/core/segments.h>
 #include <lockstep/train/logging/process_status.h>
 #include <lockstep/train/logging/run_log.h>
 

@@ -6,7 +6,7 @@
 
 #include <lockstep/base/environment.h>
 #include <lockstep/base/fork.h>
-#include <lockstep/comm/core/rank_zero.h>
+#include <lockstep/comm/core/segments.h>
 #include <lockstep/comm/section.h>
 #include <lockstep/nn/optimizer.h>
 #include <lockstep/reducer/ddp.h>

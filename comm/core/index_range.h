@@ -6,7 +6,7 @@
 
 namespace lockstep::detail {
 
-struct Part {
+struct IndexRange {
   std::int64_t begin = 0;
   std::int64_t end = 0;
 
@@ -14,7 +14,7 @@ struct Part {
 };
 
 /// Part `index` of `parts` that are as even as they can be, with the longer ones first.
-inline Part even_part(std::int64_t length, std::size_t parts, std::size_t index) {
+inline IndexRange even_part(std::int64_t length, std::size_t parts, std::size_t index) {
   const auto count = static_cast<std::int64_t>(parts);
   const auto start = [&](std::int64_t i) {
     return (i * (length / count)) + std::min(i, length % count);
@@ -23,13 +23,13 @@ inline Part even_part(std::int64_t length, std::size_t parts, std::size_t index)
 }
 
 /// What two parts have in common. It may be empty.
-inline Part overlap(Part first, Part second) {
+inline IndexRange overlap(IndexRange first, IndexRange second) {
   const std::int64_t begin = std::max(first.begin, second.begin);
   return {begin, std::max(begin, std::min(first.end, second.end))};
 }
 
 /// `inner`, which counts from the start of `outer`, cut off at the end of `outer`.
-inline Part within(Part outer, Part inner) {
+inline IndexRange within(IndexRange outer, IndexRange inner) {
   return {std::min(outer.begin + inner.begin, outer.end),
           std::min(outer.begin + inner.end, outer.end)};
 }
