@@ -43,12 +43,6 @@ std::vector<fs::path> states_among(const fs::directory_iterator& entries) {
   return states;
 }
 
-void flush_folder(const fs::path& path) {
-  const Descriptor folder(open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
-  // Some file systems cannot do it for a folder.
-  if (folder.is_open() && fsync(folder.number()) != 0 && errno != EINVAL) fail_with_errno("write");
-}
-
 void make_lasting_folder(const fs::path& path) {
   std::error_code problem;
   if (fs::is_directory(path, problem)) return;
