@@ -1,4 +1,5 @@
-// Each is linear across the ranks, so its derivative is the collective that is its transpose.
+// A collective is a linear map across the ranks, so its backward is the collective that is its
+// transpose: all-gather and reduce-scatter, gather and scatter, all-reduce and itself.
 #include <lockstep/autograd/ops/support.h>
 #include <lockstep/reducer/collectives.h>
 
@@ -8,7 +9,7 @@ namespace {
 using detail::array_of;
 
 /// Where a collective runs, and how the whole is cut into the ranks' parts.
-struct Plan {
+struct Partition {
   Group group;
   int root = 0;
   int dim = 0;
@@ -17,26 +18,26 @@ struct Plan {
 
 class Collective : public detail::Builtin {
  public:
-  Collective(const char* op, Plan plan) : Builtin(op), plan_(std::move(plan)) {}
+  Collective(const char* op, Partition parts) : Builtin(op), parts_(std::move(parts)) {}
   bool communicates() const final { return true; }
 
  protected:
-  bool is_root() const { return plan_.group.rank() == plan_.root; }
-  Plan plan_;
+  bool is_root() const { return parts_.group.rank() == parts_.root; }
+  Partition parts_;
 };
 
 /// If any rank records the collective then all must, or its backward would wait for them in vain.
 template <class Kind>
-Tensor run(const char* op, Tensor input, const Plan& plan) {
+Tensor run(const char* op, Tensor input, const Partition& parts) {
   detail::require_defined(op, input);
   if (is_grad_enabled()) {
     const Array recorded = Array::full({}, input.requires_grad(), Dtype::boolean);
-    plan.group.all_reduce(recorded, ReduceOp::max);
+    parts.group.all_reduce(recorded, ReduceOp::max);
     if (recorded.item<bool>() && !input.requires_grad() && is_floating(input.dtype())) {
       input = input.detach().requires_grad_();
     }
   }
-  return apply<Kind>({input}, op, plan)[0];
+  return apply<Kind>({input}, op, parts)[0];
 }
 
 /// A scalar is joined as one element.
@@ -48,41 +49,42 @@ struct AllReduce final : Collective {
   using Collective::Collective;
   Tensors forward(const Tensors& inputs) override {
     const Array sum = array_of(inputs[0]).clone();
-    plan_.group.all_reduce(sum);
+    parts_.group.all_reduce(sum);
     return {Tensor(sum)};
   }
-  Tensors backward(const Tensors& grads) override { return {all_reduce(grads[0], plan_.group)}; }
+  Tensors backward(const Tensors& grads) override { return {all_reduce(grads[0], parts_.group)}; }
 };
 
 struct ReduceScatter final : Collective {
   using Collective::Collective;
   Tensors forward(const Tensors& inputs) override {
-    return {Tensor(plan_.group.reduce_scatter(inputs[0], ReduceOp::sum, plan_.dim, plan_.sizes))};
+    return {
+        Tensor(parts_.group.reduce_scatter(inputs[0], ReduceOp::sum, parts_.dim, parts_.sizes))};
   }
   Tensors backward(const Tensors& grads) override {
-    return {all_gather(grads[0], plan_.group, plan_.dim)};
+    return {all_gather(grads[0], parts_.group, parts_.dim)};
   }
 };
 
 struct AllGather final : Collective {
   using Collective::Collective;
   Tensors forward(const Tensors& inputs) override {
-    auto [whole, sizes] = plan_.group.all_gather_with_sizes(inputs[0], plan_.dim);
-    plan_.sizes = std::move(sizes);
+    auto [whole, sizes] = parts_.group.all_gather_with_sizes(inputs[0], parts_.dim);
+    parts_.sizes = std::move(sizes);
     return {Tensor(whole)};
   }
   Tensors backward(const Tensors& grads) override {
-    return {run<ReduceScatter>("reduce_scatter", grads[0], plan_)};
+    return {run<ReduceScatter>("reduce_scatter", grads[0], parts_)};
   }
 };
 
 struct ScatterToRanks final : Collective {
   using Collective::Collective;
   Tensors forward(const Tensors& inputs) override {
-    return {Tensor(plan_.group.scatter(inputs[0], plan_.root, plan_.dim, plan_.sizes))};
+    return {Tensor(parts_.group.scatter(inputs[0], parts_.root, parts_.dim, parts_.sizes))};
   }
   Tensors backward(const Tensors& grads) override {
-    const Tensor whole = gather(grads[0], plan_.group, plan_.root, plan_.dim);
+    const Tensor whole = gather(grads[0], parts_.group, parts_.root, parts_.dim);
     if (is_root()) return {whole};
     // Zeros, but with the history that a higher derivative needs to reach the collective.
     const detail::Spec& ignored = input_spec(0);
@@ -93,12 +95,12 @@ struct ScatterToRanks final : Collective {
 struct GatherToRoot final : Collective {
   using Collective::Collective;
   Tensors forward(const Tensors& inputs) override {
-    auto [whole, sizes] = plan_.group.gather_with_sizes(inputs[0], plan_.root, plan_.dim);
-    plan_.sizes = std::move(sizes);
-    return {is_root() ? Tensor(whole) : inputs[0].slice(plan_.dim, 0, 0).clone()};
+    auto [whole, sizes] = parts_.group.gather_with_sizes(inputs[0], parts_.root, parts_.dim);
+    parts_.sizes = std::move(sizes);
+    return {is_root() ? Tensor(whole) : inputs[0].slice(parts_.dim, 0, 0).clone()};
   }
   Tensors backward(const Tensors& grads) override {
-    return {run<ScatterToRanks>("scatter", grads[0], plan_)};
+    return {run<ScatterToRanks>("scatter", grads[0], parts_)};
   }
 };
 

@@ -7,7 +7,7 @@
 
 namespace lockstep {
 
-/// Every rank's tensor, joined along `dim`. Backward sums what each rank's loss owes to this part.
+/// Every rank's tensor, joined along `dim`. Its backward is a reduce-scatter.
 Tensor all_gather(const Tensor&, const Group&, int dim = 0);
 
 /// The sum of every rank's tensor.

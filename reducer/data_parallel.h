@@ -18,10 +18,10 @@ struct CopiedWhole {
   Tensor tensor;
 };
 
-/// One process, one lasting replica on each device. forward() scatters the batch along dim 0, runs
-/// the replicas side by side and gathers on the first device. Backward leaves in module() the
-/// gradient of the whole batch, averaged over the ranks of the group. The rest is as in
-/// DistributedDataParallel.
+/// Keeps a replica of the module on each device of one process. forward() scatters the batch along
+/// dim 0, runs the replicas side by side and gathers on the first device. Backward leaves in
+/// module() the gradient of the whole batch, averaged over the ranks of the group. The rest is as
+/// in DistributedDataParallel.
 template <class M>
 class DataParallel {
  public:

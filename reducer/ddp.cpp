@@ -10,7 +10,7 @@
 #include <lockstep/nn/core/module_access.h>
 #include <lockstep/reducer/ddp.h>
 #include <lockstep/reducer/ddp/synchronizer.h>
-#include <lockstep/reducer/deterministic/sharded_backward.h>
+#include <lockstep/reducer/deterministic/backward.h>
 
 namespace lockstep {
 namespace {
@@ -45,7 +45,7 @@ struct Replicated {
     }
     const auto syncs = detail::ModuleAccess::buffer_syncs(module);
     for (auto next = syncs.begin(); const nn::NamedTensor& named : module.named_buffers()) {
-      const std::optional<nn::BufferSync> sync = *next++;
+      const std::optional<detail::BufferOp> sync = detail::buffer_op(*next++);
       if (is_local(named.tensor)) continue;
       describe("buffer", named);
       description.back() += detail::describe_sync(sync);
@@ -112,8 +112,9 @@ DistributedDataParallel::DistributedDataParallel(nn::Module& module, Group group
 
   synchronizer_ = std::make_shared<detail::Synchronizer>(
       shared.parameters, std::move(shared.buffers), module.buffers(), group,
-      detail::ReducerOptions{options.bucket_bytes, options.checksum_interval,
-                             std::move(options.bucket_hook), options.wire, options.powersgd_rank,
+      detail::ReducerOptions{options.bucket_bytes,
+                             options.checksum_interval,
+                             {std::move(options.bucket_hook), options.wire, options.powersgd_rank},
                              options.overlap});
   synchronizer_->attach();
   for (const Tensor& tensor : options.local) impl_of(tensor).is_known_local = true;
@@ -143,18 +144,15 @@ void DistributedDataParallel::backward(const Tensor& loss, double count, Backwar
 
 double DistributedDataParallel::backward_in_shards(const ShardedStep& step,
                                                    const ShardForward& forward) {
-  if (synchronizer_->reducer().options().wire != Wire::float32) {
-    fail("backward_in_shards: the same bits on any number of ranks need Wire::float32");
-  }
-  return detail::ShardedBackward(*synchronizer_, step).run(forward);
+  return detail::deterministic_backward(*synchronizer_, step, forward);
 }
 
 std::map<std::string, Array> DistributedDataParallel::state_dict() const {
-  return synchronizer_->reducer().history();
+  return synchronizer_->reducer().state_dict();
 }
 
 void DistributedDataParallel::load_state_dict(const std::map<std::string, Array>& state) {
-  synchronizer_->reducer().restore_history(state);
+  synchronizer_->reducer().load_state_dict(state);
 }
 
 DistributedDataParallel::NoSync::NoSync(std::shared_ptr<detail::Synchronizer> held)
@@ -175,22 +173,22 @@ bool DistributedDataParallel::gradients_are_finite() const {
   Tensor verdict = zeros({});
   for (const Tensor& parameter : parameters_) {
     const Tensor grad = parameter.grad();
-    if (grad.defined())
-      verdict = verdict.to(grad.device()) + (grad.detach() * 0).sum().to(Dtype::float32);
+    if (!grad.defined()) continue;
+    verdict = verdict.to(grad.device()) + (grad.detach() * 0).sum().to(Dtype::float32);
   }
   verdict = verdict.to(Device());
   synchronizer_->reducer().group().all_reduce(verdict);
   const bool are_finite = verdict.item<float>() == 0;
   if (are_finite) {
-    synchronizer_->accept_step();
+    synchronizer_->rollback().accept_step();
   } else {
-    synchronizer_->skip_step();
+    synchronizer_->rollback().skip_step();
   }
   return are_finite;
 }
 
 void DistributedDataParallel::check_replicas() const {
-  synchronizer_->reducer().compare_replicas("check_replicas");
+  synchronizer_->reducer().replica_check().compare("check_replicas");
 }
 
 StepStats DistributedDataParallel::last_step() const {

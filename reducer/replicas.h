@@ -15,7 +15,7 @@ class DistributedDataParallel;
 
 namespace detail {
 
-class Followers;
+class ReplicaSync;
 
 class Replicas {
  public:
@@ -47,7 +47,7 @@ class Replicas {
  private:
   std::vector<Device> devices_;
   std::vector<std::unique_ptr<nn::Module>> modules_;
-  std::shared_ptr<Followers> followers_;
+  std::shared_ptr<ReplicaSync> sync_;
 };
 
 }  // namespace detail

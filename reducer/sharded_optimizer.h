@@ -1,3 +1,5 @@
+// Optimizer state sharding, which is also known as ZeRO-1. Each rank updates one slice of each
+// parameter, and an all-gather then gives every rank the new weights.
 #pragma once
 
 #include <cstddef>
@@ -33,7 +35,7 @@ class OptimizerSlices {
                                  std::int64_t step);
   void share();
 
-  /// Between an optimizer's state for the slices, and that for the whole parameters.
+  /// These convert between an optimizer's state for the slices and that for whole parameters.
   Arrays join(Arrays state, const Tensors& parameters) const;
   Arrays cut(Arrays state, const Tensors& parameters) const;
 

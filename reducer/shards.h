@@ -1,4 +1,5 @@
-// A step whose result has the same bits on any number of ranks.
+// A deterministic step, whose result has the same bits on any number of ranks. Its *shards* are
+// micro-batches: fixed parts of the global batch, each with its own forward and backward.
 #pragma once
 
 #include <cstdint>

@@ -16,8 +16,8 @@ struct Statistics {
   double count;
 };
 
-/// For each channel, in float64. One exchange is enough, since each rank's squares about its own
-/// mean give those about the common one.
+/// The statistics of each channel, in float64, by Chan's parallel algorithm. One all-gather is
+/// enough, since each rank's squares about its own mean give those about the common one.
 Statistics statistics_of_all(const Tensor& x, const Group& group) {
   Shape others;
   for (int dim = 0; dim < x.dim(); ++dim) others.push_back(dim);

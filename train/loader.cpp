@@ -3,7 +3,7 @@
 
 #include <lockstep/array/core/format.h>
 #include <lockstep/reducer/core/agreement.h>
-#include <lockstep/reducer/deterministic/tree_sum.h>
+#include <lockstep/reducer/deterministic/backward.h>
 #include <lockstep/train/data/batch_prefetcher.h>
 #include <lockstep/train/loader.h>
 

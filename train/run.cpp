@@ -13,7 +13,7 @@
 #include <lockstep/comm/watchdog/activity.h>
 #include <lockstep/nn/schedule.h>
 #include <lockstep/reducer/ddp/synchronizer.h>
-#include <lockstep/reducer/deterministic/tree_sum.h>
+#include <lockstep/reducer/deterministic/backward.h>
 #include <lockstep/train/cli/outputs.h>
 #include <lockstep/train/logging/process_status.h>
 #include <lockstep/train/logging/report.h>
@@ -249,11 +249,11 @@ class Run::State {
   detail::Synchronizer& synchronizer() const { return detail::Synchronizer::of(wrapper_); }
 
   void end_step() {
-    const bool saw_gradient = synchronizer().reducer().saw_non_finite_gradient();
+    const bool saw_gradient = synchronizer().reducer().accumulator().saw_non_finite();
     const bool has_alarm = std::exchange(saw_non_finite_loss_, false) || saw_gradient;
     if (!log().is_in_step()) return;
     log().end_step(optimizer_.lr());
-    if (has_alarm) synchronizer().skip_step_if_poisoned();
+    if (has_alarm) synchronizer().rollback().skip_step_if_nan();
     finite_->end_step(step() - 1, has_alarm);
   }
 
@@ -264,7 +264,7 @@ class Run::State {
   }
 
   void require_finite_weights() {
-    synchronizer().skip_step_if_poisoned();
+    synchronizer().rollback().skip_step_if_nan();
     const std::optional<std::string> failure = finite_->find_failure();
     if (!failure) return;
     log().all_losses();  // The metrics then show how it came about.
@@ -277,8 +277,8 @@ class Run::State {
   /// Before anything is saved, since a new state pushes out an old one.
   void require_sound_weights() {
     require_finite_weights();
-    const detail::Reducer& reducer = synchronizer().reducer();
-    if (reducer.options().checksum_interval > 0) reducer.compare_replicas("Run");
+    detail::Reducer& reducer = synchronizer().reducer();
+    if (reducer.options().checksum_interval > 0) reducer.replica_check().compare("Run");
   }
 
   /// A state holds no gradients, so both wait for the end of an accumulation.

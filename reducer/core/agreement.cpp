@@ -1,10 +1,11 @@
 #include <algorithm>
+#include <bit>
 #include <functional>
 #include <sstream>
 #include <string_view>
 
 #include <lockstep/array/core/format.h>
-#include <lockstep/comm/watchdog/rank_state.h>
+#include <lockstep/comm/core/segments.h>
 #include <lockstep/reducer/core/agreement.h>
 
 namespace lockstep::detail {
@@ -23,23 +24,18 @@ std::vector<std::int64_t> hashes_of(std::span<const NamedArray> arrays) {
   return hashes;
 }
 
-/// Each rank's numbers, one after another.
-std::vector<std::int64_t> gather_numbers(const Group& group, const std::vector<std::int64_t>& own) {
+}  // namespace
+
+std::vector<std::int64_t> all_gather_numbers(const Group& group,
+                                             const std::vector<std::int64_t>& own) {
   return group.all_gather(Array::from_vector(own, {std::ssize(own)})).to_vector<std::int64_t>();
 }
 
-std::string describe_steps(const Group& group, std::int64_t own) {
-  const std::vector<std::int64_t> steps = gather_numbers(group, {own});
-  const auto ahead = std::ranges::max_element(steps);
-  const auto behind = std::ranges::min_element(steps);
-  return fmt::format(
-      "the ranks are out of step: since the last synchronisation, rank {} has taken {} optimizer "
-      "steps and rank {} has taken {}. A rank whose loss may reach no parameter must call "
-      "DistributedDataParallel::backward",
-      ahead - steps.begin(), *ahead, behind - steps.begin(), *behind);
+std::vector<bool> on_any_rank(const Group& group, const std::vector<bool>& own) {
+  const Array flags = Array::from_vector(own, {std::ssize(own)});
+  group.all_reduce(flags, ReduceOp::max);
+  return flags.to_vector<bool>();
 }
-
-}  // namespace
 
 std::optional<std::string> first_complaint(const Group& group, const std::string& own,
                                            std::string_view verb) {
@@ -53,7 +49,7 @@ void require_same_lines(std::string_view op, std::string_view what, const Group&
                         const std::vector<std::string>& lines) {
   std::string text;
   for (const std::string& line : lines) text += line + '\0';
-  const std::vector<std::int64_t> hashes = gather_numbers(group, {hash_of(text)});
+  const std::vector<std::int64_t> hashes = all_gather_numbers(group, {hash_of(text)});
   const auto other = std::ranges::find_if(hashes, [&](auto hash) { return hash != hashes[0]; });
   if (other == hashes.end()) return;
 
@@ -82,14 +78,14 @@ void require_same_model(std::string_view op, const Group& group,
   require_same_lines(op, "modules", group, lines);
 }
 
-std::int64_t checksum(std::span<const NamedArray> arrays) {
+std::int64_t checksum_of(std::span<const NamedArray> arrays) {
   const std::vector<std::int64_t> hashes = hashes_of(arrays);
   return hash_of({reinterpret_cast<const char*>(hashes.data()), std::span(hashes).size_bytes()});
 }
 
 std::optional<std::string> find_divergence(const Group& group,
                                            std::span<const NamedArray> parameters) {
-  const std::vector<std::int64_t> hashes = gather_numbers(group, hashes_of(parameters));
+  const std::vector<std::int64_t> hashes = all_gather_numbers(group, hashes_of(parameters));
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     for (int rank = 1; rank < group.size(); ++rank) {
       if (hashes[rank * parameters.size() + index] == hashes[index]) continue;
@@ -102,30 +98,40 @@ std::optional<std::string> find_divergence(const Group& group,
   return std::nullopt;
 }
 
-std::optional<std::string> find_fault(const Group& group, const Ledger& ledger,
-                                      const Testimony& own,
-                                      std::span<const NamedArray> parameters) {
-  using enum Ledger::Figure;
-  const auto on_any_rank = [&](Ledger::Figure figure) { return ledger.get(figure).highest > 0; };
-  const auto differs = [&](Ledger::Figure figure) {
-    return ledger.get(figure).lowest != ledger.get(figure).highest;
-  };
-  if (on_any_rank(failed)) {
-    const std::string complaint =
-        own.failure ? fmt::format("'{}' ({})", *own.failure, watchdog::whereabouts()) : "";
-    return first_complaint(group, complaint, "failed");
+/// Adds one to `counter`, and says whether the replicas are then due to be compared. Before the
+/// first interval that is at 2, 4, 8 and so on, so that a short run is checked too.
+bool ReplicaCheck::advance(std::int64_t& counter) const {
+  if (interval_ <= 0 || group_.size() == 1) return false;
+  if (++counter % interval_ == 0) return true;
+  return counter > 1 && counter < interval_ &&
+         std::has_single_bit(static_cast<std::uint64_t>(counter));
+}
+
+std::int64_t ReplicaCheck::take_optimizer_steps() {
+  std::int64_t most = 0;
+  for (std::int64_t& steps : optimizer_steps_) most = std::max(most, std::exchange(steps, 0));
+  steps_by_hand_in_a_row_ = 0;
+  return most;
+}
+
+void ReplicaCheck::compare(std::string_view op) const {
+  if (group_.size() == 1) return;
+  const KeepFailuresDeferred since_others_wait;
+  if (const auto fault = find_divergence(group_, parameters_)) {
+    fail<GroupError>("{}: {}", op, *fault);
   }
-  if (differs(steps)) return describe_steps(group, own.steps);
-  if (differs(checksum)) {
-    return find_divergence(group, parameters)
-        .value_or("the replicas differ: a parameter was being changed during backward");
-  }
-  if (on_any_rank(plain) && on_any_rank(weighed)) {
-    return "some passes since the last synchronisation came with a count and some with none, so "
-           "they cannot be weighed against each other. Use DistributedDataParallel::backward for "
-           "all";
-  }
-  return std::nullopt;
+}
+
+void ReplicaCheck::before_optimizer_step(std::size_t parameter) {
+  // An optimizer calls this for each of its parameters, and only the first call counts.
+  if (optimizer_steps_[parameter] <= steps_by_hand_in_a_row_) return;
+  steps_by_hand_in_a_row_ = optimizer_steps_[parameter];
+  if (advance(steps_by_hand_)) compare("step");
+}
+
+void ReplicaCheck::before_other_synchronisation(std::string_view op) {
+  take_optimizer_steps();
+  if (advance(other_synchronisations_)) compare(op);
 }
 
 }  // namespace lockstep::detail

@@ -11,16 +11,14 @@
 namespace lockstep::detail {
 namespace {
 
-using nn::BufferSync;
-
 /// How many steps a buffer goes on travelling after its last change.
 constexpr int memory_steps = 8;
 
 }  // namespace
 
-ReduceOp op_for(BufferSync sync) {
-  if (sync == BufferSync::min) return ReduceOp::min;
-  return sync == BufferSync::max ? ReduceOp::max : ReduceOp::sum;
+ReduceOp op_for(BufferOp sync) {
+  if (sync == BufferOp::min) return ReduceOp::min;
+  return sync == BufferOp::max ? ReduceOp::max : ReduceOp::sum;
 }
 
 Array identity_of(ReduceOp op, Dtype dtype) {
@@ -35,9 +33,9 @@ Dtype packed_dtype(const Array& buffer) {
   return is_floating(buffer.dtype()) ? Dtype::float64 : Dtype::int64;
 }
 
-std::string describe_sync(std::optional<BufferSync> sync) {
+std::string describe_sync(std::optional<BufferOp> sync) {
   constexpr std::array words{"", ", by min", ", by max", ", by rank_zero"};
-  return words.at(static_cast<std::size_t>(sync.value_or(BufferSync::mean)));
+  return words.at(static_cast<std::size_t>(sync.value_or(BufferOp::mean)));
 }
 
 BufferReducer::BufferReducer(const std::vector<ReplicatedBuffer>& buffers, const Group& group)
@@ -55,18 +53,19 @@ void BufferReducer::write_changes(Ledger& ledger) const {
 }
 
 /// Buffers that are reduced alike lie end to end in one segment.
-std::vector<Segment> BufferReducer::pack(const std::vector<Buffer*>& chosen, bool has_say) const {
-  std::map<std::pair<BufferSync, Dtype>, std::vector<Buffer*>> kinds;
-  for (Buffer* buffer : chosen) {
-    kinds[{buffer->sync, packed_dtype(buffer->values)}].push_back(buffer);
+std::vector<Segment> BufferReducer::pack(const std::vector<std::size_t>& chosen, bool has_say,
+                                         PackedBuffers& packed) const {
+  std::map<std::pair<BufferOp, Dtype>, std::vector<std::size_t>> kinds;
+  for (const std::size_t index : chosen) {
+    kinds[{buffers_[index].sync, packed_dtype(buffers_[index].values)}].push_back(index);
   }
   std::vector<Segment> segments;
   for (const auto& [kind, members] : kinds) {
     const auto [sync, dtype] = kind;
-    const bool contributes = sync == BufferSync::rank_zero ? rank_ == 0 : has_say;
+    const bool contributes = sync == BufferOp::rank_zero ? rank_ == 0 : has_say;
     std::int64_t length = 1;  // The first element counts the terms.
-    for (const Buffer* buffer : members) length += buffer->values.numel();
-    const Array flat = Array::empty({length}, dtype, members[0]->values.device());
+    for (const std::size_t index : members) length += buffers_[index].values.numel();
+    const Array flat = Array::empty({length}, dtype, buffers_[members[0]].values.device());
     const Array terms = flat.select(0, 0);
     if (contributes) {
       terms.fill_(1);
@@ -74,11 +73,10 @@ std::vector<Segment> BufferReducer::pack(const std::vector<Buffer*>& chosen, boo
       flat.copy_(identity_of(op_for(sync), dtype));
     }
     std::int64_t start = 1;
-    for (Buffer* buffer : members) {
-      const Array& values = buffer->values;
-      buffer->terms = terms;
-      buffer->packed = flat.slice(0, start, start + values.numel()).reshape(values.shape());
-      if (contributes) buffer->packed.copy_(values);
+    for (const std::size_t index : members) {
+      const Array& values = buffers_[index].values;
+      packed[index] = {flat.slice(0, start, start + values.numel()).reshape(values.shape()), terms};
+      if (contributes) packed[index].values.copy_(values);
       start += values.numel();
     }
     segments.push_back({flat, op_for(sync)});
@@ -86,39 +84,37 @@ std::vector<Segment> BufferReducer::pack(const std::vector<Buffer*>& chosen, boo
   return segments;
 }
 
-std::vector<Segment> BufferReducer::pack_expected(bool has_samples) {
-  std::vector<Buffer*> chosen;
-  for (Buffer& buffer : buffers_) {
-    if (buffer.steps_expected > 0) chosen.push_back(&buffer);
+std::vector<Segment> BufferReducer::pack_expected(bool has_samples, PackedBuffers& packed) const {
+  std::vector<std::size_t> chosen;
+  for (std::size_t index = 0; index < size(); ++index) {
+    if (buffers_[index].steps_expected > 0) chosen.push_back(index);
   }
-  return pack(chosen, has_samples);
+  return pack(chosen, has_samples, packed);
 }
 
 std::vector<Segment> BufferReducer::pack_unexpected(const Ledger& ledger, bool has_samples,
-                                                    bool any_rank_has_samples) {
-  std::vector<Buffer*> chosen;
+                                                    bool any_rank_has_samples,
+                                                    PackedBuffers& packed) const {
+  std::vector<std::size_t> chosen;
   for (std::size_t index = 0; index < size(); ++index) {
-    Buffer& buffer = buffers_[index];
-    const bool has_result = buffer.steps_expected > 0 && any_rank_has_samples;
-    if (ledger.buffer_changed(index) && !has_result) chosen.push_back(&buffer);
+    const bool has_result = buffers_[index].steps_expected > 0 && any_rank_has_samples;
+    if (ledger.buffer_changed(index) && !has_result) chosen.push_back(index);
   }
-  return pack(chosen, has_samples || !any_rank_has_samples);
+  return pack(chosen, has_samples || !any_rank_has_samples, packed);
 }
 
-void BufferReducer::unpack(const Ledger& ledger) {
+void BufferReducer::unpack(const Ledger& ledger, const PackedBuffers& packed) {
   for (std::size_t index = 0; index < size(); ++index) {
     Buffer& buffer = buffers_[index];
     if (ledger.buffer_changed(index)) {
-      if (buffer.sync == BufferSync::mean) {
-        map_into("Reducer", buffer.packed, functor::Div{}, buffer.packed, buffer.terms);
-      }
+      const auto& [result, terms] = packed.at(index);
+      if (buffer.sync == BufferOp::mean) map_into("Reducer", result, functor::Div{}, result, terms);
       preserve_for_graph(buffer.values);  // A second backward needs what its forward pass saw.
-      buffer.values.copy_(buffer.packed);
+      buffer.values.copy_(result);
       buffer.steps_expected = memory_steps;
     } else if (buffer.steps_expected > 0) {
       --buffer.steps_expected;
     }
-    buffer.packed = buffer.terms = {};
   }
   // Only now, since buffers may be views of one array, and so share a version.
   for (Buffer& buffer : buffers_) buffer.version = buffer.values.version();

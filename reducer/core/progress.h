@@ -9,7 +9,7 @@
 #include <vector>
 
 #include <lockstep/comm/watchdog/activity.h>
-#include <lockstep/reducer/core/layout.h>
+#include <lockstep/reducer/core/buckets.h>
 
 namespace lockstep::detail {
 

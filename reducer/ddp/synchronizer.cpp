@@ -2,8 +2,12 @@
 #include <mutex>
 #include <utility>
 
+#include <lockstep/array/core/format.h>
+#include <lockstep/autograd/engine/engine.h>
 #include <lockstep/autograd/engine/node.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
+#include <lockstep/autograd/grad_mode.h>
+#include <lockstep/autograd/ops.h>
 #include <lockstep/base/fail.h>
 #include <lockstep/base/scoped.h>
 #include <lockstep/reducer/ddp/synchronizer.h>
@@ -31,6 +35,147 @@ std::uint64_t next_creation_order() {
 
 }  // namespace
 
+ParameterSink::ParameterSink(Synchronizer& owner, std::size_t index, nn::NamedTensor named)
+    : owner_(owner), index_(index), name_(std::move(named.name)), parameter_(named.tensor) {}
+
+Accumulator& ParameterSink::accumulator() const { return owner_.reducer().accumulator(); }
+
+void ParameterSink::announce(Pass& pass, bool nested) {
+  owner_.enlist(pass);
+  owner_.reducer().announce(index_, nested);
+}
+
+Array ParameterSink::destination() { return accumulator().destination(index_); }
+
+void ParameterSink::receive(const Tensor& gradient) {
+  if (!owner_.is_in_pass()) fail("AccumulateGrad: '{}' got a gradient outside backward", name_);
+  has_history_ = has_history_ || gradient.requires_grad();
+  owner_.reducer().receive(index_, gradient);
+  owner_.proceed();
+}
+
+void ParameterSink::gradient_replaced() {
+  if (owner_.is_in_pass()) {
+    if (!accumulator().sum(index_).defined()) return;
+    fail("set_grad: the gradient of '{}' is being synchronised; change it after backward", name_);
+  }
+  if (parameter_.grad().defined()) return;  // withdraw() will see the change.
+  accumulator().replace(index_, {});
+  settled_ = shown_ = {};
+  has_history_ = false;
+  owner_.rollback().gradient_cleared();
+}
+
+void ParameterSink::require_complete() const {
+  require_no_local_sum();
+  if (parameter_.grad().defined()) owner_.reducer().replica_check().before_optimizer_step(index_);
+}
+
+void ParameterSink::require_no_local_sum() const {
+  if (!owner_.is_in_pass() && !accumulator().sum(index_).defined()) return;
+  fail(
+      "step: the gradient of '{}' has not been synchronised. Run the last backward before a step "
+      "outside no_sync(), or clear the gradient with zero_grad()",
+      name_);
+}
+
+void ParameterSink::count_step() {
+  owner_.reducer().replica_check().count_optimizer_step(index_);
+  owner_.rollback().accept_step();
+}
+
+bool ParameterSink::spans_ranks() const { return owner_.group().size() > 1; }
+
+void ParameterSink::set_grad(Tensor grad) { store_grad(impl_of(parameter_), std::move(grad)); }
+
+/// Makes `values` the whole of `.grad`. As with no wrapper, a handle that the user took during an
+/// accumulation follows the sum.
+void ParameterSink::show(const Array& values) {
+  Array narrow = values.to(parameter_.dtype());
+  if (!held_by_user_.defined()) return set_grad(Tensor(std::move(narrow)));
+  impl_of(held_by_user_).array = std::move(narrow);
+  impl_of(held_by_user_).alias = {};
+  set_grad(std::exchange(held_by_user_, {}));
+}
+
+void ParameterSink::take_grad_as_local() {
+  shown_ = parameter_.grad();
+  accumulator().replace(index_, shown_);
+  shown_version_ = array_of(shown_).version();
+}
+
+/// There is no telling what a change means for a settled part, which must not be averaged again.
+void ParameterSink::accept_users_change() {
+  if (settled_.defined()) {
+    accumulator().mark_failed(fmt::format(
+        "the gradient of '{}' was changed while only partly synchronised. Change it after the "
+        "last backward, or clear it with zero_grad()",
+        name_));
+  } else {
+    take_grad_as_local();
+  }
+}
+
+bool ParameterSink::withdraw() {
+  const bool has_gradient = parameter_.grad().defined();
+  if (shown_.defined()) {
+    const bool is_ours = parameter_.grad().is_same(shown_);
+    if (!is_ours || array_of(shown_).version() != shown_version_) accept_users_change();
+    const bool shows_sum_alone = is_ours && made_shown_ && !settled_.defined() && !has_history_;
+    Tensor shown = std::exchange(shown_, {});
+    set_grad(std::exchange(settled_, {}));
+    if (shows_sum_alone && !TensorAccess::is_only_handle(shown)) held_by_user_ = std::move(shown);
+  }
+  // An earlier `.grad` may be an operand of this very backward.
+  accumulator().reclaim(index_);
+  return has_gradient;
+}
+
+void ParameterSink::show_local_sum() {
+  const Array sum = accumulator().sum(index_);
+  if (!sum.defined()) return;
+  const NoGrad unrecorded;
+  settled_ = parameter_.grad();
+  show(settled_.defined() ? Array(settled_ + Tensor(sum)) : sum);
+  keep_undifferentiable();
+  shown_ = parameter_.grad();
+  shown_version_ = array_of(shown_).version();
+  made_shown_ = true;
+}
+
+Array ParameterSink::take_local_sum() {
+  if (shown_.defined()) withdraw();
+  held_by_user_ = {};
+  Array sum = accumulator().sum(index_);
+  accumulator().replace(index_, {});
+  return sum;
+}
+
+void ParameterSink::settle(const Array& mean) {
+  if (!mean.defined()) {
+    held_by_user_ = {};
+    return;
+  }
+  if (parameter_.grad().defined()) {
+    const NoGrad unrecorded;
+    accumulate_grad(impl_of(parameter_), Tensor(mean.to(parameter_.dtype())));
+  } else {
+    show(mean);
+  }
+  keep_undifferentiable();
+}
+
+/// The Reducer sums values, not histories. A gradient that has lost its history must not pass for a
+/// constant.
+void ParameterSink::keep_undifferentiable() {
+  if (!has_history_) return;
+  const std::string message = fmt::format(
+      "DistributedDataParallel: the .grad of '{}' cannot be differentiated; use grad() with "
+      "create_graph instead",
+      name_);
+  set_grad(refuse_differentiation({parameter_.grad()}, {parameter_}, message)[0]);
+}
+
 Synchronizer::Synchronizer(const std::vector<nn::NamedTensor>& parameters,
                            std::vector<ReplicatedBuffer> buffers, const Tensors& all_buffers,
                            const Group& group, ReducerOptions options)
@@ -38,8 +183,7 @@ Synchronizer::Synchronizer(const std::vector<nn::NamedTensor>& parameters,
       buffers_(std::move(buffers)),
       reducer_(make_reducer(parameters, buffers_, group, std::move(options))),
       creation_order_(next_creation_order()),
-      rollback_(all_buffers),
-      nodes_at_commit_(nodes_recorded()) {
+      rollback_(all_buffers) {
   for (const nn::NamedTensor& named : parameters) sinks_.emplace_back(*this, sinks_.size(), named);
 }
 
@@ -51,10 +195,7 @@ Synchronizer::~Synchronizer() {
 void Synchronizer::attach() {
   for (ParameterSink& sink : sinks_) {
     impl_of(sink.parameter()).sink = std::shared_ptr<GradientSink>(shared_from_this(), &sink);
-    if (!sink.parameter().grad().defined()) continue;
-    // It was never synchronised, and nobody knows its count.
-    reducer_.begin(std::nullopt);
-    sink.take_grad_as_local();
+    if (sink.parameter().grad().defined()) sink.take_grad_as_local();  // It was never synchronised.
   }
 }
 
@@ -71,40 +212,11 @@ void Synchronizer::enlist(Pass& pass) {
     for_each_with_leaf(sinks_, &ParameterSink::parameter,
                        [&](ParameterSink& sink) { accumulates = sink.withdraw() || accumulates; });
   } catch (const std::exception& error) {
-    reducer_.spoil(error.what());  // This rank has joined, so the others must hear of it.
+    reducer_.accumulator().mark_failed(
+        error.what());  // This rank has joined, so the others must hear of it.
   }
   reducer_.begin(pass.count);
-  open_step(accumulates);
-}
-
-void Synchronizer::open_step(bool accumulates) {
-  if (!std::exchange(step_is_open_, true) || !accumulates) rollback_.begin_step();
-  nodes_at_commit_.reset();
-}
-
-void Synchronizer::commit_buffers() {
-  rollback_.commit();
-  nodes_at_commit_ = nodes_recorded();
-}
-
-void Synchronizer::state_loaded() {
-  commit_buffers();
-  rollback_.begin_step();
-}
-
-void Synchronizer::skip_step() {
-  if (std::exchange(step_is_open_, false)) rollback_.undo_step();
-}
-
-void Synchronizer::skip_step_if_poisoned() {
-  if (step_is_open_ && rollback_.step_left_nan()) skip_step();
-}
-
-void Synchronizer::gradient_cleared() {
-  // Once a forward pass has been recorded, there is no telling who has changed a buffer.
-  if (std::exchange(nodes_at_commit_, {}) != nodes_recorded()) return;
-  skip_step_if_poisoned();
-  rollback_.commit();
+  rollback_.begin_pass(accumulates);
 }
 
 void Synchronizer::proceed() {
@@ -129,7 +241,7 @@ void Synchronizer::flush() {
 
 void Synchronizer::close(const std::optional<std::string>& failure) {
   failure_ = failure;
-  if (failure) reducer_.spoil(*failure);
+  if (failure) reducer_.accumulator().mark_failed(*failure);
   if (synchronises_) reducer_.close(trainable());
 }
 
@@ -150,7 +262,7 @@ void Synchronizer::wait() {
   const OnExit leave([this] { pass_ = nullptr; });
   if (!synchronises_) {
     for (ParameterSink& sink : sinks_) sink.show_local_sum();
-    reducer_.leave_local();
+    reducer_.end_locally();
     return;
   }
   std::vector<Array> means;
@@ -159,13 +271,12 @@ void Synchronizer::wait() {
   } catch (...) {
     for (ParameterSink& sink : sinks_) sink.settle({});
     rollback_.undo_passes();
-    commit_buffers();
     throw;
   }
   auto mean = means.begin();
   for_each_with_leaf(sinks_, &ParameterSink::parameter,
                      [&](ParameterSink& sink) { sink.settle(*mean++); });
-  commit_buffers();
+  rollback_.commit();
 }
 
 }  // namespace lockstep::detail

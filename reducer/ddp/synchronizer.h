@@ -1,9 +1,16 @@
-// The bridge between autograd and the Reducer.
+// The bridge between autograd and the Reducer. The engine calls a ParameterSink when a gradient is
+// ready, and the Synchronizer when a backward begins and ends.
+//
+// `.grad` has up to two parts: the *settled* one, which earlier synchronisations gave all ranks,
+// and this rank's local sum since, which the Accumulator holds. Between passes `.grad` shows both.
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include <lockstep/autograd/engine/sink.h>
@@ -16,8 +23,14 @@ namespace lockstep::detail {
 
 class Synchronizer;
 
-/// The gradient-ready hook of one parameter. It hands gradients to the Reducer, and keeps `.grad`
-/// equal to what was settled before plus this rank's sum since.
+inline std::optional<BufferOp> buffer_op(std::optional<nn::BufferSync> sync) {
+  using enum BufferOp;
+  if (!sync) return std::nullopt;
+  return std::array{mean, min, max, rank_zero}.at(static_cast<std::size_t>(*sync));
+}
+
+/// The gradient-ready hook of one parameter. It hands gradients to the Reducer, and maintains
+/// `.grad`.
 class ParameterSink final : public GradientSink {
  public:
   ParameterSink(Synchronizer& owner, std::size_t index, nn::NamedTensor);
@@ -40,9 +53,11 @@ class ParameterSink final : public GradientSink {
   void show_local_sum();
   /// Between passes: removes this rank's sum and returns it. It is valid until the next pass.
   Array take_local_sum();
+  /// Adds the result of a synchronisation, which may be undefined, to `.grad`.
   void settle(const Array& mean);
 
  private:
+  Accumulator& accumulator() const;
   void accept_users_change();
   void set_grad(Tensor);
   void show(const Array&);
@@ -52,11 +67,11 @@ class ParameterSink final : public GradientSink {
   std::size_t index_;
   std::string name_;
   Tensor parameter_;
-  Tensor settled_;  ///< While `.grad` shows a local sum too.
-  Tensor shown_;
+  Tensor settled_;       ///< It is set only while `.grad` shows a local sum too.
+  Tensor shown_;         ///< That `.grad`, by which a change of the user's is noticed.
   Tensor held_by_user_;  ///< During a pass: the former `.grad`, if the user has a handle to it.
   std::uint64_t shown_version_ = 0;
-  bool made_shown_ = false;   ///< Otherwise it is the `.grad` from before the wrapping.
+  bool made_shown_ = false;   ///< False if `shown_` is a `.grad` from before the wrapping.
   bool has_history_ = false;  ///< Whether a gradient came from a backward with create_graph.
 };
 
@@ -84,23 +99,9 @@ class Synchronizer final : public PassListener,
   Reducer& reducer() { return reducer_; }
   const Group& group() const { return group_; }
   const std::vector<ReplicatedBuffer>& buffers() const { return buffers_; }
+  BufferRollback& rollback() { return rollback_; }
 
-  // Where a step ends decides how far a skipped one takes the buffers back.
-  /// A pass begins. It continues the open step only if it `accumulates` onto earlier gradients.
-  void open_step(bool accumulates);
-  /// The step's gradients have been used, or found fit to be.
-  void accept_step() { step_is_open_ = false; }
-  /// The step's gradients will not be used, so its changes to the buffers are undone.
-  void skip_step();
-  /// A program may skip a step by a test of its own, which shows only in that no optimizer ran. If
-  /// such a step has left NaN in a buffer, this undoes it.
-  void skip_step_if_poisoned();
-  /// The user has cleared a gradient between passes.
-  void gradient_cleared();
-  /// No step that is skipped later takes back what the buffers hold now.
-  void commit_buffers();
-  void state_loaded() override;
-
+  void state_loaded() override { rollback_.state_loaded(); }
   std::uint64_t creation_order() const override { return creation_order_; }
   void proceed() override;
   void flush() override;
@@ -117,12 +118,9 @@ class Synchronizer final : public PassListener,
   std::uint64_t creation_order_;
   std::function<void()> prepare_;
   int holds_ = 0;
-
   BufferRollback rollback_;
-  bool step_is_open_ = false;
-  /// The count of recorded nodes when the buffers were last committed, until a gradient is cleared.
-  std::optional<std::uint64_t> nodes_at_commit_;
 
+  // These belong to the present pass.
   std::atomic<Pass*> pass_ = nullptr;
   bool synchronises_ = false;
   std::optional<std::string> failure_;

@@ -1,7 +1,7 @@
 #include <cstdlib>
 
 #include <lockstep/base/scoped.h>
-#include <lockstep/reducer/core/bucket_size.h>
+#include <lockstep/reducer/core/layout_planner.h>
 
 #include "reducer/on_machines.h"
 #include "reducer/two_weights.h"
