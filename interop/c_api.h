@@ -36,7 +36,7 @@ enum { LOCKSTEP_SUM = 1, LOCKSTEP_MEAN = 2, LOCKSTEP_MIN = 3, LOCKSTEP_MAX = 4 }
 /// Contiguous host memory of the caller's.
 typedef struct lockstep_array {
   void* data;
-  int64_t count;  ///< Of elements.
+  int64_t count;  ///< The number of elements.
   int dtype;
 } lockstep_array;
 
@@ -83,9 +83,9 @@ lockstep_status lockstep_reducer_begin(lockstep_reducer* reducer, double samples
 /// Copies the gradient, or adds it to an earlier one of the step. Full buckets start to travel.
 lockstep_status lockstep_reducer_add(lockstep_reducer* reducer, const char* name,
                                      lockstep_array gradient);
-/// Spoils the step, for a reason that finish then gives on every rank.
+/// Fails the step, for a reason that finish then gives on every rank.
 lockstep_status lockstep_reducer_fail(lockstep_reducer* reducer, const char* reason);
-/// A collective.
+/// A collective: ends the step, and computes the means.
 lockstep_status lockstep_reducer_finish(lockstep_reducer* reducer);
 /// After finish: writes the gradient of the mean over all ranks' samples, or zeros if no rank had
 /// one. `used` tells which, unless it is null.

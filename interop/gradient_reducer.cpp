@@ -2,10 +2,11 @@
 #include <cmath>
 #include <utility>
 
+#include <lockstep/array/backend/compute.h>
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
 #include <lockstep/interop/gradient_reducer.h>
-#include <lockstep/reducer/core/reducer.h>
+#include <lockstep/reducer/ddp/synchronizer.h>
 
 namespace lockstep {
 namespace {
@@ -52,12 +53,20 @@ void replicate(const std::vector<Named>& parameters, const std::vector<Named>& b
     } else if (sync == nn::BufferSync::mean && !is_floating(buffer->values.dtype())) {
       problem = fmt::format("buffer '{}' is {}, which has no mean", name, buffer->values.dtype());
     }
-    lines.push_back(fmt::format("buffer_sync for '{}'{}", name, detail::describe_sync(sync)));
+    lines.push_back(fmt::format("buffer_sync for '{}'{}", name,
+                                detail::describe_sync(detail::buffer_op(sync))));
   }
   lines.push_back(fmt::format("bucket_bytes {} and checksum_interval {}", options.bucket_bytes,
                               options.checksum_interval));
   detail::require_same_model("GradientReducer", group, lines, problem);
   for (const Array& array : arrays) group.broadcast(array, 0);
+}
+
+Array scaled(const Array& gradient, double factor) {
+  if (!gradient.defined() || factor == 1) return gradient;
+  const Array wide = gradient.to(detail::sum_dtype(gradient));
+  return detail::map("GradientReducer", detail::functor::Mul{}, wide,
+                     detail::constant_beside(wide, factor));
 }
 
 /// The caller's writes are not counted in a version, so a change shows only in the bits.
@@ -66,7 +75,7 @@ class WatchedBuffer {
   explicit WatchedBuffer(Array values) : named_{"", std::move(values)} { remember(); }
 
   void mark_if_changed() const {
-    if (detail::checksum({&named_, 1}) != checksum_) named_.values.mark_changed();
+    if (detail::checksum_of({&named_, 1}) != checksum_) named_.values.mark_changed();
   }
   void remember_if_marked() {
     if (named_.values.version() != version_) remember();
@@ -74,7 +83,7 @@ class WatchedBuffer {
 
  private:
   void remember() {
-    checksum_ = detail::checksum({&named_, 1});
+    checksum_ = detail::checksum_of({&named_, 1});
     version_ = named_.values.version();
   }
 
@@ -106,8 +115,41 @@ struct GradientReducer::State {
     if (!in_step) detail::fail("GradientReducer::{}: no step has begun", op);
   }
 
-  void spoil(const std::string& reason) {
-    if (!std::exchange(spoiled, true)) reducer.spoil(reason);
+  void require_no_step(std::string_view op) const {
+    if (in_step) detail::fail("GradientReducer::{}: a step has not been finished", op);
+  }
+
+  void mark_failed(const std::string& reason) { reducer.accumulator().mark_failed(reason); }
+
+  void begin(std::string_view op, std::optional<double> count, bool is_to_send) {
+    const bool is_valid = !count || (std::isfinite(*count) && *count >= 0);
+    const bool was_in_step = std::exchange(in_step, true);
+    if (!was_in_step) {
+      has_samples = count != 0;
+      sends = is_to_send;
+      for (Entry& each : entries) each.expected = 0;
+      reducer.begin(is_valid ? count : 0);
+    }
+    within_step(op, [&] {
+      if (was_in_step) detail::fail("GradientReducer::{}: the last step has not been finished", op);
+      if (!is_valid) {
+        detail::fail("GradientReducer::{}: the count must be at least 0, not {}", op, *count);
+      }
+    });
+  }
+
+  void require_ending(std::string_view op, bool is_to_send) const {
+    require_step(op);
+    if (sends == is_to_send) return;
+    detail::fail("GradientReducer::{}: the pass began with {}", op,
+                 sends ? "begin(), so it ends with finish()"
+                       : "begin_local(), so it ends with finish_local()");
+  }
+
+  /// The accumulator's sums, times this, are means over this rank's samples.
+  double local_scale() {
+    const detail::Weight weight = reducer.accumulator().weight();
+    return weight.count > 0 ? weight.scale / weight.count : 1;
   }
 
   /// A caller that goes on after an error must not get a mean with something missing.
@@ -117,7 +159,7 @@ struct GradientReducer::State {
     try {
       action();
     } catch (const std::exception& error) {
-      spoil(error.what());
+      mark_failed(error.what());
       throw;
     }
   }
@@ -130,7 +172,7 @@ struct GradientReducer::State {
     return entries[parameter];
   }
 
-  void require_fit(std::size_t parameter, const Array& gradient) const {
+  void require_fit(std::string_view op, std::size_t parameter, const Array& gradient) const {
     const auto& [name, values] = parameters[parameter];
     const auto describe = [](const Array& array) -> std::string {
       if (!array.defined()) return "undefined";
@@ -140,11 +182,11 @@ struct GradientReducer::State {
         gradient.dtype() == values.dtype() || gradient.dtype() == detail::sum_dtype(values);
     if (!gradient.defined() || !has_dtype || gradient.shape() != values.shape() ||
         gradient.device() != values.device()) {
-      detail::fail("GradientReducer::add: '{}' is {}, but its gradient is {}", name,
+      detail::fail("GradientReducer::{}: '{}' is {}, but its gradient is {}", op, name,
                    describe(values), describe(gradient));
     }
     if (!is_floating(values.dtype())) {
-      detail::fail("GradientReducer::add: '{}' is {}, which has no mean", name, values.dtype());
+      detail::fail("GradientReducer::{}: '{}' is {}, which has no mean", op, name, values.dtype());
     }
   }
 
@@ -154,7 +196,7 @@ struct GradientReducer::State {
   detail::Reducer reducer;
   bool in_step = false;
   bool has_samples = false;
-  bool spoiled = false;
+  bool sends = false;
 };
 
 GradientReducer::GradientReducer(std::vector<Named> parameters, const Group& group,
@@ -167,7 +209,7 @@ GradientReducer::GradientReducer(std::vector<Named> parameters, const Group& gro
   std::vector<detail::ReplicatedBuffer> replicated;
   replicated.reserve(buffers.size());
   for (const Named& buffer : buffers)
-    replicated.push_back({buffer.values, sync_of(buffer, options)});
+    replicated.push_back({buffer.values, detail::buffer_op(sync_of(buffer, options))});
   state_ = std::make_unique<State>(
       std::move(named), replicated, group,
       detail::ReducerOptions{.bucket_bytes = options.bucket_bytes,
@@ -175,7 +217,7 @@ GradientReducer::GradientReducer(std::vector<Named> parameters, const Group& gro
 }
 
 GradientReducer::~GradientReducer() {
-  if (!state_->in_step) return;
+  if (!state_->in_step || !state_->sends) return;
   // Buckets may be on their way, and the group's thread must let go of them before they are freed.
   state_->reducer.group().abort("its GradientReducer was destroyed in the middle of a step");
   try {
@@ -184,21 +226,10 @@ GradientReducer::~GradientReducer() {
   }
 }
 
-void GradientReducer::begin(std::optional<double> count) {
-  State& state = *state_;
-  const bool is_valid = !count || (std::isfinite(*count) && *count >= 0);
-  const bool was_in_step = std::exchange(state.in_step, true);
-  if (!was_in_step) {
-    state.spoiled = false;
-    state.has_samples = count != 0;
-    state.reducer.begin(is_valid ? count : 0);
-  }
-  state.within_step("begin", [&] {
-    if (was_in_step) detail::fail("GradientReducer::begin: the last step has not been finished");
-    if (!is_valid) {
-      detail::fail("GradientReducer::begin: the count must be at least 0, not {}", *count);
-    }
-  });
+void GradientReducer::begin(std::optional<double> count) { state_->begin("begin", count, true); }
+
+void GradientReducer::begin_local(std::optional<double> count) {
+  state_->begin("begin_local", count, false);
 }
 
 void GradientReducer::expect(std::size_t parameter) {
@@ -212,7 +243,7 @@ void GradientReducer::add(std::size_t parameter, const Array& gradient) {
   State& state = *state_;
   state.within_step("add", [&] {
     State::Entry& entry = state.entry("add", parameter);
-    state.require_fit(parameter, gradient);
+    state.require_fit("add", parameter, gradient);
     if (!state.has_samples) return;
     entry.steps_unused = 0;
     if (entry.expected > 0) {
@@ -221,28 +252,28 @@ void GradientReducer::add(std::size_t parameter, const Array& gradient) {
       state.reducer.announce(parameter, true);  // It learns to wait for these, as for nested ones.
     }
     state.reducer.receive(parameter, gradient);
-    state.reducer.send_ready_buckets();
+    if (state.sends) state.reducer.send_ready_buckets();
   });
 }
 
 void GradientReducer::fail(const std::string& reason) {
   state_->require_step("fail");
-  state_->spoil(reason);
+  state_->mark_failed(reason);
 }
 
 std::vector<Array> GradientReducer::finish() {
   State& state = *state_;
-  state.require_step("finish");
+  state.require_ending("finish", true);
   std::vector<bool> trainable;
   for (State::Entry& entry : state.entries) {
     trainable.push_back(entry.steps_unused < steps_until_frozen);
-    entry = {.steps_unused = std::min(entry.steps_unused + 1, steps_until_frozen)};
+    entry.steps_unused = std::min(entry.steps_unused + 1, steps_until_frozen);
   }
   try {
     state.reducer.flush();
     for (const WatchedBuffer& buffer : state.buffers) buffer.mark_if_changed();
   } catch (const std::exception& error) {
-    state.spoil(error.what());
+    state.mark_failed(error.what());
   }
   state.reducer.close(trainable);
   state.in_step = false;
@@ -255,9 +286,32 @@ std::vector<Array> GradientReducer::finish() {
   return means;
 }
 
+void GradientReducer::finish_local() {
+  state_->require_ending("finish_local", false);
+  state_->in_step = false;
+  state_->reducer.end_locally();
+}
+
+Array GradientReducer::local_gradient(std::size_t parameter) const {
+  state_->require_no_step("local_gradient");
+  state_->entry("local_gradient", parameter);
+  return scaled(state_->reducer.accumulator().sum(parameter), state_->local_scale());
+}
+
+void GradientReducer::set_local_gradient(std::size_t parameter, const Array& gradient) {
+  constexpr const char* op = "set_local_gradient";
+  State& state = *state_;
+  state.require_no_step(op);
+  State::Entry& entry = state.entry(op, parameter);
+  if (gradient.defined()) {
+    state.require_fit(op, parameter, gradient);
+    entry.steps_unused = 0;
+  }
+  state.reducer.accumulator().replace(parameter, scaled(gradient, 1 / state.local_scale()));
+}
+
 StepStats GradientReducer::last_step() const {
-  // During a step the group's thread writes them.
-  if (state_->in_step) detail::fail("GradientReducer::last_step: a step has not been finished");
+  state_->require_no_step("last_step");
   return state_->reducer.last_step();
 }
 

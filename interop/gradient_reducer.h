@@ -29,7 +29,9 @@ struct GradientReducerOptions {
 ///
 /// A step is begin(), any number of add(), and finish(). Which parameters get a gradient, how often
 /// and in what order may differ by rank and by step. A call that throws in the middle of a step
-/// spoils it, as fail() does. One thread at a time may use it.
+/// fails it, as fail() does. One thread at a time may use it.
+///
+/// To accumulate, put passes of begin_local(), add() and finish_local() before the step's begin().
 class GradientReducer {
  public:
   struct Named {
@@ -58,8 +60,18 @@ class GradientReducer {
   void fail(const std::string& reason);
   /// A collective: the mean for each parameter, undefined where no rank had a gradient, and valid
   /// until the next begin(). It also makes the ranks agree on the buffers that changed on any.
-  /// If the step was spoiled anywhere it throws a GroupError on every rank, and the next may begin.
+  /// If the step has failed anywhere it throws a GroupError on every rank, and the next may begin.
   std::vector<Array> finish();
+
+  /// As begin(), for a pass that sends nothing. Its gradients, its count and any failure join those
+  /// of the next finish().
+  void begin_local(std::optional<double> count = std::nullopt);
+  void finish_local();
+  /// Between passes: what finish() would give if this rank were alone, or undefined. It is valid
+  /// until the next pass, and float32 for a 16-bit parameter.
+  Array local_gradient(std::size_t parameter) const;
+  /// Replaces that, or with an undefined array drops it. The counts are dropped with the last one.
+  void set_local_gradient(std::size_t parameter, const Array& gradient);
 
   StepStats last_step() const;
 

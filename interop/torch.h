@@ -90,7 +90,7 @@ class DistributedDataParallel {
     return NoSync(active ? synchronizer_ : nullptr);
   }
 
-  /// Of the last synchronisation.
+  /// What the last backward did.
   StepStats last_step() const { return synchronizer_->last_step(); }
 
  private:

@@ -71,9 +71,6 @@ class Pass {
     attempt(backward);
     current() = nullptr;
     if (certain_ != nullptr) attempt([&] { join(*certain_, {}); });
-    for (Synchronizer* member : members_) {
-      if (!failure_) attempt([&] { member->flush(); });
-    }
     // Ranks must wait for the wrappers in one order, where MPI allows groups no threads.
     std::ranges::sort(members_, {}, &Synchronizer::creation_order);
     const std::optional<std::string> reason = reason_;

@@ -66,10 +66,12 @@ class Placement {
     return Array::wrap(dense->data_ptr(), Shape(dense->sizes().vec()),
                        dtype_for(dense->scalar_type()).value(), dense);
   }
+  /// `like` has this tensor's dtype, or float32 for a sum of 16-bit gradients.
   at::Tensor tensor_like(const Array& like) const {
+    const auto dtype = like.dtype() == Dtype::float32 ? at::kFloat : original_.scalar_type();
     return at::from_blob(
         like.data(), original_.sizes(), original_.strides(), [like](void* /*data*/) {},
-        original_.options());
+        original_.options().dtype(dtype));
   }
 
   void require_unmoved() const {

@@ -2,10 +2,10 @@
 
 #include <torch/csrc/autograd/function_hook.h>
 
-#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <exception>
 #include <memory>
 #include <optional>
 #include <string>
@@ -20,7 +20,7 @@
 namespace lockstep::detail::libtorch {
 
 /// Follows each backward that reaches one module, and hands its gradients to a GradientReducer.
-/// A pass is enter(), begin(), the hooks, flush() unless it failed, and end().
+/// A pass is enter(), begin(), the hooks, and end().
 class Synchronizer {
  public:
   struct Hook final : torch::autograd::PostAccumulateGradHook {
@@ -34,10 +34,11 @@ class Synchronizer {
   Synchronizer(Replicated shared, const Group& group, const GradientReducerOptions& options)
       : shared_(std::move(shared)), reducer_(shared_.make_reducer(group, options)) {
     for (const Placement& parameter : shared_.parameters) {
-      accumulation_hook(parameter.tensor()) = std::make_unique<Hook>(*this, gradients_.size());
-      gradients_.emplace_back(parameter);
+      gradients_.emplace_back(parameter, *reducer_, gradients_.size());
     }
-    passes_.plain = std::ranges::any_of(gradients_, &Gradient::has_local);
+    for (std::size_t index = 0; const Placement& parameter : shared_.parameters) {
+      accumulation_hook(parameter.tensor()) = std::make_unique<Hook>(*this, index++);
+    }
   }
   Synchronizer(const Synchronizer&) = delete;
   Synchronizer& operator=(const Synchronizer&) = delete;
@@ -65,85 +66,46 @@ class Synchronizer {
 
   /// `coming` lists the parameters that are known to get a gradient.
   void begin(std::optional<double> count, const std::vector<std::size_t>& coming) {
-    withdraw_gradients();
-    weigh(count);
-    if (holds_ > 0) return;
-    reducer_->begin(passes_.plain ? std::nullopt : std::optional(passes_.count));
-    synchronises_ = true;
-
-    std::vector<bool> comes(gradients_.size());
-    for (const std::size_t index : coming) comes[index] = true;
-    for (std::size_t index = 0; index < gradients_.size(); ++index) {
-      if (comes[index] || gradients_[index].has_local()) reducer_->expect(index);
-    }
-    for (std::size_t index = 0; index < gradients_.size(); ++index) {
-      if (!comes[index]) hand_over(index);
-    }
-  }
-
-  void flush() {
-    for (std::size_t index = 0; index < gradients_.size(); ++index) hand_over(index);
+    const std::optional<std::string> mistake = withdraw_gradients();
+    synchronises_ = holds_ == 0;
+    synchronises_ ? reducer_->begin(count) : reducer_->begin_local(count);
+    if (mistake) reducer_->fail(*mistake);
+    for (const std::size_t index : coming) reducer_->expect(index);
   }
 
   void end(const std::optional<std::string>& failure) {
-    if (failure) spoil(*failure);
     std::exception_ptr group_failure;
     try {
-      if (std::exchange(synchronises_, false)) synchronise();
+      if (failure) reducer_->fail(*failure);
+      synchronises_ ? synchronise() : reducer_->finish_local();
     } catch (...) {
       group_failure = std::current_exception();
     }
-    for (Gradient& gradient : gradients_) gradient.show();
     thread_ = std::thread::id();
+    for (Gradient& gradient : gradients_) gradient.show();
     if (group_failure) std::rethrow_exception(group_failure);
   }
 
  private:
-  /// The passes since the last synchronisation.
-  struct Passes {
-    double count = 0;
-    bool plain = false;  ///< Whether any came with no count.
-    std::optional<std::string> failure;
-  };
-
   static std::uint64_t next_creation_order() {
     static std::atomic<std::uint64_t> made = 0;
     return made++;
   }
 
-  void spoil(const std::string& reason) {
-    if (!passes_.failure) passes_.failure = reason;
-  }
-
-  void withdraw_gradients() {
-    bool any_cleared = false;
+  /// Returns why the step must fail, if it must. It does not throw, since other ranks may wait.
+  std::optional<std::string> withdraw_gradients() {
+    std::optional<std::string> mistake;
     for (std::size_t index = 0; index < gradients_.size(); ++index) {
-      const Gradient::Change change = gradients_[index].withdraw();
-      any_cleared = any_cleared || change == Gradient::Change::cleared;
-      if (change != Gradient::Change::muddled) continue;
-      spoil(c10::str("the gradient of '", shared_.parameters[index].name(), "' was changed while ",
-                     "only partly synchronised. Change it after the last backward, or clear it"));
+      try {
+        if (gradients_[index].withdraw()) continue;
+        mistake = c10::str("the gradient of '", shared_.parameters[index].name(),
+                           "' was changed while only partly synchronised. Change it after the ",
+                           "last backward, or clear it");
+      } catch (const std::exception& error) {
+        mistake = error.what();
+      }
     }
-    if (!any_cleared) return;
-    if (std::ranges::none_of(gradients_, &Gradient::has_local)) {
-      passes_ = {};  // Nothing is left of them, so their samples no longer count.
-    } else if (passes_.count > 0) {
-      spoil("only some gradients were cleared between passes that came with counts");
-    }
-  }
-
-  /// With counts, the local sums are always the mean over this rank's samples so far.
-  void weigh(std::optional<double> count) {
-    factor_ = 1;
-    passes_.plain = passes_.plain || !count;
-    if (count > 0) {
-      const double before = std::exchange(passes_.count, passes_.count + *count);
-      for (Gradient& gradient : gradients_) gradient.scale_local(before / passes_.count);
-      factor_ = *count / passes_.count;
-    }
-    if (passes_.plain && passes_.count > 0) {
-      spoil("some passes since the last synchronisation came with a count and some with none");
-    }
+    return mistake;
   }
 
   void receive(std::size_t index) {
@@ -157,18 +119,10 @@ class Synchronizer {
       throw Error(c10::str("backward: the gradient of '", name, "' is averaged, so it cannot have ",
                            "create_graph; use torch::autograd::grad for that"));
     }
-    gradients_[index].accumulate(factor_);
-    hand_over(index);
-  }
-
-  void hand_over(std::size_t index) {
-    Gradient& gradient = gradients_[index];
-    if (synchronises_ && gradient.has_local()) reducer_->add(index, gradient.take_local());
+    gradients_[index].hand_over();
   }
 
   void synchronise() {
-    for (Gradient& gradient : gradients_) gradient.drop_local();
-    if (const auto failure = std::exchange(passes_, {}).failure) reducer_->fail(*failure);
     const std::vector<Array> means = reducer_->finish();
     for (std::size_t index = 0; index < means.size(); ++index) {
       gradients_[index].settle(means[index]);
@@ -180,12 +134,10 @@ class Synchronizer {
   const std::uint64_t creation_order_ = next_creation_order();
   std::vector<Gradient> gradients_;
   int holds_ = 0;
-  Passes passes_;
 
-  // Of the present pass
+  // These belong to the present pass.
   std::atomic<std::thread::id> thread_;
   bool synchronises_ = false;
-  double factor_ = 1;
 };
 
 }  // namespace lockstep::detail::libtorch

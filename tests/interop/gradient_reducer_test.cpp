@@ -29,6 +29,45 @@ class InteropReducer : public OnEveryRank {
   const double mean = (size + 1) / 2.0;
 };
 
+TEST_F(InteropReducer, LocalPassesJoinTheNextStepWithTheirCounts) {
+  reducer.begin_local(3);
+  reducer.add(0, filled(rank));
+  EXPECT_ERROR(reducer.finish(), "it ends with finish_local()");
+  reducer.finish_local();
+  reducer.begin_local(1);
+  reducer.add(0, filled(rank + 4));
+  reducer.add(1, filled(8));
+  reducer.finish_local();
+  EXPECT_EQ(reducer.last_step().exchanges, 0U);
+  EXPECT_NEAR(first(reducer.local_gradient(0)), rank + 1, 1e-12);
+  EXPECT_NEAR(first(reducer.local_gradient(1)), 2, 1e-12);
+  EXPECT_FALSE(reducer.local_gradient(2).defined());
+
+  reducer.set_local_gradient(1, filled(6));
+  reducer.begin(4);
+  reducer.add(2, filled(10));
+  const std::vector<Array> means = reducer.finish();
+  EXPECT_NEAR(first(means[0]), mean / 2, 1e-12);
+  EXPECT_NEAR(first(means[1]), 3, 1e-12);
+  EXPECT_NEAR(first(means[2]), 5, 1e-12);
+  EXPECT_FALSE(reducer.local_gradient(0).defined());
+}
+
+TEST_F(InteropReducer, AFailedLocalPassFailsTheStepUnlessItsGradientsAreDropped) {
+  for (const bool drops : {false, true}) {
+    reducer.begin_local();
+    reducer.add(0, filled(100));
+    if (rank == last) reducer.fail("no data");
+    reducer.finish_local();
+    if (drops) {
+      reducer.set_local_gradient(0, {});
+      EXPECT_EQ(first(step({0})[0]), mean);
+    } else {
+      EXPECT_ERROR(step({0}), "no data");
+    }
+  }
+}
+
 using Sums = std::vector<std::optional<double>>;
 
 /// Draws one rank's step, adds it to `sums`, and begins it on `own` if that is there. Returns its

@@ -1,15 +1,85 @@
+// The C interface. Each function runs inside status_of(), which turns an exception into a status.
+#include <array>
+#include <cstdio>
+#include <exception>
 #include <map>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include <lockstep/array/core/format.h>
-#include <lockstep/interop/c/calls.h>
+#include <lockstep/comm/mpi.h>
+#include <lockstep/interop/c_api.h>
 #include <lockstep/interop/gradient_reducer.h>
 #include <lockstep/reducer/core/agreement.h>
 
 namespace lockstep::detail {
 namespace {
+
+/// The size is fixed, so that running out of memory can be reported too.
+thread_local std::array<char, 4096> last_error{};
+
+/// Keeps the exception that is being handled for lockstep_last_error(), under `function`'s name.
+lockstep_status status_of_failure(const char* function) noexcept {
+  const auto keep = [&](const char* text, lockstep_status status) {
+    std::snprintf(last_error.data(), last_error.size(), "%s: %s", function, text);
+    return status;
+  };
+  try {
+    throw;
+  } catch (const GroupError& error) {
+    return keep(error.what(), LOCKSTEP_GROUP_ERROR);
+  } catch (const std::exception& error) {
+    return keep(error.what(), LOCKSTEP_ERROR);
+  } catch (...) {
+    return keep("an unknown exception", LOCKSTEP_ERROR);
+  }
+}
+
+template <class Body>
+lockstep_status status_of(const char* function, const Body& body) noexcept {
+  try {
+    body();
+    return LOCKSTEP_OK;
+  } catch (...) {
+    return status_of_failure(function);
+  }
+}
+
+template <class T>
+T& pointee(const char* argument, T* pointer) {
+  if (pointer == nullptr) fail("'{}' is null", argument);
+  return *pointer;
+}
+
+Array array_from_c(const lockstep_array& array) {
+  using enum Dtype;
+  constexpr std::array dtypes{float32, float64, int32, int64, uint8, float16, bfloat16};
+  if (array.dtype < LOCKSTEP_FLOAT32 || array.dtype > LOCKSTEP_BFLOAT16) {
+    fail("{} is not a dtype", array.dtype);
+  }
+  return Array::wrap(array.data, {array.count}, dtypes[array.dtype - LOCKSTEP_FLOAT32]);
+}
+
+
+/// MPI would end the job, rather than report any of these.
+MPI_Comm communicator_of(int handle) {
+  int started = 0;
+  int ended = 0;
+  MPI_Initialized(&started);
+  MPI_Finalized(&ended);
+  if (started == 0 || ended != 0) fail("call it between MPI_Init and MPI_Finalize");
+  MPI_Comm communicator = MPI_Comm_f2c(handle);
+  if (communicator == MPI_Comm{}) fail("{} is not the handle of a communicator", handle);
+  return communicator;
+}
+
+ReduceOp op_from_c(int op) {
+  using enum ReduceOp;
+  if (op < LOCKSTEP_SUM || op > LOCKSTEP_MAX) fail("{} is not a reduction", op);
+  return std::array{sum, mean, min, max}[op - LOCKSTEP_SUM];
+}
+
 
 struct ParameterList {
   void append(const lockstep_parameter& parameter) {
@@ -48,6 +118,10 @@ ParameterList agree_on_list(const Group& group, const lockstep_parameter* parame
 }  // namespace
 }  // namespace lockstep::detail
 
+struct lockstep_group {
+  lockstep::Group group;
+};
+
 struct lockstep_reducer {
   lockstep::detail::ParameterList parameters;
   lockstep::GradientReducer reducer;
@@ -56,6 +130,50 @@ struct lockstep_reducer {
 
 namespace lockstep::detail {
 extern "C" {
+
+const char* lockstep_last_error() { return last_error.data(); }
+
+lockstep_status lockstep_group_world(lockstep_group** group) {
+  return status_of(__func__, [&] {
+    pointee("group", group) = nullptr;
+    *group = new lockstep_group{Group::world()};
+  });
+}
+
+lockstep_status lockstep_group_from_mpi_handle(int communicator, lockstep_group** group) {
+  return status_of(__func__, [&] {
+    pointee("group", group) = nullptr;
+    *group = new lockstep_group{from_mpi(communicator_of(communicator))};
+  });
+}
+
+void lockstep_group_free(lockstep_group* group) { delete group; }
+
+lockstep_status lockstep_group_rank(const lockstep_group* group, int* rank) {
+  return status_of(__func__, [&] { pointee("rank", rank) = pointee("group", group).group.rank(); });
+}
+
+lockstep_status lockstep_group_size(const lockstep_group* group, int* size) {
+  return status_of(__func__, [&] { pointee("size", size) = pointee("group", group).group.size(); });
+}
+
+lockstep_status lockstep_group_all_reduce(const lockstep_group* group, lockstep_array array,
+                                          int op) {
+  return status_of(__func__, [&] {
+    pointee("group", group).group.all_reduce(array_from_c(array), op_from_c(op));
+  });
+}
+
+lockstep_status lockstep_group_broadcast(const lockstep_group* group, lockstep_array array,
+                                         int root) {
+  return status_of(__func__,
+                   [&] { pointee("group", group).group.broadcast(array_from_c(array), root); });
+}
+
+lockstep_status lockstep_group_barrier(const lockstep_group* group) {
+  return status_of(__func__, [&] { pointee("group", group).group.barrier(); });
+}
+
 
 lockstep_status lockstep_reducer_create(const lockstep_group* group,
                                         const lockstep_parameter* parameters, size_t count,
