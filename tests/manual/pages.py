@@ -4,7 +4,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-LIBRARY = ("array", "autograd", "nn", "comm", "reducer", "train", "interop", "launcher")
+LIBRARY = ("base", "array", "autograd", "nn", "comm", "reducer", "train", "interop", "launcher")
 
 
 def sources(*folders):
