@@ -1,10 +1,11 @@
-// The seam between arrays and devices. All work reaches a device through launch().
+// The interface between arrays and devices: Backend, and launch(), which runs a kernel on one.
 #pragma once
 
 #include <functional>
 #include <optional>
 #include <string_view>
 
+#include <lockstep/array/array.h>
 #include <lockstep/array/backend/allocator.h>
 #include <lockstep/array/backend/fused_kernels.h>
 #include <lockstep/array/core/event.h>
@@ -95,5 +96,18 @@ void launch(std::string_view op, void (Set::*kernel)(Parameters...) const,
     (kernels->*kernel)(arguments...);
   }
 }
+
+/// A copy that is on its way to another device.
+struct Parcel {
+  /// Has the destination's later work wait for the copy. Until then, that device is not held up.
+  Array receive() const;
+
+  Array copy;
+  EventHandle arrival;
+};
+
+/// Starts a contiguous copy on another device. Only a copy to "cpu", or between devices of
+/// different kinds, blocks this thread.
+Parcel send(const Array& source, Device destination);
 
 }  // namespace lockstep::detail

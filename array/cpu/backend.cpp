@@ -1,16 +1,119 @@
+// The devices "cpu" and "cpu:N". The first computes on the calling thread. Each of the others has a
+// worker thread that plays the part of a CUDA stream.
 #include <sys/mman.h>
 
+#include <condition_variable>
+#include <cstdint>
 #include <cstdlib>
 #include <cstring>
+#include <deque>
+#include <mutex>
+#include <thread>
 
+#include <lockstep/array/backend/backend.h>
 #include <lockstep/array/core/access.h>
-#include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cpu/kernels.h>
+#include <lockstep/array/cpu/parallel.h>
 #include <lockstep/array/cpu/product.h>
-#include <lockstep/array/cpu/worker.h>
 #include <lockstep/base/fork.h>
 #include <lockstep/base/scoped.h>
 
 namespace lockstep::detail::cpu {
+
+/// The stream of a "cpu:N" device: a thread that runs jobs in order. It lives to the end of the
+/// process.
+class Worker final : public Stream {
+ public:
+  Worker();
+
+  void enqueue(std::function<void()> job) override;
+  EventHandle record();
+
+ private:
+  class Mark;
+
+  void sleep_until_done(std::unique_lock<std::mutex>&, std::uint64_t jobs);
+  [[noreturn]] void serve();
+
+  std::mutex mutex_;
+  std::condition_variable job_added_;
+  std::condition_variable job_done_;
+  std::deque<std::function<void()>> jobs_;
+  std::uint64_t enqueued_ = 0;
+  std::uint64_t done_ = 0;
+  std::uint64_t next_awaited_ = UINT64_MAX;  ///< Waking a sleeper after every job would be slow.
+};
+
+namespace {
+
+/// A job keeps its arrays alive, so a program that never reads a result must not run ahead for
+/// ever.
+constexpr std::size_t most_jobs_waiting = 4096;
+
+}  // namespace
+
+class Worker::Mark final : public Event {
+ public:
+  Mark(Worker& worker, std::uint64_t jobs) : worker_(worker), jobs_(jobs) {}
+
+  bool is_reached() const override {
+    const std::scoped_lock lock(worker_.mutex_);
+    return worker_.done_ >= jobs_;
+  }
+
+  void block_until_reached() const override {
+    std::unique_lock lock(worker_.mutex_);
+    worker_.sleep_until_done(lock, jobs_);
+  }
+
+ private:
+  Worker& worker_;
+  std::uint64_t jobs_;
+};
+
+Worker::Worker() { std::thread(&Worker::serve, this).detach(); }
+
+void Worker::sleep_until_done(std::unique_lock<std::mutex>& lock, std::uint64_t jobs) {
+  while (done_ < jobs) {
+    next_awaited_ = std::min(next_awaited_, jobs);
+    job_done_.wait(lock);
+  }
+}
+
+void Worker::enqueue(std::function<void()> job) {
+  std::unique_lock lock(mutex_);
+  if (jobs_.size() >= most_jobs_waiting) sleep_until_done(lock, done_ + most_jobs_waiting / 2);
+  jobs_.push_back(std::move(job));
+  ++enqueued_;
+  job_added_.notify_one();
+}
+
+EventHandle Worker::record() {
+  const std::scoped_lock lock(mutex_);
+  return std::make_shared<Mark>(*this, enqueued_);
+}
+
+void Worker::serve() {
+  share_threads_with_other_devices();
+  std::unique_lock lock(mutex_);
+  while (true) {
+    job_added_.wait(lock, [&] { return !jobs_.empty(); });
+    std::function<void()> job = std::move(jobs_.front());
+    jobs_.pop_front();
+    lock.unlock();
+    try {
+      job();
+    } catch (...) {
+      defer_failure(std::current_exception());
+    }
+    job = nullptr;
+    lock.lock();
+    if (++done_ < next_awaited_) continue;
+    next_awaited_ = UINT64_MAX;
+    job_done_.notify_all();
+  }
+}
+
 namespace {
 
 constexpr std::size_t cache_line = 64;

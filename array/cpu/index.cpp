@@ -1,7 +1,7 @@
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/core/format.h>
-#include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cpu/kernels.h>
 #include <lockstep/array/cpu/parallel.h>
 #include <lockstep/array/cpu/strided.h>
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <type_traits>
 
-#include <lockstep/array/backend/images.h>
+#include <lockstep/array/backend/kernels.h>
 #include <lockstep/array/cpu/parallel.h>
 
 namespace lockstep::detail::cpu {

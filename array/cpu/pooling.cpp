@@ -2,7 +2,7 @@
 #include <limits>
 
 #include <lockstep/array/core/dispatch.h>
-#include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cpu/kernels.h>
 #include <lockstep/array/cpu/lanes.h>
 #include <lockstep/array/cpu/pixels.h>
 

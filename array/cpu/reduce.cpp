@@ -3,7 +3,7 @@
 
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/core/geometry.h>
-#include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cpu/kernels.h>
 #include <lockstep/array/cpu/lanes.h>
 #include <lockstep/array/cpu/parallel.h>
 

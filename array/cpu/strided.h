@@ -7,7 +7,7 @@
 #include <cstdint>
 
 #include <lockstep/array/array.h>
-#include <lockstep/array/core/axes.h>
+#include <lockstep/array/core/geometry.h>
 
 namespace lockstep::detail::cpu {
 

@@ -1,7 +1,7 @@
 # Makes TARGET a liblockstep_cuda.so in FOLDER, from the host's part of the backend. The caller
 # adds the kernels, and a CUDA to link to.
 function(lockstep_add_cuda_plugin target folder)
-  set(sources backend.cpp blas.cpp entry.cpp faults.cpp memory.cpp staging.cpp)
+  set(sources backend.cpp blas.cpp)
   list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
   add_library(${target} MODULE ${sources})
   lockstep_compile_by_folder(${target})
@@ -12,9 +12,7 @@ function(lockstep_add_cuda_plugin target folder)
   target_link_libraries(${target} PRIVATE lockstep fmt::fmt)
 endfunction()
 
-set(kernels copy.cu index.cu map.cu normalize.cu optimizers.cu random.cu reduce.cu softmax.cu
-            windows.cu)
-list(TRANSFORM kernels PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+file(GLOB kernels CONFIGURE_DEPENDS *.cu)
 set(LOCKSTEP_CUDA_KERNELS ${kernels} CACHE INTERNAL "")
 
 if(NOT LOCKSTEP_CUDA)

@@ -4,9 +4,8 @@
 
 #include <lockstep/array/backend/compute.h>
 #include <lockstep/array/core/access.h>
-#include <lockstep/array/core/axes.h>
 #include <lockstep/array/core/format.h>
-#include <lockstep/array/cuda/blas.h>
+#include <lockstep/array/core/geometry.h>
 #include <lockstep/array/cuda/kernels.h>
 #include <lockstep/array/gpu.h>
 

@@ -1,7 +1,7 @@
 #include <bit>
 
-#include <lockstep/array/core/axes.h>
-#include <lockstep/array/cuda/elements.cuh>
+#include <lockstep/array/core/geometry.h>
+#include <lockstep/array/cuda/grid.cuh>
 #include <lockstep/array/cuda/kernels.h>
 
 namespace lockstep::detail::cuda {

@@ -1,11 +1,78 @@
+// One GPU's kernels, and what they run with: its stream and memory, cuBLAS, and error reports.
 #pragma once
 
+#include <cublas_v2.h>
+
+#include <cstdint>
+#include <memory>
+#include <mutex>
+
+#include <lockstep/array/backend/allocator.h>
 #include <lockstep/array/backend/kernels.h>
-#include <lockstep/array/cuda/blas.h>
-#include <lockstep/array/cuda/faults.h>
-#include <lockstep/array/cuda/queue.h>
+#include <lockstep/array/cuda/api.h>
 
 namespace lockstep::detail::cuda {
+
+/// The GPU's own. A freed block may still be in use by work that waits in `stream`.
+SystemMemory device_memory(int device, cudaStream_t stream);
+
+/// The host's, locked in place, so that every GPU can reach it by the same address.
+SystemMemory pinned_memory(int device);
+
+/// The stream on which a GPU computes, and the memory that is reused in that stream's order.
+///
+/// A block goes back to the allocator while work that uses it is still waiting. That is safe, since
+/// the work of its next owner comes later in the same stream.
+struct Queue {
+  explicit Queue(int index)
+      : device(index), stream(index), allocator(device_memory(index, stream.get())) {}
+
+  /// Room for the kernels that are launched while it is held.
+  template <class T>
+  std::shared_ptr<T> scratch(std::int64_t count) {
+    return std::static_pointer_cast<T>(allocator.allocate(count * sizeof(T)));
+  }
+
+  const int device;
+  const OwnedStream stream;
+  CachingAllocator allocator;
+};
+
+/// Lies in pinned memory. The first thread to find a bad index fills it in, and the host clears it.
+struct IndexFault {
+  static constexpr int clear = 0;
+  static constexpr int being_written = 1;
+  static constexpr int written = 2;
+
+  int state = clear;
+  const char* op = nullptr;
+  std::int64_t index = 0;
+  std::int64_t size = 0;
+};
+
+/// A new record for one GPU's kernels, which lasts and is watched until the process ends.
+IndexFault* watched_fault(CachingAllocator& pinned);
+
+/// Hands what the kernels of any GPU have reported so far to defer_failure().
+void collect_faults();
+
+/// cuBLAS on one stream. With a handle of its own for each stream, its results are repeatable.
+class Blas {
+ public:
+  explicit Blas(const Queue&);
+
+  /// As Kernels::gemm, for arrays that are not empty. Any thread may call it.
+  void multiply(const Array& a, const Array& b, Write, const Array& output) const;
+
+ private:
+  struct Destroy {
+    void operator()(cublasHandle_t handle) const { cublasDestroy(handle); }
+  };
+
+  int device_;
+  mutable std::mutex mutex_;
+  std::unique_ptr<std::remove_pointer_t<cublasHandle_t>, Destroy> handle_;
+};
 
 /// Each only enqueues its work. Implemented family by family in the .cu files of this folder.
 class CudaKernels final : public Kernels {

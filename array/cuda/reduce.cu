@@ -1,7 +1,7 @@
 #include <type_traits>
 
 #include <lockstep/array/core/dispatch.h>
-#include <lockstep/array/cuda/elements.cuh>
+#include <lockstep/array/cuda/grid.cuh>
 #include <lockstep/array/cuda/kernels.h>
 #include <lockstep/array/cuda/reduction.cuh>
 

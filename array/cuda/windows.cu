@@ -2,7 +2,7 @@
 // that bears on it, so no two threads add to the same place.
 #include <limits>
 
-#include <lockstep/array/backend/images.h>
+#include <lockstep/array/backend/kernels.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cuda/grid.cuh>
 #include <lockstep/array/cuda/kernels.h>

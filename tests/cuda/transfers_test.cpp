@@ -2,7 +2,6 @@
 #include <gtest/gtest.h>
 
 #include <lockstep/array/backend/backend.h>
-#include <lockstep/array/backend/transfer.h>
 
 #include "support/devices.h"
 

@@ -1,3 +1,4 @@
+// The CPU's devices and kernels.
 #pragma once
 
 #include <lockstep/array/backend/backend.h>

@@ -1,3 +1,4 @@
+// Loads the CUDA plugin when a GPU is first asked for.
 #include <string>
 
 #include <lockstep/array/backend/gpu_loader.h>

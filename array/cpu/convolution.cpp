@@ -1,6 +1,7 @@
-// Kernels that visit each tap of a window. Channels lie last.
+// Convolution on the CPU: the im2col and col2im primitives, and direct depthwise convolution.
+// Channels lie last in memory, so the inner loops run over them.
 #include <lockstep/array/core/dispatch.h>
-#include <lockstep/array/cpu/backend.h>
+#include <lockstep/array/cpu/kernels.h>
 #include <lockstep/array/cpu/lanes.h>
 #include <lockstep/array/cpu/pixels.h>
 
