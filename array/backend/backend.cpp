@@ -2,26 +2,26 @@
 
 namespace lockstep::detail {
 
-Array Parcel::receive() const {
+Array Transfer::receive() const {
   if (arrival) backend_of(copy.device()).wait_for(arrival);
   return copy;
 }
 
-Parcel send(const Array& source, Device destination) {
+Transfer send(const Array& source, Device destination) {
   note_read(source);
   const Array packed = source.contiguous();
-  Parcel parcel{Array::empty(packed.shape(), packed.dtype(), destination), {}};
-  if (packed.numel() == 0) return parcel;
+  Transfer transfer{Array::empty(packed.shape(), packed.dtype(), destination), {}};
+  if (packed.numel() == 0) return transfer;
 
   const Device origin = packed.device();
-  destination = parcel.copy.device();
+  destination = transfer.copy.device();
   Backend& from = backend_of(origin);
   if (origin != Device() && destination != Device() && origin.kind() == destination.kind()) {
-    parcel.arrival = from.send(packed, parcel.copy);
+    transfer.arrival = from.send(packed, transfer.copy);
   } else {
-    backend_of(destination).upload(from.borrow(packed, from.record()), parcel.copy);
+    backend_of(destination).upload(from.borrow(packed, from.record()), transfer.copy);
   }
-  return parcel;
+  return transfer;
 }
 
 }  // namespace lockstep::detail

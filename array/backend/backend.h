@@ -98,7 +98,7 @@ void launch(std::string_view op, void (Set::*kernel)(Parameters...) const,
 }
 
 /// A copy that is on its way to another device.
-struct Parcel {
+struct Transfer {
   /// Has the destination's later work wait for the copy. Until then, that device is not held up.
   Array receive() const;
 
@@ -108,6 +108,6 @@ struct Parcel {
 
 /// Starts a contiguous copy on another device. Only a copy to "cpu", or between devices of
 /// different kinds, blocks this thread.
-Parcel send(const Array& source, Device destination);
+Transfer send(const Array& source, Device destination);
 
 }  // namespace lockstep::detail

@@ -176,17 +176,17 @@ Array iota(std::int64_t count, Device device) {
 
 Array reduce(std::string_view op, Reduce kind, const Array& input, const Shape& dims) {
   const auto is_reduced = [&](std::int64_t dim) { return std::ranges::count(dims, dim) > 0; };
-  const bool finds_place = kind == Reduce::argmax || kind == Reduce::argmin;
+  const bool finds_index = kind == Reduce::argmax || kind == Reduce::argmin;
   Shape shape = input.shape();
   std::int64_t length = 1;
   for (const std::int64_t dim : dims) length *= std::exchange(shape[dim], 1);
-  if (length == 0 && (finds_place || kind == Reduce::max || kind == Reduce::min)) {
+  if (length == 0 && (finds_index || kind == Reduce::max || kind == Reduce::min)) {
     fail("{}: dimensions {} of shape {} hold no elements", op, dims, input.shape());
   }
 
   // The kernel wants [outer, n, inner]. Taking the dimensions as they lie in memory and gathering
   // the reduced ones around the last of them often needs no copy.
-  Shape order = memory_order(finds_place ? contiguous_strides(input.shape()) : input.strides());
+  Shape order = memory_order(finds_index ? contiguous_strides(input.shape()) : input.strides());
   auto* inner_dims = order.end();
   while (inner_dims != order.begin() && !is_reduced(inner_dims[-1])) --inner_dims;
   std::stable_partition(order.begin(), inner_dims, std::not_fn(is_reduced));

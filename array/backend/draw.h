@@ -73,12 +73,12 @@ template <class T>
 struct Bernoulli {
   ANY_DEVICE Batch<T> operator()(const RandomBits& bits) const {
     Batch<T> batch = unit_values<T>(bits);
-    for (T& value : batch) value = value < chance ? prize : 0;
+    for (T& value : batch) value = value < probability ? scale : 0;
     return batch;
   }
 
-  T chance;
-  T prize;
+  T probability;
+  T scale;
 };
 
 /// By the Box-Muller transform.

@@ -6,7 +6,7 @@
 
 namespace lockstep::detail {
 
-struct Attending {
+struct AttentionParams {
   bool causal;
   double scale;
 };
@@ -46,9 +46,9 @@ class FusedKernels : public Kernels {
 
   // Real [..., rows, columns] of one batch shape, not empty, with unit stride along the last
   // dimension. `mask` is [..., queries, keys] with any strides: boolean, added, or undefined.
-  virtual void attend(const Attending&, const Array& query, const Array& key, const Array& value,
-                      const Array& mask, const Output&) const = 0;
-  virtual void attend_gradient(const Attending&, const Array& grad, const Array& query,
+  virtual void attend(const AttentionParams&, const Array& query, const Array& key,
+                      const Array& value, const Array& mask, const Output&) const = 0;
+  virtual void attend_gradient(const AttentionParams&, const Array& grad, const Array& query,
                                const Array& key, const Array& value, const Array& mask,
                                const Output& query_grad, const Output& key_grad,
                                const Output& value_grad) const = 0;

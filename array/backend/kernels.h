@@ -117,7 +117,7 @@ class Kernels {
 
   // Along the last dimension of contiguous reals. The output may be an input.
   virtual void softmax(Softmax, const Array&, const Output&) const = 0;
-  virtual void softmax_gradient(Softmax, const Array& grad, const Array& result,
+  virtual void softmax_backward(Softmax, const Array& grad, const Array& result,
                                 const Output&) const = 0;
 
   // One pass over contiguous reals. `velocity` is undefined without momentum.
@@ -137,25 +137,25 @@ class Kernels {
 
   // Contiguous real x [rows, n], and vectors of n. Below, d is x - centre.
   /// [2, n]: the sums over rows of y, and of y d. An undefined y stands for d.
-  virtual void column_moments(const Array& x, const Array& centre, const Array& y,
-                              const Output&) const = 0;
+  virtual void batch_norm_sums(const Array& x, const Array& centre, const Array& y,
+                               const Output&) const = 0;
   /// d scale + shift, plus y y_scale if y is defined. The output may be y.
-  virtual void column_affine(const Array& x, const Array& centre, const Array& scale,
-                             const Array& shift, const Array& y, const Array& y_scale,
-                             const Output&) const = 0;
+  virtual void batch_norm_affine(const Array& x, const Array& centre, const Array& scale,
+                                 const Array& shift, const Array& y, const Array& y_scale,
+                                 const Output&) const = 0;
 
   // Real images [n, height, width, channels], contiguous unless said otherwise.
   /// To [n, out height, out width, window height, window width, channels], with 0 for padding.
   /// The images may be a slice of the channels of contiguous ones.
-  virtual void unfold(const Window&, const Array& images, const Output& patches) const = 0;
-  /// The transpose of unfold(): each pixel is the sum of its copies.
-  virtual void fold(const Window&, const Array& patches, const Output& images) const = 0;
+  virtual void im2col(const Window&, const Array& images, const Output& patches) const = 0;
+  /// The transpose of im2col(): each pixel is the sum of its copies.
+  virtual void col2im(const Window&, const Array& patches, const Output& images) const = 0;
   /// `places` (int64) gets row * width + column of each maximum.
   virtual void max_pool(const Pooling&, const Array& images, const Output& places,
                         const Output&) const = 0;
   virtual void average_pool(const Pooling&, const Array& images, const Output&) const = 0;
-  virtual void average_pool_transposed(const Pooling&, const Array& pooled,
-                                       const Output& images) const = 0;
+  virtual void average_pool_backward(const Pooling&, const Array& pooled,
+                                     const Output& images) const = 0;
 };
 
 /// [n, height, width, ...], in which all that follows the width is contiguous "channels".
@@ -188,14 +188,14 @@ struct Images {
 };
 
 /// The rows, or the columns, that one window of a pooling covers.
-struct Reach {
+struct WindowRange {
   std::int64_t begin;
   std::int64_t end;
   std::int64_t counted;
 };
 
-constexpr Reach reach_of(const Pooling& pooling, std::size_t axis, std::int64_t place,
-                         std::int64_t size, std::int64_t pooled_size) {
+constexpr WindowRange window_range(const Pooling& pooling, std::size_t axis, std::int64_t place,
+                                   std::int64_t size, std::int64_t pooled_size) {
   if (pooling.adaptive) {
     const std::int64_t begin = place * size / pooled_size;
     const std::int64_t end = divide_up((place + 1) * size, pooled_size);

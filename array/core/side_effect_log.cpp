@@ -8,7 +8,7 @@
 namespace lockstep::detail {
 namespace {
 
-thread_local SideEffectLog* current_journal = nullptr;
+thread_local SideEffectLog* current_log = nullptr;
 
 }  // namespace
 
@@ -20,14 +20,14 @@ void SideEffectLog::Snapshot::restore() const {
   storage->version = version;
 }
 
-SideEffectLog::Pause::Pause() : none_(current_journal, nullptr) {}
+SideEffectLog::Pause::Pause() : none_(current_log, nullptr) {}
 
-SideEffectLog* SideEffectLog::current() { return current_journal; }
+SideEffectLog* SideEffectLog::current() { return current_log; }
 
 void SideEffectLog::record(const std::function<void()>& code) {
   first_serial_ = Storage::next_serial();
-  const Scoped outer(outer_, current_journal);
-  const Scoped current(current_journal, this);
+  const Scoped outer(outer_, current_log);
+  const Scoped current(current_log, this);
   code();
 }
 
@@ -43,7 +43,7 @@ void SideEffectLog::replay(const std::function<void()>& code) {
 
   draws_replayed_ = 0;
   const Scoped replaying(replaying_, true);
-  const Scoped current(current_journal, this);
+  const Scoped current(current_log, this);
   code();
 }
 

@@ -1,5 +1,6 @@
-// Attention for one head and a few queries at a time, so that their weights never leave the cache.
-// The weights are kept as [keys, queries]: softmax then works on all the queries side by side.
+// Attention for one head and a few queries at a time, so that their probabilities never leave the
+// cache. The probabilities are kept as [keys, queries]: softmax then works on all the queries side
+// by side.
 #include <array>
 #include <limits>
 
@@ -16,7 +17,7 @@ namespace {
 constexpr std::int64_t query_lanes = 32;
 
 template <class T>
-constexpr T unseen = -std::numeric_limits<T>::infinity();
+constexpr T masked_score = -std::numeric_limits<T>::infinity();
 
 /// Some queries of one head, and the keys that they may look at.
 struct QueryBlock {
@@ -31,16 +32,16 @@ using Lanes = std::array<T, query_lanes>;
 
 /// Scales the scores, hides from lane i the keys after number `last_seen` + i, and finds the peaks.
 template <class T>
-Lanes<T> scale_and_hide(T* scores, std::int64_t keys, T scale, std::int64_t last_seen) {
+Lanes<T> scale_and_mask(T* scores, std::int64_t keys, T scale, std::int64_t last_seen) {
   Lanes<T> peak;
-  peak.fill(unseen<T>);
+  peak.fill(masked_score<T>);
   for (std::int64_t key = 0; key < keys; ++key) {
     T* row = scores + key * query_lanes;
     const auto hidden = static_cast<int>(std::max<std::int64_t>(key - last_seen, 0));
 #pragma omp simd
     for (int i = 0; i < query_lanes; ++i) {
       const T scaled = row[i] * scale;
-      row[i] = i < hidden ? unseen<T> : scaled;
+      row[i] = i < hidden ? masked_score<T> : scaled;
     }
 #pragma omp simd
     for (int i = 0; i < query_lanes; ++i) {
@@ -52,25 +53,25 @@ Lanes<T> scale_and_hide(T* scores, std::int64_t keys, T scale, std::int64_t last
   return peak;
 }
 
-/// For each lane, the sum of term(element, lane) over the keys. A stretch of keys is summed in T,
+/// For each lane, the sum of term(element, lane) over the keys. A chunk of keys is summed in T,
 /// and then joins a double.
 template <class T, class Term>
-Lanes<T> sum_down(std::int64_t keys, Term term) {
-  constexpr std::int64_t stretch = 256;
-  const auto sum_stretch = [&](std::int64_t first) {
+Lanes<T> sum_over_keys(std::int64_t keys, Term term) {
+  constexpr std::int64_t chunk = 256;
+  const auto sum_chunk = [&](std::int64_t first) {
     Lanes<T> sums{};
-    const std::int64_t end = std::min(first + stretch, keys) * query_lanes;
+    const std::int64_t end = std::min(first + chunk, keys) * query_lanes;
     for (std::int64_t at = first * query_lanes; at < end; at += query_lanes) {
 #pragma omp simd
       for (int i = 0; i < query_lanes; ++i) sums[i] += term(at + i, i);
     }
     return sums;
   };
-  if (keys <= stretch) return sum_stretch(0);
+  if (keys <= chunk) return sum_chunk(0);
   Lanes<double> totals{};
   Lanes<T> sums;
-  for (std::int64_t first = 0; first < keys; first += stretch) {
-    sums = sum_stretch(first);
+  for (std::int64_t first = 0; first < keys; first += chunk) {
+    sums = sum_chunk(first);
     move_to_totals(sums.data(), totals.data(), query_lanes);
   }
   std::ranges::copy(totals, sums.begin());
@@ -79,9 +80,9 @@ Lanes<T> sum_down(std::int64_t keys, Term term) {
 
 /// A query that may look at nothing gets zeros.
 template <class T>
-void softmax_down(T* scores, std::int64_t keys, Lanes<T> peak) {
-  for (T& value : peak) value = value == unseen<T> ? 0 : value;
-  Lanes<T> total = sum_down<T>(keys, [&](std::int64_t at, int lane) {
+void softmax_over_keys(T* scores, std::int64_t keys, Lanes<T> peak) {
+  for (T& value : peak) value = value == masked_score<T> ? 0 : value;
+  Lanes<T> total = sum_over_keys<T>(keys, [&](std::int64_t at, int lane) {
     return scores[at] = math::exp_to_zero(scores[at] - peak[lane]);
   });
   for (T& value : total) value = value == 0 ? 0 : 1 / value;
@@ -91,16 +92,16 @@ void softmax_down(T* scores, std::int64_t keys, Lanes<T> peak) {
   }
 }
 
-/// From the gradient of the weights to that of the scores before scaling, in place.
+/// From the gradient of the probabilities to that of the scores before scaling, in place.
 template <class T>
-void softmax_down_gradient(T* grad, const T* weights, std::int64_t keys, T scale) {
+void softmax_over_keys_backward(T* grad, const T* probabilities, std::int64_t keys, T scale) {
   vectorized([=] {
-    const Lanes<T> dot =
-        sum_down<T>(keys, [=](std::int64_t at, int /*lane*/) { return grad[at] * weights[at]; });
+    const Lanes<T> dot = sum_over_keys<T>(
+        keys, [=](std::int64_t at, int /*lane*/) { return grad[at] * probabilities[at]; });
     for (std::int64_t at = 0; at < keys * query_lanes; at += query_lanes) {
 #pragma omp simd
       for (int i = 0; i < query_lanes; ++i) {
-        grad[at + i] = weights[at + i] * (grad[at + i] - dot[i]) * scale;
+        grad[at + i] = probabilities[at + i] * (grad[at + i] - dot[i]) * scale;
       }
     }
   });
@@ -108,8 +109,8 @@ void softmax_down_gradient(T* grad, const T* weights, std::int64_t keys, T scale
 
 /// out[key][query] is the product of a key's row and a query's. Lanes with no query get zeros.
 template <class T>
-void pair_rows(const QueryBlock& block, Matrix<T> of_keys, Matrix<T> of_queries, std::int64_t width,
-               Matrix<T> out) {
+void dot_products(const QueryBlock& block, Matrix<T> of_keys, Matrix<T> of_queries,
+                  std::int64_t width, Matrix<T> out) {
   if (block.queries < query_lanes) std::fill_n(out.first, block.keys * query_lanes, T{0});
   multiply<T>({of_keys, of_queries.from(block.first, 0).transposed(), out, block.keys,
                block.queries, width});
@@ -123,7 +124,7 @@ class SumOverQueries {
   SumOverQueries(const Kernels& kernels, const Output& sums, std::int64_t queries)
       : sums_(sums), width_(sums.size(-1)), queries_(queries) {
     kernels.fill(0, sums);
-    if (queries <= stretch || !std::is_same_v<T, float>) return;
+    if (queries <= chunk || !std::is_same_v<T, float>) return;
     totals_ = Array::empty(sums.shape(), Dtype::float64);
     kernels.fill(0, Output(totals_));
   }
@@ -133,7 +134,7 @@ class SumOverQueries {
     const Matrix<T> sums = sums_.at(block.head);
     multiply<T>({factors, of_queries, sums, block.keys, width_, block.queries, sums});
     const std::int64_t done = block.first + block.queries;
-    if (!totals_.defined() || (done % stretch != 0 && done != queries_)) return;
+    if (!totals_.defined() || (done % chunk != 0 && done != queries_)) return;
     const Matrix<double> totals = Matrices<double>(totals_).at(block.head);
     for (std::int64_t key = 0; key < block.keys; ++key) {
       move_to_totals(sums.at(key, 0), totals.at(key, 0), width_);
@@ -142,7 +143,7 @@ class SumOverQueries {
   }
 
  private:
-  static constexpr std::int64_t stretch = 128 * query_lanes;
+  static constexpr std::int64_t chunk = 128 * query_lanes;
 
   Matrices<T> sums_;
   std::int64_t width_;
@@ -152,8 +153,8 @@ class SumOverQueries {
 
 template <class T>
 struct Heads {
-  /// Calls visit(block, weights, spare), where both are [keys, query_lanes]. The blocks of a head
-  /// come in order, on one thread.
+  /// Calls visit(block, probabilities, spare), where both are [keys, query_lanes]. The blocks of a
+  /// head come in order, on one thread.
   template <class Visit>
   void for_each_block(const Visit& visit) const {
     const std::int64_t queries = query.size(-2);
@@ -162,32 +163,32 @@ struct Heads {
     const std::int64_t share = std::max(divide_up(heads, team_size()), grain_for(queries * keys));
     parallel_for(heads, share, [&](std::int64_t begin, std::int64_t end) {
       const Array scratch = Array::empty({2, keys, query_lanes}, query.dtype());
-      const Matrix<T> weights{scratch.data<T>(), query_lanes};
+      const Matrix<T> probabilities{scratch.data<T>(), query_lanes};
       for (std::int64_t head = begin; head < end; ++head) {
         for (std::int64_t first = 0; first < queries; first += query_lanes) {
           QueryBlock block{head, first, std::min(query_lanes, queries - first), keys};
-          if (settings.causal) block.keys = std::min(keys, first + block.queries);
-          weigh(block, weights);
-          visit(block, weights, weights.from(keys, 0));
+          if (params.causal) block.keys = std::min(keys, first + block.queries);
+          compute_probabilities(block, probabilities);
+          visit(block, probabilities, probabilities.from(keys, 0));
         }
       }
     });
   }
 
-  void weigh(const QueryBlock& block, Matrix<T> weights) const {
-    pair_rows(block, Matrices<T>(key).at(block.head), Matrices<T>(query).at(block.head),
-              query.size(-1), weights);
-    const auto scale = static_cast<T>(settings.scale);
+  void compute_probabilities(const QueryBlock& block, Matrix<T> probabilities) const {
+    dot_products(block, Matrices<T>(key).at(block.head), Matrices<T>(query).at(block.head),
+                 query.size(-1), probabilities);
+    const auto scale = static_cast<T>(params.scale);
     if (mask.defined() && mask.dtype() == Dtype::boolean) {
-      apply_mask<bool>(block, weights,
-                       [=](T x, bool seen) { return seen ? x * scale : unseen<T>; });
+      apply_mask<bool>(block, probabilities,
+                       [=](T x, bool seen) { return seen ? x * scale : masked_score<T>; });
     } else if (mask.defined()) {
-      apply_mask<T>(block, weights, [=](T x, T added) { return x * scale + added; });
+      apply_mask<T>(block, probabilities, [=](T x, T added) { return x * scale + added; });
     }
     const T scale_left = mask.defined() ? T{1} : scale;
-    const std::int64_t last_seen = settings.causal ? block.first : block.keys;
-    vectorized([=, scores = weights.first, keys = block.keys] {
-      softmax_down(scores, keys, scale_and_hide(scores, keys, scale_left, last_seen));
+    const std::int64_t last_seen = params.causal ? block.first : block.keys;
+    vectorized([=, scores = probabilities.first, keys = block.keys] {
+      softmax_over_keys(scores, keys, scale_and_mask(scores, keys, scale_left, last_seen));
     });
   }
 
@@ -201,7 +202,7 @@ struct Heads {
     }
   }
 
-  const Attending& settings;
+  const AttentionParams& params;
   const Array& query;
   const Array& key;
   const Array& mask;
@@ -209,37 +210,39 @@ struct Heads {
 
 }  // namespace
 
-void CpuKernels::attend(const Attending& settings, const Array& query, const Array& key,
+void CpuKernels::attend(const AttentionParams& params, const Array& query, const Array& key,
                         const Array& value, const Array& mask, const Output& output) const {
   for_real(query.dtype(), [&]<class T>() {
-    const Heads<T> heads{settings, query, key, mask};
-    heads.for_each_block([&](const QueryBlock& block, Matrix<T> weights, Matrix<T> /*spare*/) {
-      multiply<T>({weights.transposed(), Matrices<T>(value).at(block.head),
-                   Matrices<T>(output).at(block.head).from(block.first, 0), block.queries,
-                   value.size(-1), block.keys});
-    });
+    const Heads<T> heads{params, query, key, mask};
+    heads.for_each_block(
+        [&](const QueryBlock& block, Matrix<T> probabilities, Matrix<T> /*spare*/) {
+          multiply<T>({probabilities.transposed(), Matrices<T>(value).at(block.head),
+                       Matrices<T>(output).at(block.head).from(block.first, 0), block.queries,
+                       value.size(-1), block.keys});
+        });
   });
 }
 
-void CpuKernels::attend_gradient(const Attending& settings, const Array& grad, const Array& query,
-                                 const Array& key, const Array& value, const Array& mask,
-                                 const Output& query_grad, const Output& key_grad,
-                                 const Output& value_grad) const {
+void CpuKernels::attend_gradient(const AttentionParams& params, const Array& grad,
+                                 const Array& query, const Array& key, const Array& value,
+                                 const Array& mask, const Output& query_grad,
+                                 const Output& key_grad, const Output& value_grad) const {
   for_real(query.dtype(), [&]<class T>() {
     const SumOverQueries<T> key_sums(*this, key_grad, query.size(-2));
     const SumOverQueries<T> value_sums(*this, value_grad, query.size(-2));
-    const Heads<T> heads{settings, query, key, mask};
-    heads.for_each_block([&](const QueryBlock& block, Matrix<T> weights, Matrix<T> score_grad) {
-      const auto whole = [&](const Array& array) { return Matrices<T>(array).at(block.head); };
-      const auto rows = [&](const Array& array) { return whole(array).from(block.first, 0); };
-      value_sums.add(block, weights, rows(grad));
-      pair_rows(block, whole(value), whole(grad), value.size(-1), score_grad);
-      softmax_down_gradient(score_grad.first, weights.first, block.keys,
-                            static_cast<T>(settings.scale));
-      key_sums.add(block, score_grad, rows(query));
-      multiply<T>({score_grad.transposed(), whole(key), rows(query_grad), block.queries,
-                   key.size(-1), block.keys});
-    });
+    const Heads<T> heads{params, query, key, mask};
+    heads.for_each_block(
+        [&](const QueryBlock& block, Matrix<T> probabilities, Matrix<T> score_grad) {
+          const auto whole = [&](const Array& array) { return Matrices<T>(array).at(block.head); };
+          const auto rows = [&](const Array& array) { return whole(array).from(block.first, 0); };
+          value_sums.add(block, probabilities, rows(grad));
+          dot_products(block, whole(value), whole(grad), value.size(-1), score_grad);
+          softmax_over_keys_backward(score_grad.first, probabilities.first, block.keys,
+                                     static_cast<T>(params.scale));
+          key_sums.add(block, score_grad, rows(query));
+          multiply<T>({score_grad.transposed(), whole(key), rows(query_grad), block.queries,
+                       key.size(-1), block.keys});
+        });
   });
 }
 

@@ -30,7 +30,7 @@ class Worker final : public Stream {
   EventHandle record();
 
  private:
-  class Mark;
+  class JobEvent;
 
   void sleep_until_done(std::unique_lock<std::mutex>&, std::uint64_t jobs);
   [[noreturn]] void serve();
@@ -52,9 +52,9 @@ constexpr std::size_t most_jobs_waiting = 4096;
 
 }  // namespace
 
-class Worker::Mark final : public Event {
+class Worker::JobEvent final : public Event {
  public:
-  Mark(Worker& worker, std::uint64_t jobs) : worker_(worker), jobs_(jobs) {}
+  JobEvent(Worker& worker, std::uint64_t jobs) : worker_(worker), jobs_(jobs) {}
 
   bool is_reached() const override {
     const std::scoped_lock lock(worker_.mutex_);
@@ -90,7 +90,7 @@ void Worker::enqueue(std::function<void()> job) {
 
 EventHandle Worker::record() {
   const std::scoped_lock lock(mutex_);
-  return std::make_shared<Mark>(*this, enqueued_);
+  return std::make_shared<JobEvent>(*this, enqueued_);
 }
 
 void Worker::serve() {

@@ -26,7 +26,7 @@ void for_each_tap(const Window& window, const Images<T>& images, std::int64_t ou
 
 /// With too few channels for a vector, the long loop is the one along a row of the image.
 template <class T>
-void unfold_along_rows(const Window& window, Images<T> in, Images<T> out) {
+void im2col_along_rows(const Window& window, Images<T> in, Images<T> out) {
   parallel_for(out.count, grain_for(out.elements()), [=](std::int64_t begin, std::int64_t end) {
     const std::int64_t step = window.stride[1];
     for (std::int64_t image = begin; image < end; ++image) clear_image(out, image);
@@ -52,8 +52,8 @@ void unfold_along_rows(const Window& window, Images<T> in, Images<T> out) {
 
 /// Calls visit(image, pixel, tap's offset in a filter, result) for all that a convolution ties.
 template <class T, class Visit>
-void for_each_tie(const Window& window, Images<T> in, Images<T> out,
-                  const std::type_identity_t<Images<T>>* sums, Visit visit) {
+void for_each_product(const Window& window, Images<T> in, Images<T> out,
+                      const std::type_identity_t<Images<T>>* sums, Visit visit) {
   for_each_pixel(out, sums, [=](auto image, auto y, auto x) {
     for_each_tap(window, in, y, x, [&](auto tap, auto row, auto column, bool inside) {
       if (!inside) return;
@@ -70,11 +70,11 @@ void add_products(T* sums, const T* a, const T* b, std::int64_t count) {
 
 }  // namespace
 
-void CpuKernels::unfold(const Window& window, const Array& images, const Output& patches) const {
+void CpuKernels::im2col(const Window& window, const Array& images, const Output& patches) const {
   for_real(images.dtype(), [&]<class T>() {
     const Images<T> in(images);
     const Images<T> out(patches);
-    if (in.channels < 8) return unfold_along_rows(window, in, out);
+    if (in.channels < 8) return im2col_along_rows(window, in, out);
     for_each_pixel(out, nullptr, [=](auto image, auto y, auto x) {
       for_each_tap(window, in, y, x, [&](auto tap, auto row, auto column, bool inside) {
         T* copy = out.pixel(image, y, x) + tap * in.channels;
@@ -86,7 +86,7 @@ void CpuKernels::unfold(const Window& window, const Array& images, const Output&
   });
 }
 
-void CpuKernels::fold(const Window& window, const Array& patches, const Output& images) const {
+void CpuKernels::col2im(const Window& window, const Array& patches, const Output& images) const {
   for_real(images.dtype(), [&]<class T>() {
     const Images<T> in(patches);
     const Images<T> out(images);
@@ -104,10 +104,10 @@ void CpuKernels::convolve_channels(const Window& window, const Array& images, co
                                    const Output& results) const {
   for_real(images.dtype(), [&]<class T>() {
     const Images<T> out(results);
-    for_each_tie(window, Images<T>(images), out, &out,
-                 [=, taps = filters.data<T>()](auto /*image*/, T* pixel, auto tap, T* result) {
-                   add_products(result, pixel, taps + tap, out.channels);
-                 });
+    for_each_product(window, Images<T>(images), out, &out,
+                     [=, taps = filters.data<T>()](auto /*image*/, T* pixel, auto tap, T* result) {
+                       add_products(result, pixel, taps + tap, out.channels);
+                     });
   });
 }
 
@@ -115,23 +115,23 @@ void CpuKernels::convolve_channels_for_images(const Window& window, const Array&
                                               const Array& filters, const Output& images) const {
   for_real(images.dtype(), [&]<class T>() {
     const Images<T> in(images);
-    for_each_tie(window, in, Images<T>(results), &in,
-                 [=, taps = filters.data<T>()](auto /*image*/, T* pixel, auto tap, T* result) {
-                   add_products(pixel, result, taps + tap, in.channels);
-                 });
+    for_each_product(window, in, Images<T>(results), &in,
+                     [=, taps = filters.data<T>()](auto /*image*/, T* pixel, auto tap, T* result) {
+                       add_products(pixel, result, taps + tap, in.channels);
+                     });
   });
 }
 
 void CpuKernels::convolve_channels_for_filters(const Window& window, const Array& images,
                                                const Array& results, const Output& filters) const {
-  // Each image has a share of its own. A stretch of pixels is summed in the images' dtype, and then
+  // Each image has a share of its own. A chunk of pixels is summed in the images' dtype, and then
   // joins that share in double.
-  constexpr std::int64_t stretch = 256;
+  constexpr std::int64_t chunk = 256;
   const std::int64_t size = filters.numel();
   const std::int64_t pixels = results.size(1) * results.size(2);
   const Output partial(Array::empty({1, images.size(0), size}, images.dtype()));
   fill(0, partial);
-  const bool is_long = pixels > stretch;
+  const bool is_long = pixels > chunk;
   const Output shares = is_long ? Output(Array::empty(partial.shape(), Dtype::float64)) : partial;
   if (is_long) fill(0, shares);
   for_real(images.dtype(), [&]<class T>() {
@@ -147,7 +147,7 @@ void CpuKernels::convolve_channels_for_filters(const Window& window, const Array
                      in.channels);
       });
       const std::int64_t done = y * out.width + x + 1;
-      if (is_long && (done % stretch == 0 || done == pixels)) {
+      if (is_long && (done % chunk == 0 || done == pixels)) {
         move_to_totals(sums, totals + image * size, size);
       }
     });

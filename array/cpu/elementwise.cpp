@@ -101,13 +101,13 @@ void CpuKernels::fill(double value, const Output& output) const {
 
 namespace {
 
-constexpr std::size_t ports = 4;  // The output, and up to three operands.
+constexpr std::size_t loop_arrays = 4;  // The output, and up to three operands.
 constexpr std::int64_t buffer_elements = 1024;
 
-using Loop = void (*)(const std::array<void*, ports>&, std::int64_t length);
+using Loop = void (*)(const std::array<void*, loop_arrays>&, std::int64_t length);
 
 template <class Chosen, class T>
-void loop(const std::array<void*, ports>& data, std::int64_t length) {
+void loop(const std::array<void*, loop_arrays>& data, std::int64_t length) {
   T* out = static_cast<T*>(data[0]);
   const T* a = static_cast<T*>(data[1]);
   const T* b = static_cast<T*>(data[2]);
@@ -140,9 +140,9 @@ Loop find_loop(functor::List<Members...> /*all*/, Functor chosen, Dtype compute)
 }
 
 /// Presents the runs of one array to a loop as contiguous values of the compute dtype.
-class Port {
+class BufferedOperand {
  public:
-  Port(const Array& array, Dtype compute) : dtype_(array.dtype()), compute_(compute) {}
+  BufferedOperand(const Array& array, Dtype compute) : dtype_(array.dtype()), compute_(compute) {}
 
   void* read(Run run, std::int64_t length) {
     if (is_direct(run)) return run.first;
@@ -175,14 +175,15 @@ class Port {
 void CpuKernels::map(Functor chosen, Dtype compute, const Array& a, const Array& b, const Array& c,
                      const Output& output) const {
   const Loop apply = find_loop(functor::All{}, chosen, compute);
-  const StridedWalk<ports> walk({&output, &a, &b, &c});
+  const StridedWalk<loop_arrays> walk({&output, &a, &b, &c});
   parallel_for(output.numel(), grain_elements, [&](std::int64_t begin, std::int64_t end) {
-    std::array<Port, ports> port{{{output, compute}, {a, compute}, {b, compute}, {c, compute}}};
+    std::array<BufferedOperand, loop_arrays> buffered{
+        {{output, compute}, {a, compute}, {b, compute}, {c, compute}}};
     walk.for_each_run(begin, end, buffer_elements, [&](const auto& runs, std::int64_t length) {
-      std::array<void*, ports> data{port[0].begin_write(runs[0])};
-      for (int i = 1; i <= chosen.arity; ++i) data[i] = port[i].read(runs[i], length);
+      std::array<void*, loop_arrays> data{buffered[0].begin_write(runs[0])};
+      for (int i = 1; i <= chosen.arity; ++i) data[i] = buffered[i].read(runs[i], length);
       apply(data, length);
-      port[0].end_write(runs[0], length);
+      buffered[0].end_write(runs[0], length);
     });
   });
 }

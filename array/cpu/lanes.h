@@ -34,16 +34,16 @@ T fold_in_lanes(std::int64_t count, T neutral, Combine combine, Term term) {
   return lanes[0];
 }
 
-/// The type of a long sum of T. Short stretches are added in T, for speed, and then join it.
+/// The type of a long sum of T. Short chunks are added in T, for speed, and then join it.
 template <class T>
 using Total = std::conditional_t<std::is_floating_point_v<T>, double, T>;
 
 template <class T, class Term>
 Total<T> sum_in_lanes(std::int64_t count, Term term) {
-  constexpr std::int64_t stretch = 512;
+  constexpr std::int64_t chunk = 512;
   Total<T> total = 0;
-  for (std::int64_t first = 0; first < count; first += stretch) {
-    total += fold_in_lanes(std::min(stretch, count - first), T{0}, std::plus<T>(),
+  for (std::int64_t first = 0; first < count; first += chunk) {
+    total += fold_in_lanes(std::min(chunk, count - first), T{0}, std::plus<T>(),
                            [&](std::int64_t index) { return term(first + index); });
   }
   return total;
@@ -64,12 +64,12 @@ constexpr std::int64_t column_block = 256;
 /// For each of `width` columns, the sum of term(row, column) over `rows`.
 template <class T, class Term>
 std::array<Total<T>, column_block> sum_columns(std::int64_t rows, std::int64_t width, Term term) {
-  constexpr std::int64_t stretch = 32;
+  constexpr std::int64_t chunk = 32;
   std::array<Total<T>, column_block> totals{};
   std::array<T, column_block> partial;
-  for (std::int64_t first = 0; first < rows; first += stretch) {
+  for (std::int64_t first = 0; first < rows; first += chunk) {
     std::fill_n(partial.begin(), width, T{0});
-    for (std::int64_t row = first; row < std::min(first + stretch, rows); ++row) {
+    for (std::int64_t row = first; row < std::min(first + chunk, rows); ++row) {
       for (std::int64_t column = 0; column < width; ++column) partial[column] += term(row, column);
     }
     for (std::int64_t column = 0; column < width; ++column) totals[column] += partial[column];

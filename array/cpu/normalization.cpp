@@ -62,7 +62,7 @@ void CpuKernels::softmax(Softmax kind, const Array& input, const Output& output)
   });
 }
 
-void CpuKernels::softmax_gradient(Softmax kind, const Array& grad, const Array& result,
+void CpuKernels::softmax_backward(Softmax kind, const Array& grad, const Array& result,
                                   const Output& output) const {
   if (grad.numel() == 0) return;
   const std::int64_t n = grad.size(-1);
@@ -114,7 +114,7 @@ void add_rows(std::int64_t top, std::int64_t left, std::int64_t n, T* firsts, T*
 
 /// Sums rows `top` to `end` in T, and adds that to `totals`, which is [2, n].
 template <class T, class Terms>
-void add_stretch(std::int64_t top, std::int64_t end, std::int64_t n, double* totals, Terms terms) {
+void add_chunk(std::int64_t top, std::int64_t end, std::int64_t n, double* totals, Terms terms) {
   for (std::int64_t left = 0; left < n; left += column_block) {
     const std::int64_t width = std::min(column_block, n - left);
     std::array<T, 2 * column_block> both;
@@ -133,15 +133,15 @@ void add_stretch(std::int64_t top, std::int64_t end, std::int64_t n, double* tot
 /// Threads take bands of rows.
 template <class T, class Terms>
 void sum_over_rows(std::int64_t rows, std::int64_t n, std::array<T*, 2> outputs, Terms terms) {
-  constexpr std::int64_t stretch = 64;  // Rows that are added in T before they join a double.
-  const std::int64_t band = std::max(grain_for(n), stretch);
+  constexpr std::int64_t chunk = 64;  // Rows that are added in T before they join a double.
+  const std::int64_t band = std::max(grain_for(n), chunk);
   const std::int64_t bands = divide_up(rows, band);
   std::vector<double> partial(std::max<std::int64_t>(bands, 1) * 2 * n);
   for_each_item(bands, band * n, [=, sums = partial.data()](std::int64_t item) {
     const std::int64_t bottom = std::min((item + 1) * band, rows);
-    for (std::int64_t top = item * band; top < bottom; top += stretch) {
-      const std::int64_t end = std::min(top + stretch, bottom);
-      add_stretch<T>(top, end, n, sums + item * 2 * n, terms);
+    for (std::int64_t top = item * band; top < bottom; top += chunk) {
+      const std::int64_t end = std::min(top + chunk, bottom);
+      add_chunk<T>(top, end, n, sums + item * 2 * n, terms);
     }
   });
   for (std::int64_t item = 1; item < bands; ++item) {
@@ -155,14 +155,14 @@ void sum_over_rows(std::int64_t rows, std::int64_t n, std::array<T*, 2> outputs,
 }  // namespace
 
 void CpuKernels::normalize_rows(const Array& input, const Array& weight, const Array& bias,
-                                double eps, bool centred, const Output& moments,
+                                double eps, bool centred, const Output& statistics,
                                 const Output& output) const {
   const std::int64_t n = input.size(1);
   for_real(input.dtype(), [&]<class T>() {
     const T* inputs = input.data<T>();
     const T* w = data_or_null<T>(weight);
     const T* b = data_or_null<T>(bias);
-    T* kept = moments.data<T>();
+    T* kept = statistics.data<T>();
     T* outputs = output.data<T>();
     for_each_item(input.size(0), n, [=](std::int64_t row) {
       const T* x = inputs + row * n;
@@ -181,7 +181,7 @@ void CpuKernels::normalize_rows(const Array& input, const Array& weight, const A
 }
 
 void CpuKernels::normalize_rows_gradient(const Array& grad, const Array& input, const Array& weight,
-                                         const Array& moments, bool centred,
+                                         const Array& statistics, bool centred,
                                          const Output& input_grad, const Output& weight_grad,
                                          const Output& bias_grad) const {
   const std::int64_t rows = input.size(0);
@@ -190,7 +190,7 @@ void CpuKernels::normalize_rows_gradient(const Array& grad, const Array& input, 
     const T* dy = grad.data<T>();
     const T* x = input.data<T>();
     const T* w = data_or_null<T>(weight);
-    const T* kept = moments.data<T>();
+    const T* kept = statistics.data<T>();
     T* input_grads = input_grad.data<T>();
     const auto normalized = [=](std::int64_t row, std::int64_t i) {
       return (x[row * n + i] - kept[2 * row]) * kept[2 * row + 1];
@@ -214,8 +214,8 @@ void CpuKernels::normalize_rows_gradient(const Array& grad, const Array& input, 
   });
 }
 
-void CpuKernels::column_moments(const Array& x, const Array& centre, const Array& y,
-                                const Output& output) const {
+void CpuKernels::batch_norm_sums(const Array& x, const Array& centre, const Array& y,
+                                 const Output& output) const {
   const std::int64_t rows = x.size(0);
   const std::int64_t n = x.size(1);
   for_real(x.dtype(), [&]<class T>() {
@@ -235,9 +235,9 @@ void CpuKernels::column_moments(const Array& x, const Array& centre, const Array
   });
 }
 
-void CpuKernels::column_affine(const Array& x, const Array& centre, const Array& scale,
-                               const Array& shift, const Array& y, const Array& y_scale,
-                               const Output& output) const {
+void CpuKernels::batch_norm_affine(const Array& x, const Array& centre, const Array& scale,
+                                   const Array& shift, const Array& y, const Array& y_scale,
+                                   const Output& output) const {
   const std::int64_t n = x.size(1);
   for_real(x.dtype(), [&]<class T>() {
     const T* xs = x.data<T>();

@@ -14,8 +14,8 @@ struct Region {
   template <class T>
   Region(const Pooling& pooling, const Images<T>& full, const Images<T>& pooled, std::int64_t y,
          std::int64_t x)
-      : rows(reach_of(pooling, 0, y, full.height, pooled.height)),
-        columns(reach_of(pooling, 1, x, full.width, pooled.width)) {}
+      : rows(window_range(pooling, 0, y, full.height, pooled.height)),
+        columns(window_range(pooling, 1, x, full.width, pooled.width)) {}
 
   template <class Visit>
   void for_each(Visit visit) const {
@@ -24,8 +24,8 @@ struct Region {
     }
   }
 
-  Reach rows;
-  Reach columns;
+  WindowRange rows;
+  WindowRange columns;
 };
 
 /// Calls visit(first, count) for groups of channels. A count that is known when compiling lets a
@@ -39,29 +39,29 @@ void for_each_group(std::int64_t channels, Visit visit) {
 }
 
 /// The first of equals stays, and NaN beats every number.
-template <class T, class Place>
-void find_maxima(const Pooling& pooling, Images<T> in, Images<Place> where, Images<T> out) {
+template <class T, class Index>
+void find_maxima(const Pooling& pooling, Images<T> in, Images<Index> where, Images<T> out) {
   for_each_pixel(out, nullptr, [=](auto image, auto y, auto x) {
     const Region region(pooling, in, out, y, x);
     for_each_group(in.channels, [&](std::int64_t first, auto count) {
       T* best = out.pixel(image, y, x) + first;
-      Place* best_place = where.pixel(image, y, x) + first;
-      const auto corner = static_cast<Place>(region.rows.begin * in.width + region.columns.begin);
+      Index* best_index = where.pixel(image, y, x) + first;
+      const auto corner = static_cast<Index>(region.rows.begin * in.width + region.columns.begin);
 #pragma omp simd
       for (int i = 0; i < count; ++i) {
         best[i] = -std::numeric_limits<T>::infinity();
-        best_place[i] = corner;
+        best_index[i] = corner;
       }
       region.for_each([&](std::int64_t row, std::int64_t column) {
         const T* value = in.pixel(image, row, column) + first;
-        const auto place = static_cast<Place>(row * in.width + column);
+        const auto place = static_cast<Index>(row * in.width + column);
 #pragma omp simd
         for (int i = 0; i < count; ++i) {
           const T held = best[i];
-          const Place held_place = best_place[i];
+          const Index held_index = best_index[i];
           const bool wins = value[i] > held || functor::is_nan(value[i]);
           best[i] = wins ? value[i] : held;
-          best_place[i] = wins ? place : held_place;
+          best_index[i] = wins ? place : held_index;
         }
       });
     });
@@ -76,14 +76,14 @@ void spread_to_maxima(const Pooling& pooling, Images<T> pooled, Images<std::int3
     const Region region(pooling, full, pooled, y, x);
     for_each_group(full.channels, [&](std::int64_t first, auto count) {
       const T* values = pooled.pixel(image, y, x) + first;
-      const std::int32_t* places = where.pixel(image, y, x) + first;
+      const std::int32_t* indices = where.pixel(image, y, x) + first;
       region.for_each([&](std::int64_t row, std::int64_t column) {
         T* out = full.pixel(image, row, column) + first;
         const auto place = static_cast<std::int32_t>(row * full.width + column);
 #pragma omp simd
         for (int i = 0; i < count; ++i) {
           const T value = values[i];
-          const T share = places[i] == place ? value : 0;
+          const T share = indices[i] == place ? value : 0;
           out[i] = adds ? out[i] + share : share;
         }
       });
@@ -129,19 +129,19 @@ void average(const Pooling& pooling, Images<T> full, Images<T> pooled, bool tran
 
 }  // namespace
 
-void CpuKernels::max_pool(const Pooling& pooling, const Array& images, const Output& places,
+void CpuKernels::max_pool(const Pooling& pooling, const Array& images, const Output& indices,
                           const Output& output) const {
   for_real(images.dtype(), [&]<class T>() {
     const Images<T> in(images);
-    if (places.dtype() == Dtype::int32) {
-      find_maxima(pooling, in, Images<std::int32_t>(places), Images<T>(output));
+    if (indices.dtype() == Dtype::int32) {
+      find_maxima(pooling, in, Images<std::int32_t>(indices), Images<T>(output));
     } else {
-      find_maxima(pooling, in, Images<std::int64_t>(places), Images<T>(output));
+      find_maxima(pooling, in, Images<std::int64_t>(indices), Images<T>(output));
     }
   });
 }
 
-void CpuKernels::max_unpool(const Pooling& pooling, const Array& pooled, const Array& places,
+void CpuKernels::max_unpool(const Pooling& pooling, const Array& pooled, const Array& indices,
                             const Output& images) const {
   const Window& window = pooling.window;
   const bool partitions = !pooling.adaptive && window.stride == window.size &&
@@ -150,7 +150,7 @@ void CpuKernels::max_unpool(const Pooling& pooling, const Array& pooled, const A
                           pooled.size(2) * window.size[1] == images.size(2);
   for_real(images.dtype(), [&]<class T>() {
     const auto spread = partitions ? spread_to_maxima<T, false> : spread_to_maxima<T, true>;
-    spread(pooling, Images<T>(pooled), Images<std::int32_t>(places), Images<T>(images));
+    spread(pooling, Images<T>(pooled), Images<std::int32_t>(indices), Images<T>(images));
   });
 }
 
@@ -160,8 +160,8 @@ void CpuKernels::average_pool(const Pooling& pooling, const Array& images,
            [&]<class T>() { average(pooling, Images<T>(images), Images<T>(output), false); });
 }
 
-void CpuKernels::average_pool_transposed(const Pooling& pooling, const Array& pooled,
-                                         const Output& images) const {
+void CpuKernels::average_pool_backward(const Pooling& pooling, const Array& pooled,
+                                       const Output& images) const {
   for_real(images.dtype(),
            [&]<class T>() { average(pooling, Images<T>(images), Images<T>(pooled), true); });
 }

@@ -106,7 +106,7 @@ void sum_squares(Reduction<Stored> r, bool from_mean, double* out) {
 
 /// The first of equals wins, and NaN beats every number.
 template <class Stored, class Beats>
-void find_best(Reduction<Stored> r, bool wants_place, const Output& output, Beats beats) {
+void find_best(Reduction<Stored> r, bool wants_index, const Output& output, Beats beats) {
   using T = ComputeType<Stored>;
   void* out = output.data();
   for_each_item(r.outer * r.inner, r.length, [=](std::int64_t item) {
@@ -120,7 +120,7 @@ void find_best(Reduction<Stored> r, bool wants_place, const Output& output, Beat
         place = i;
       }
     }
-    if (wants_place) {
+    if (wants_index) {
       static_cast<std::int64_t*>(out)[item] = place;
     } else {
       static_cast<T*>(out)[item] = best;

@@ -154,8 +154,8 @@ constexpr std::int64_t next_band(std::int64_t rows_left, std::int64_t band_rows)
 
 /// Some of a times a block of b, whose strips begin `strip_step` elements apart.
 template <class T>
-struct Part : Product<T> {
-  Part rows(std::int64_t first, std::int64_t count) const {
+struct BlockProduct : Product<T> {
+  BlockProduct rows(std::int64_t first, std::int64_t count) const {
     return {this->part(first, 0, count, this->n), strip_step};
   }
 
@@ -164,7 +164,7 @@ struct Part : Product<T> {
 
 /// Some rows of a times `vectors` of a strip, for `c` = `start` + that.
 template <int lanes, int rows, int vectors, bool a_by_rows, class T>
-void multiply_tile(const Part<T>& band, T* strip, Matrix<T> start, Matrix<T> c) {
+void multiply_tile(const BlockProduct<T>& band, T* strip, Matrix<T> start, Matrix<T> c) {
   const std::int64_t down = a_by_rows ? band.a.row_stride : 1;
   const std::int64_t along = a_by_rows ? 1 : band.a.column_stride;
   for (int i = 0; i < rows; ++i) {
@@ -215,7 +215,7 @@ void finish_row(T* sums, T* start, T* c, std::int64_t count, std::int64_t done =
 
 /// The columns of c that are left after the whole strips. Their tile may jut out of it.
 template <class Tiles, int rows, bool a_by_rows, class T>
-void multiply_edge(const Part<T>& edge) {
+void multiply_edge(const BlockProduct<T>& edge) {
   constexpr int lanes = Tiles::lanes;
   if (edge.n == lanes) {
     return multiply_tile<lanes, rows, 1, a_by_rows>(edge, edge.b.first, edge.start, edge.c);
@@ -235,13 +235,13 @@ void multiply_edge(const Part<T>& edge) {
 }
 
 template <class Tiles, int rows, bool a_by_rows, class T>
-[[gnu::noinline]] void multiply_strips(const Part<T>& given, Prefetcher& next_block) {
+[[gnu::noinline]] void multiply_strips(const BlockProduct<T>& given, Prefetcher& next_block) {
   Tiles::vectorize([&] {
-    const Part<T> band = given;
+    const BlockProduct<T> band = given;
     T* strip = band.b.first;
     for (std::int64_t column = 0; column < band.n; column += Tiles::strip_width) {
       next_block.advance();
-      Part<T> rest{band.part(0, column, rows, band.n - column), 0};
+      BlockProduct<T> rest{band.part(0, column, rows, band.n - column), 0};
       rest.b.first = std::exchange(strip, strip + band.strip_step);
       if (rest.n < Tiles::strip_width) return multiply_edge<Tiles, rows, a_by_rows>(rest);
       multiply_tile<Tiles::lanes, rows, 2, a_by_rows>(band, rest.b.first, rest.start, rest.c);
@@ -250,7 +250,7 @@ template <class Tiles, int rows, bool a_by_rows, class T>
 }
 
 template <class Tiles, int rows, class T>
-void multiply_band(const Part<T>& band, Prefetcher& next_block) {
+void multiply_band(const BlockProduct<T>& band, Prefetcher& next_block) {
   if (band.a.column_stride == 1) {
     multiply_strips<Tiles, rows, true>(band, next_block);
   } else {
@@ -259,9 +259,9 @@ void multiply_band(const Part<T>& band, Prefetcher& next_block) {
 }
 
 template <class Tiles, class T>
-[[gnu::noinline]] void multiply_bands(const Part<T>& part, Prefetcher& next_block) {
+[[gnu::noinline]] void multiply_bands(const BlockProduct<T>& part, Prefetcher& next_block) {
   for (std::int64_t row = 0; row < part.m;) {
-    const Part<T> band = part.rows(row, next_band(part.m - row, Tiles::band_rows));
+    const BlockProduct<T> band = part.rows(row, next_band(part.m - row, Tiles::band_rows));
     if (band.m == Tiles::band_rows) {
       multiply_band<Tiles, Tiles::band_rows>(band, next_block);
     } else if (band.m == 4) {
@@ -279,7 +279,7 @@ bool is_compact(std::int64_t runs, std::int64_t pitch) {
 }
 
 template <class Tiles, class T>
-void multiply_block(const Part<T>& block, Prefetcher& next_block) {
+void multiply_block(const BlockProduct<T>& block, Prefetcher& next_block) {
   if (block.a.column_stride == 1 || is_compact<T>(block.k, block.a.column_stride)) {
     return multiply_bands<Tiles>(block, next_block);
   }
@@ -287,7 +287,7 @@ void multiply_block(const Part<T>& block, Prefetcher& next_block) {
   constexpr std::int64_t most_rows = 4 * Tiles::band_rows;
   alignas(64) std::array<T, most_rows * deepest_block> columns;
   for (std::int64_t row = 0; row < block.m; row += most_rows) {
-    Part<T> part = block.rows(row, std::min(most_rows, block.m - row));
+    BlockProduct<T> part = block.rows(row, std::min(most_rows, block.m - row));
     // The last copy reaches back, so that all are equally long.
     const std::int64_t back = std::min(row, most_rows - part.m);
     const Matrix<T> from = block.a.from(row - back, 0);
@@ -315,7 +315,7 @@ template <class Tiles, class T>
 
   for (std::int64_t column = 0; column < p.n; column += width) {
     for (std::int64_t front = 0; front < p.k; front += depth) {
-      Part<T> block{p.part(0, column, p.m, std::min(width, p.n - column)), step};
+      BlockProduct<T> block{p.part(0, column, p.m, std::min(width, p.n - column)), step};
       block.a = block.a.from(0, front);
       block.b = block.b.from(front, 0);
       block.k = std::min(depth, p.k - front);

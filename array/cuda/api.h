@@ -63,15 +63,15 @@ class OwnedStream {
 };
 
 /// The point after all the work that a stream has been given so far.
-class StreamPoint : public Event {
+class StreamEvent : public Event {
  public:
-  StreamPoint(int device, cudaStream_t stream) : StreamPoint(device) {
+  StreamEvent(int device, cudaStream_t stream) : StreamEvent(device) {
     const DeviceGuard guard(device);
     check(cudaEventRecord(event_, stream), "cudaEventRecord");
   }
-  StreamPoint(const StreamPoint&) = delete;
-  StreamPoint& operator=(const StreamPoint&) = delete;
-  ~StreamPoint() override {
+  StreamEvent(const StreamEvent&) = delete;
+  StreamEvent& operator=(const StreamEvent&) = delete;
+  ~StreamEvent() override {
     const DeviceGuard guard(device_, std::nothrow);
     cudaEventDestroy(event_);
   }
@@ -90,7 +90,7 @@ class StreamPoint : public Event {
   cudaEvent_t get() const { return event_; }
 
  private:
-  explicit StreamPoint(int device) : device_(device) {
+  explicit StreamEvent(int device) : device_(device) {
     const DeviceGuard guard(device);
     check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreate");
   }
@@ -105,12 +105,12 @@ class StreamPoint : public Event {
 /// first waits for Backend::record(), and its arrays are held until this event has been reached or
 /// given to Backend::wait_for().
 inline EventHandle record_event(int device, cudaStream_t stream) {
-  return std::make_shared<StreamPoint>(device, stream);
+  return std::make_shared<StreamEvent>(device, stream);
 }
 
 /// For what record_event() or a GPU's Backend::record() returned.
 inline cudaEvent_t native_event(const EventHandle& event) {
-  return static_cast<const StreamPoint&>(*event).get();
+  return static_cast<const StreamEvent&>(*event).get();
 }
 
 /// Has a stream's later work wait for an event of any GPU. It does not block.

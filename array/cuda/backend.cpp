@@ -206,23 +206,23 @@ class CudaBackend final : public Backend {
 namespace {
 
 /// Whoever waits for it learns of the bad indices that kernels have met.
-class QueuePoint : public StreamPoint {
+class QueueEvent : public StreamEvent {
  public:
-  explicit QueuePoint(const Queue& queue) : StreamPoint(queue.device, queue.stream.get()) {}
+  explicit QueueEvent(const Queue& queue) : StreamEvent(queue.device, queue.stream.get()) {}
 
   void block_until_reached() const override {
-    StreamPoint::block_until_reached();
+    StreamEvent::block_until_reached();
     collect_faults();
   }
 };
 
 /// The end of a copy that one GPU's stream makes into the memory of another.
-class Arrival final : public QueuePoint {
+class PeerCopyEvent final : public QueueEvent {
  public:
-  Arrival(const Queue& sender, const Queue& receiver, Array copy)
-      : QueuePoint(sender), receiver_(receiver), copy_(std::move(copy)) {}
+  PeerCopyEvent(const Queue& sender, const Queue& receiver, Array copy)
+      : QueueEvent(sender), receiver_(receiver), copy_(std::move(copy)) {}
   /// Even if nobody receives the copy, its memory must not be reused before it has been written.
-  ~Arrival() override {
+  ~PeerCopyEvent() override {
     const DeviceGuard guard(receiver_.device, std::nothrow);
     cudaStreamWaitEvent(receiver_.stream.get(), get(), 0);
   }
@@ -241,7 +241,7 @@ CudaBackend::CudaBackend(int index, int count)
       kernels_(queue_, pinned_),
       linked_(count) {}
 
-EventHandle CudaBackend::record() { return std::make_shared<QueuePoint>(queue_); }
+EventHandle CudaBackend::record() { return std::make_shared<QueueEvent>(queue_); }
 
 void CudaBackend::wait_for(const EventHandle& event) {
   const DeviceGuard guard(queue_.device);
@@ -259,7 +259,7 @@ EventHandle CudaBackend::send(const Array& source, const Array& fresh) {
   check(cudaMemcpyPeerAsync(fresh.data(), peer, source.data(), queue_.device, source.nbytes(),
                             queue_.stream.get()),
         "cudaMemcpyPeerAsync");
-  return std::make_shared<Arrival>(queue_, receiver.queue_, fresh);
+  return std::make_shared<PeerCopyEvent>(queue_, receiver.queue_, fresh);
 }
 
 /// Where this fails, the driver takes copies through the host, which is only slower.

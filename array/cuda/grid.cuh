@@ -15,9 +15,9 @@ constexpr int warp_threads = 32;
 constexpr int block_threads = 256;
 
 /// The numbers from `next` up to `limit`, `step` apart, for a range-based loop.
-struct Share {
+struct StridedRange {
   struct End {};
-  constexpr Share begin() const { return *this; }
+  constexpr StridedRange begin() const { return *this; }
   static constexpr End end() { return {}; }
   constexpr std::int64_t operator*() const { return next; }
   constexpr void operator++() { next += step; }
@@ -29,16 +29,18 @@ struct Share {
 };
 
 /// This thread's items, of `count` for the whole grid. Neighbours get neighbouring items.
-__device__ inline Share thread_items(std::int64_t count) {
+__device__ inline StridedRange thread_items(std::int64_t count) {
   const std::int64_t threads = blockDim.x;
   return {blockIdx.x * threads + threadIdx.x, count, gridDim.x * threads};
 }
 
 /// This block's rows, of `count` for the whole grid.
-__device__ inline Share block_rows(std::int64_t count) { return {blockIdx.x, count, gridDim.x}; }
+__device__ inline StridedRange block_rows(std::int64_t count) {
+  return {blockIdx.x, count, gridDim.x};
+}
 
 /// This thread's columns, of `count` in its block's row.
-__device__ inline Share thread_columns(std::int64_t count) {
+__device__ inline StridedRange thread_columns(std::int64_t count) {
   return {threadIdx.x, count, blockDim.x};
 }
 

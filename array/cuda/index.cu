@@ -8,7 +8,7 @@ namespace lockstep::detail::cuda {
 namespace {
 
 /// The dimension of a table that indices pick from.
-struct Picked {
+struct IndexedDim {
   /// If not, the host hears of it at its next wait.
   __device__ bool admits(std::int64_t index) const {
     if (index >= 0 && index < size) return true;
@@ -32,12 +32,12 @@ struct Picked {
 };
 
 template <class Word>
-__global__ void take_words(std::int64_t count, Axes<3> axes, Picked picked, const Word* table,
+__global__ void take_words(std::int64_t count, Axes<3> axes, IndexedDim indexed, const Word* table,
                            const std::int64_t* indices, Word* output) {
   for (const std::int64_t item : thread_items(count)) {
     const auto [in_output, in_table, in_indices] = axes.offsets(item);
     const std::int64_t index = indices[in_indices];
-    output[in_output] = picked.admits(index) ? table[in_table + index * picked.stride] : 0;
+    output[in_output] = indexed.admits(index) ? table[in_table + index * indexed.stride] : 0;
   }
 }
 
@@ -55,25 +55,25 @@ struct Lines {
 /// no atomics and the bits are the CPU's. A line's owners, a power of two of them, split its
 /// elements by the low bits of the index. All read every index, but those come from the cache.
 template <class T>
-__global__ void add_owned(std::int64_t count, Lines lines, std::int64_t owners, Picked picked,
+__global__ void add_owned(std::int64_t count, Lines lines, std::int64_t owners, IndexedDim indexed,
                           const T* source, const std::int64_t* indices, T* table) {
   for (const std::int64_t item : thread_items(count)) {
     const std::int64_t owner = item / lines.count;
     const auto [in_source, in_table, in_indices] = lines.starts.offsets(item % lines.count);
     for (std::int64_t i = 0; i < lines.length; ++i) {
       const std::int64_t index = indices[in_indices + i * lines.index_stride];
-      if ((index & (owners - 1)) != owner || !picked.admits(index)) continue;
-      table[in_table + index * picked.stride] += source[in_source + i * lines.source_stride];
+      if ((index & (owners - 1)) != owner || !indexed.admits(index)) continue;
+      table[in_table + index * indexed.stride] += source[in_source + i * lines.source_stride];
     }
   }
 }
 
 /// Enough to fill a GPU, as long as each has some elements to add.
-std::int64_t owners_for(const Lines& lines, const Picked& picked) {
+std::int64_t owners_for(const Lines& lines, const IndexedDim& indexed) {
   constexpr std::int64_t enough_threads = 1 << 17;
   constexpr std::int64_t fewest_elements = 16;
   const std::int64_t most =
-      std::min({enough_threads / lines.count, lines.length / fewest_elements, picked.size});
+      std::min({enough_threads / lines.count, lines.length / fewest_elements, indexed.size});
   return static_cast<std::int64_t>(std::bit_floor(std::max<std::uint64_t>(most, 1)));
 }
 
@@ -83,9 +83,9 @@ void CudaKernels::take(const char* op, const Array& source, int dim, const Array
                        const Output& output) const {
   const Axes<3> axes(index.shape(),
                      {output.strides(), source.strides().with(dim, 0), index.strides()});
-  const Picked picked{source.size(dim), source.stride(dim), op, fault_};
+  const IndexedDim indexed{source.size(dim), source.stride(dim), op, fault_};
   for_word(source.dtype(), [&]<class Word>() {
-    launch_items(queue_, take_words<Word>, index.numel(), axes, picked, source.data<Word>(),
+    launch_items(queue_, take_words<Word>, index.numel(), axes, indexed, source.data<Word>(),
                  index.data<std::int64_t>(), output.data<Word>());
   });
 }
@@ -96,10 +96,10 @@ void CudaKernels::scatter_add(const char* op, const Array& source, int dim, cons
   const Shape starts = index.shape().with(dim, 1);
   const Lines lines{Axes<3>(starts, {source.strides(), output.strides(), index.strides()}),
                     starts.numel(), index.size(dim), source.stride(dim), index.stride(dim)};
-  const Picked picked{output.size(dim), output.stride(dim), op, fault_};
-  const std::int64_t owners = owners_for(lines, picked);
+  const IndexedDim indexed{output.size(dim), output.stride(dim), op, fault_};
+  const std::int64_t owners = owners_for(lines, indexed);
   for_compute_dtype(source.dtype(), [&]<class T>() {
-    launch_items(queue_, add_owned<T>, lines.count * owners, lines, owners, picked,
+    launch_items(queue_, add_owned<T>, lines.count * owners, lines, owners, indexed,
                  source.data<T>(), index.data<std::int64_t>(), output.data<T>());
   });
 }

@@ -91,7 +91,7 @@ class CudaKernels final : public Kernels {
   void take(const char*, const Array&, int, const Array&, const Output&) const override;
   void scatter_add(const char*, const Array&, int, const Array&, const Output&) const override;
   void softmax(Softmax, const Array&, const Output&) const override;
-  void softmax_gradient(Softmax, const Array&, const Array&, const Output&) const override;
+  void softmax_backward(Softmax, const Array&, const Array&, const Output&) const override;
   void sgd(const SgdStep&, const Array&, const Output&, const Output&) const override;
   void adam(const AdamStep&, const Array&, const Output&, const Output&,
             const Output&) const override;
@@ -99,14 +99,14 @@ class CudaKernels final : public Kernels {
                       const Output&) const override;
   void normalize_rows_gradient(const Array&, const Array&, const Array&, const Array&, bool,
                                const Output&, const Output&, const Output&) const override;
-  void column_moments(const Array&, const Array&, const Array&, const Output&) const override;
-  void column_affine(const Array&, const Array&, const Array&, const Array&, const Array&,
-                     const Array&, const Output&) const override;
-  void unfold(const Window&, const Array&, const Output&) const override;
-  void fold(const Window&, const Array&, const Output&) const override;
+  void batch_norm_sums(const Array&, const Array&, const Array&, const Output&) const override;
+  void batch_norm_affine(const Array&, const Array&, const Array&, const Array&, const Array&,
+                         const Array&, const Output&) const override;
+  void im2col(const Window&, const Array&, const Output&) const override;
+  void col2im(const Window&, const Array&, const Output&) const override;
   void max_pool(const Pooling&, const Array&, const Output&, const Output&) const override;
   void average_pool(const Pooling&, const Array&, const Output&) const override;
-  void average_pool_transposed(const Pooling&, const Array&, const Output&) const override;
+  void average_pool_backward(const Pooling&, const Array&, const Output&) const override;
 
  private:
   /// As gemm(), with k cut into pieces of `length`.

@@ -69,7 +69,7 @@ void CudaKernels::softmax(Softmax kind, const Array& input, const Output& output
   });
 }
 
-void CudaKernels::softmax_gradient(Softmax kind, const Array& grad, const Array& result,
+void CudaKernels::softmax_backward(Softmax kind, const Array& grad, const Array& result,
                                    const Output& output) const {
   if (grad.numel() == 0) return;
   const std::int64_t n = grad.size(-1);
@@ -98,9 +98,8 @@ struct TwoSums {
 };
 
 template <int threads, class T>
-__global__ void normalize_each_row(std::int64_t rows, std::int64_t n, const T* input,
-                                   const T* weight, const T* bias, T eps, bool centred, T* moments,
-                                   T* output) {
+__global__ void layer_norm_rows(std::int64_t rows, std::int64_t n, const T* input, const T* weight,
+                                const T* bias, T eps, bool centred, T* statistics, T* output) {
   for (const std::int64_t row : block_rows(rows)) {
     const T* x = input + row * n;
     T mean = 0;
@@ -114,8 +113,8 @@ __global__ void normalize_each_row(std::int64_t rows, std::int64_t n, const T* i
         row_sum<threads>(n, [&](std::int64_t i) { return (x[i] - mean) * (x[i] - mean); });
     const T scale = 1 / std::sqrt(squares / static_cast<T>(n) + eps);
     if (threadIdx.x == 0) {
-      moments[2 * row] = mean;
-      moments[2 * row + 1] = scale;
+      statistics[2 * row] = mean;
+      statistics[2 * row + 1] = scale;
     }
     for (const std::int64_t i : thread_columns(n)) {
       T y = (x[i] - mean) * scale;
@@ -126,20 +125,20 @@ __global__ void normalize_each_row(std::int64_t rows, std::int64_t n, const T* i
   }
 }
 
-/// What normalize_each_row() computed before its weight and bias, found again from its moments.
+/// What layer_norm_rows() computed before its weight and bias, found again from its statistics.
 template <class T>
 struct Normalized {
-  __device__ T scale(std::int64_t row) const { return moments[2 * row + 1]; }
+  __device__ T scale(std::int64_t row) const { return statistics[2 * row + 1]; }
   __device__ T at(std::int64_t element, std::int64_t row) const {
-    return (input[element] - moments[2 * row]) * scale(row);
+    return (input[element] - statistics[2 * row]) * scale(row);
   }
 
   const T* input;
-  const T* moments;
+  const T* statistics;
 };
 
 template <int threads, class T>
-__global__ void normalized_row_gradients(std::int64_t rows, std::int64_t n, const T* grad,
+__global__ void layer_norm_backward_rows(std::int64_t rows, std::int64_t n, const T* grad,
                                          Normalized<T> normalized, const T* weight, bool centred,
                                          T* input_grad) {
   for (const std::int64_t row : block_rows(rows)) {
@@ -186,7 +185,7 @@ struct AffineGradientFold : ColumnSums<T> {
 };
 
 template <class T>
-struct MomentsFold : ColumnSums<T> {
+struct BatchNormFold : ColumnSums<T> {
   __device__ TwoSums<double> term(std::int64_t element, std::int64_t /*row*/,
                                   std::int64_t column) const {
     const T deviation = x[element] - centre[column];
@@ -213,26 +212,27 @@ __global__ void scale_columns(std::int64_t count, std::int64_t n, const T* x, co
 }  // namespace
 
 void CudaKernels::normalize_rows(const Array& input, const Array& weight, const Array& bias,
-                                 double eps, bool centred, const Output& moments,
+                                 double eps, bool centred, const Output& statistics,
                                  const Output& output) const {
   const std::int64_t rows = input.size(0);
   const std::int64_t n = input.size(1);
   for_rows(input.dtype(), n, [&]<int threads, class T>() {
-    launch_blocks(queue_, rows, threads, normalize_each_row<threads, T>, rows, n, input.data<T>(),
+    launch_blocks(queue_, rows, threads, layer_norm_rows<threads, T>, rows, n, input.data<T>(),
                   data_or_null<T>(weight), data_or_null<T>(bias), static_cast<T>(eps), centred,
-                  moments.data<T>(), output.data<T>());
+                  statistics.data<T>(), output.data<T>());
   });
 }
 
 void CudaKernels::normalize_rows_gradient(const Array& grad, const Array& input,
-                                          const Array& weight, const Array& moments, bool centred,
-                                          const Output& input_grad, const Output& weight_grad,
+                                          const Array& weight, const Array& statistics,
+                                          bool centred, const Output& input_grad,
+                                          const Output& weight_grad,
                                           const Output& bias_grad) const {
   const std::int64_t rows = input.size(0);
   const std::int64_t n = input.size(1);
   for_rows(input.dtype(), n, [&]<int threads, class T>() {
-    const Normalized<T> normalized{input.data<T>(), moments.data<T>()};
-    launch_blocks(queue_, rows, threads, normalized_row_gradients<threads, T>, rows, n,
+    const Normalized<T> normalized{input.data<T>(), statistics.data<T>()};
+    launch_blocks(queue_, rows, threads, layer_norm_backward_rows<threads, T>, rows, n,
                   grad.data<T>(), normalized, data_or_null<T>(weight), centred,
                   input_grad.data<T>());
     if (!weight_grad.defined() && !bias_grad.defined()) return;
@@ -241,19 +241,19 @@ void CudaKernels::normalize_rows_gradient(const Array& grad, const Array& input,
   });
 }
 
-void CudaKernels::column_moments(const Array& x, const Array& centre, const Array& y,
-                                 const Output& output) const {
+void CudaKernels::batch_norm_sums(const Array& x, const Array& centre, const Array& y,
+                                  const Output& output) const {
   const std::int64_t n = x.size(1);
   for_real(x.dtype(), [&]<class T>() {
     const ColumnSums<T> sums{output.data<T>(), output.data<T>() + n};
     run_reduction(queue_, {1, x.size(0), n},
-                  MomentsFold<T>{sums, x.data<T>(), centre.data<T>(), data_or_null<T>(y)});
+                  BatchNormFold<T>{sums, x.data<T>(), centre.data<T>(), data_or_null<T>(y)});
   });
 }
 
-void CudaKernels::column_affine(const Array& x, const Array& centre, const Array& scale,
-                                const Array& shift, const Array& y, const Array& y_scale,
-                                const Output& output) const {
+void CudaKernels::batch_norm_affine(const Array& x, const Array& centre, const Array& scale,
+                                    const Array& shift, const Array& y, const Array& y_scale,
+                                    const Output& output) const {
   for_real(x.dtype(), [&]<class T>() {
     launch_items(queue_, scale_columns<T>, x.numel(), x.size(1), x.data<T>(), centre.data<T>(),
                  scale.data<T>(), shift.data<T>(), data_or_null<T>(y), data_or_null<T>(y_scale),

@@ -86,7 +86,7 @@ struct BestFold {
     return {input.load<T>(element), row + 1};
   }
   __device__ void finish(std::int64_t output, Value best) const {
-    if (wants_place) {
+    if (wants_index) {
       static_cast<std::int64_t*>(results)[output] = best.ordinal - 1;
     } else {
       static_cast<T*>(results)[output] = best.value;
@@ -95,7 +95,7 @@ struct BestFold {
 
   Elements input;
   void* results;
-  bool wants_place;
+  bool wants_index;
 };
 
 }  // namespace
@@ -110,14 +110,14 @@ void CudaKernels::reduce(Reduce kind, const Array& input, const Output& output) 
     run_reduction(queue_, extents, SquaresFold{values, extents, from_mean ? sums : nullptr, sums});
     return;
   }
-  const bool wants_place = kind == Reduce::argmax || kind == Reduce::argmin;
+  const bool wants_index = kind == Reduce::argmax || kind == Reduce::argmin;
   for_compute_dtype(compute_dtype(input.dtype()), [&]<class T>() {
     if (kind == Reduce::sum) {
       run_reduction(queue_, extents, SumFold<T>{values, output.data<T>()});
     } else if (kind == Reduce::max || kind == Reduce::argmax) {
-      run_reduction(queue_, extents, BestFold<T, true>{values, output.data(), wants_place});
+      run_reduction(queue_, extents, BestFold<T, true>{values, output.data(), wants_index});
     } else {
-      run_reduction(queue_, extents, BestFold<T, false>{values, output.data(), wants_place});
+      run_reduction(queue_, extents, BestFold<T, false>{values, output.data(), wants_index});
     }
   });
 }

@@ -57,11 +57,11 @@ __device__ Value block_sum(Value mine) {
 template <int threads, class Total = double, class Term>
 __device__ auto row_sum(std::int64_t n, Term term) {
   using Value = decltype(term(n));
-  constexpr std::int64_t stretch = std::int64_t{32} * threads;
+  constexpr std::int64_t chunk = std::int64_t{32} * threads;
   Total total{};
-  for (std::int64_t first = 0; first < n; first += stretch) {
+  for (std::int64_t first = 0; first < n; first += chunk) {
     Value partial{};
-    for (const std::int64_t i : thread_columns(n - first < stretch ? n - first : stretch)) {
+    for (const std::int64_t i : thread_columns(n - first < chunk ? n - first : chunk)) {
       partial = partial + term(first + i);
     }
     total = total + static_cast<Total>(partial);
@@ -95,7 +95,7 @@ __global__ void fold_parts(std::int64_t count, Fold fold, Extents extents, std::
     const std::int64_t part = item / extents.inner % parts;
     const std::int64_t top = item / extents.inner / parts * extents.length;
     typename Fold::Value value{};
-    for (const std::int64_t row : Share{part, extents.length, parts}) {
+    for (const std::int64_t row : StridedRange{part, extents.length, parts}) {
       value = combine(value, fold.term((top + row) * extents.inner + column, row, column));
     }
     if (parts == 1) {

@@ -45,8 +45,8 @@ __device__ std::int64_t place_over(const Window& window, int axis, std::int64_t 
 }
 
 template <class T>
-__global__ void unfold_images(std::int64_t count, Window window, Images<T> images,
-                              Images<T> patches) {
+__global__ void im2col_elements(std::int64_t count, Window window, Images<T> images,
+                                Images<T> patches) {
   for (const std::int64_t item : thread_items(count)) {
     const Place at = place_of(item, patches);
     const std::int64_t tap = at.channel / images.channels;
@@ -60,8 +60,8 @@ __global__ void unfold_images(std::int64_t count, Window window, Images<T> image
 }
 
 template <class T>
-__global__ void fold_patches(std::int64_t count, Window window, Images<T> patches,
-                             Images<T> images) {
+__global__ void col2im_elements(std::int64_t count, Window window, Images<T> patches,
+                                Images<T> images) {
   for (const std::int64_t item : thread_items(count)) {
     const Place at = place_of(item, images);
     T sum = 0;
@@ -80,11 +80,11 @@ __global__ void fold_patches(std::int64_t count, Window window, Images<T> patche
 /// A pooling, with the images on both sides of it.
 template <class T>
 struct Pool {
-  __device__ Reach rows_under(std::int64_t y) const {
-    return reach_of(pooling, 0, y, full.height, pooled.height);
+  __device__ WindowRange rows_under(std::int64_t y) const {
+    return window_range(pooling, 0, y, full.height, pooled.height);
   }
-  __device__ Reach columns_under(std::int64_t x) const {
-    return reach_of(pooling, 1, x, full.width, pooled.width);
+  __device__ WindowRange columns_under(std::int64_t x) const {
+    return window_range(pooling, 1, x, full.width, pooled.width);
   }
 
   Pooling pooling;
@@ -92,9 +92,9 @@ struct Pool {
   Images<T> pooled;
 };
 
-/// The inverse of reach_of(): the places whose windows cover one row or column.
-__device__ Share places_over(const Pooling& pooling, int axis, std::int64_t covered,
-                             std::int64_t size, std::int64_t pooled_size) {
+/// The inverse of window_range(): the places whose windows cover one row or column.
+__device__ StridedRange places_over(const Pooling& pooling, int axis, std::int64_t covered,
+                                    std::int64_t size, std::int64_t pooled_size) {
   if (pooling.adaptive) {
     return {covered * pooled_size / size, divide_up((covered + 1) * pooled_size, size), 1};
   }
@@ -110,21 +110,21 @@ template <class T>
 __global__ void pool_maxima(std::int64_t count, Pool<T> pool, Images<std::int64_t> places) {
   for (const std::int64_t item : thread_items(count)) {
     const Place at = place_of(item, pool.pooled);
-    const Reach rows = pool.rows_under(at.row);
-    const Reach columns = pool.columns_under(at.column);
+    const WindowRange rows = pool.rows_under(at.row);
+    const WindowRange columns = pool.columns_under(at.column);
     T best = -std::numeric_limits<T>::infinity();
-    std::int64_t best_place = rows.begin * pool.full.width + columns.begin;
+    std::int64_t best_index = rows.begin * pool.full.width + columns.begin;
     for (std::int64_t row = rows.begin; row < rows.end; ++row) {
       for (std::int64_t column = columns.begin; column < columns.end; ++column) {
         const T value = element_at(pool.full, {at.image, row, column, at.channel});
         if (value > best || functor::is_nan(value)) {
           best = value;
-          best_place = row * pool.full.width + column;
+          best_index = row * pool.full.width + column;
         }
       }
     }
     element_at(pool.pooled, at) = best;
-    element_at(places, at) = best_place;
+    element_at(places, at) = best_index;
   }
 }
 
@@ -132,8 +132,8 @@ template <class T>
 __global__ void pool_means(std::int64_t count, Pool<T> pool) {
   for (const std::int64_t item : thread_items(count)) {
     const Place at = place_of(item, pool.pooled);
-    const Reach rows = pool.rows_under(at.row);
-    const Reach columns = pool.columns_under(at.column);
+    const WindowRange rows = pool.rows_under(at.row);
+    const WindowRange columns = pool.columns_under(at.column);
     double sum = 0;  // A window may cover a whole image, over which a float would drift.
     for (std::int64_t row = rows.begin; row < rows.end; ++row) {
       for (std::int64_t column = columns.begin; column < columns.end; ++column) {
@@ -149,8 +149,10 @@ template <class T>
 __global__ void spread_means(std::int64_t count, Pool<T> pool) {
   for (const std::int64_t item : thread_items(count)) {
     const Place at = place_of(item, pool.full);
-    const Share ys = places_over(pool.pooling, 0, at.row, pool.full.height, pool.pooled.height);
-    const Share xs = places_over(pool.pooling, 1, at.column, pool.full.width, pool.pooled.width);
+    const StridedRange ys =
+        places_over(pool.pooling, 0, at.row, pool.full.height, pool.pooled.height);
+    const StridedRange xs =
+        places_over(pool.pooling, 1, at.column, pool.full.width, pool.pooled.width);
     T sum = 0;
     for (const std::int64_t y : ys) {
       for (const std::int64_t x : xs) {
@@ -165,16 +167,16 @@ __global__ void spread_means(std::int64_t count, Pool<T> pool) {
 
 }  // namespace
 
-void CudaKernels::unfold(const Window& window, const Array& images, const Output& patches) const {
+void CudaKernels::im2col(const Window& window, const Array& images, const Output& patches) const {
   for_real(images.dtype(), [&]<class T>() {
-    launch_items(queue_, unfold_images<T>, patches.numel(), window, Images<T>(images),
+    launch_items(queue_, im2col_elements<T>, patches.numel(), window, Images<T>(images),
                  Images<T>(patches));
   });
 }
 
-void CudaKernels::fold(const Window& window, const Array& patches, const Output& images) const {
+void CudaKernels::col2im(const Window& window, const Array& patches, const Output& images) const {
   for_real(images.dtype(), [&]<class T>() {
-    launch_items(queue_, fold_patches<T>, images.numel(), window, Images<T>(patches),
+    launch_items(queue_, col2im_elements<T>, images.numel(), window, Images<T>(patches),
                  Images<T>(images));
   });
 }
@@ -196,8 +198,8 @@ void CudaKernels::average_pool(const Pooling& pooling, const Array& images,
   });
 }
 
-void CudaKernels::average_pool_transposed(const Pooling& pooling, const Array& pooled,
-                                          const Output& images) const {
+void CudaKernels::average_pool_backward(const Pooling& pooling, const Array& pooled,
+                                        const Output& images) const {
   for_real(images.dtype(), [&]<class T>() {
     launch_items(queue_, spread_means<T>, images.numel(),
                  Pool<T>{pooling, Images<T>(images), Images<T>(pooled)});

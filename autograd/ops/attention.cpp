@@ -21,7 +21,7 @@ constexpr double minus_infinity = -std::numeric_limits<double>::infinity();
 /// The weights of the queries from number `first` on. It serves both for one block, with nothing
 /// recorded, and for all the queries at once, where higher derivatives are needed.
 Tensor weights_of(const Tensor& query, const Tensor& key, const Tensor& mask, std::int64_t first,
-                  const Attending& settings) {
+                  const AttentionParams& settings) {
   Tensor scores = matmul(query * settings.scale, key.transpose(-1, -2));
   if (settings.causal) {
     const Tensor query_places = (arange(query.size(-2), query.device()) + first).unsqueeze(1);
@@ -37,7 +37,7 @@ Tensor weights_of(const Tensor& query, const Tensor& key, const Tensor& mask, st
 }
 
 /// From {query, key, value, mask}.
-Tensor attend_plainly(const Tensors& inputs, const Attending& settings) {
+Tensor attend_plainly(const Tensors& inputs, const AttentionParams& settings) {
   return matmul(weights_of(inputs[0], inputs[1], inputs[3], 0, settings), inputs[2]);
 }
 
@@ -76,7 +76,7 @@ Array mask_of(const Tensors& inputs) { return inputs[3].defined() ? array_of(inp
 
 class Attention final : public Builtin {
  public:
-  explicit Attention(const Attending& settings) : Builtin(op_name), settings_(settings) {}
+  explicit Attention(const AttentionParams& settings) : Builtin(op_name), settings_(settings) {}
 
   Tensors forward(const Tensors& inputs) override {
     const Tensor& query = inputs[0];
@@ -119,7 +119,7 @@ class Attention final : public Builtin {
       gemm_into(op(), block.of_keys(value_grad), block.weights.transpose(-1, -2), grad,
                 Write::accumulate);
       const Tensor score_grad = matmul(grad, block.of_keys(value).transpose(-1, -2));
-      launch(op(), &Kernels::softmax_gradient, Softmax::plain, array_of(score_grad),
+      launch(op(), &Kernels::softmax_backward, Softmax::plain, array_of(score_grad),
              array_of(block.weights), Output(score_grad));
       gemm_into(op(), block.of_queries(query_grad), score_grad, block.of_keys(key));
       gemm_into(op(), block.of_keys(key_grad), score_grad.transpose(-1, -2),
@@ -148,7 +148,7 @@ class Attention final : public Builtin {
     }
   }
 
-  Attending settings_;
+  AttentionParams settings_;
 };
 
 }  // namespace
@@ -188,7 +188,7 @@ Tensor scaled_dot_product_attention(const Tensor& given_query, const Tensor& giv
   inputs.push_back(mask);
 
   const auto width = static_cast<double>(query.size(-1));
-  const Attending settings{options.is_causal, options.scale.value_or(1 / std::sqrt(width))};
+  const AttentionParams settings{options.is_causal, options.scale.value_or(1 / std::sqrt(width))};
   if (mask.requires_grad()) return attend_plainly(inputs, settings).to(query.dtype());
   return apply<Attention>(inputs, settings)[0].to(query.dtype());
 }

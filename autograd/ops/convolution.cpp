@@ -38,7 +38,7 @@ Window make_window(std::string_view op, args::Size2d size, args::Size2d stride,
           pair("dilation", dilation, 1)};
 }
 
-Shape slid_shape(std::string_view op, const Shape& images, const Window& window) {
+Shape windowed_shape(std::string_view op, const Shape& images, const Window& window) {
   Shape shape = images;
   for (std::size_t axis = 0; axis < 2; ++axis) {
     const std::int64_t reach = (window.size[axis] - 1) * window.dilation[axis] + 1;
@@ -127,7 +127,7 @@ Tensor convolve(const char* op, const Tensor& given_input, const Tensor& given_w
   require_same_float(op, input, {weight, bias});
   const Window window = make_window(op, {weight.size(2), weight.size(3)}, options.stride,
                                     options.padding, options.dilation);
-  const Shape output = slid_shape(op, input.shape(), window).with(1, weight.size(0));
+  const Shape output = windowed_shape(op, input.shape(), window).with(1, weight.size(0));
   const Geometry geometry{window, options.groups, {input.shape(), weight.shape(), output}};
   const Tensors parts{widened(input), widened(weight), Tensor()};
   return finish(op, apply<Convolution>(parts, op, output_part, geometry)[0], bias, input.dtype());
@@ -214,8 +214,8 @@ class MaxPool final : public Builtin {
       return {Tensor(spread)};
     }
     const Tensor index = places.to(Dtype::int64).flatten(1, 2);
-    return {
-        spread_along(op(), grads[0].flatten(1, 2), 1, index, input[1] * input[2]).reshape(input)};
+    return {scatter_add_along(op(), grads[0].flatten(1, 2), 1, index, input[1] * input[2])
+                .reshape(input)};
   }
 
  private:
@@ -230,7 +230,7 @@ Tensor average(const char* op, const Pooling& pooling, const Tensor& images, con
       op, images,
       [=](const Array& x) {
         Array y = Array::empty(result, x.dtype(), x.device());
-        launch(op, transposed ? &Kernels::average_pool_transposed : &Kernels::average_pool, pooling,
+        launch(op, transposed ? &Kernels::average_pool_backward : &Kernels::average_pool, pooling,
                x.contiguous(), Output(y));
         return y;
       },
@@ -272,7 +272,7 @@ Tensor pool_by_window(const char* op, Kind kind, const Tensor& input, args::Size
     fail("{}: padding ({}, {}) is more than half of the window ({}, {})", op, window.padding[0],
          window.padding[1], size.height, size.width);
   }
-  const Shape result = slid_shape(op, input.shape(), window);
+  const Shape result = windowed_shape(op, input.shape(), window);
   return pool(op, kind, {window, false, options.count_include_pad}, input, {result[2], result[3]});
 }
 

@@ -43,10 +43,10 @@ void solve_group(const char* op, Part wanted, const Window& window, const Array&
     const Array rows = patches.reshape({results.size(0), filters.size(1)});
     if (wanted == input_part) {
       gemm_into(op, rows, results, filters);
-      launch(op, &Kernels::fold, window, patches, Output(images));
+      launch(op, &Kernels::col2im, window, patches, Output(images));
       continue;
     }
-    launch(op, &Kernels::unfold, window, images, Output(patches));
+    launch(op, &Kernels::im2col, window, images, Output(patches));
     if (filter_sums) {
       gemm_into(op, filters, results.transpose(0, 1), rows, Write::accumulate);
       filter_sums->count_addition();
@@ -133,7 +133,7 @@ Array solve_by_channels(const char* op, Part wanted, const Geometry& geometry, c
   return channels_first(images);
 }
 
-/// Kernels::fold and the depthwise kernels add a term for each tap to one accumulator.
+/// Kernels::col2im and the depthwise kernels add a term for each tap to one accumulator.
 bool sums_too_many_taps(Part wanted, const Geometry& geometry, const Array& known) {
   return known.dtype() == Dtype::float32 &&
          geometry.window.size[0] * geometry.window.size[1] > longest_float32_sum &&

@@ -26,6 +26,6 @@ Window make_window(std::string_view op, args::Size2d size, args::Size2d stride,
                    args::Size2d padding, args::Size2d dilation);
 
 /// The shape of `images` with one pixel for each place of the window.
-Shape slid_shape(std::string_view op, const Shape& images, const Window&);
+Shape windowed_shape(std::string_view op, const Shape& images, const Window&);
 
 }  // namespace lockstep::detail

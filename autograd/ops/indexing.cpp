@@ -23,7 +23,7 @@ class Take final : public Builtin {
   Tensors backward(const Tensors& grads) override {
     const Tensor index = saved_tensors()[0];
     if (is_grad_enabled() || compute_dtype(grads[0].dtype()) != grads[0].dtype()) {
-      return {spread_along(op(), grads[0], dim_, index, input_spec(0).shape[dim_]), {}};
+      return {scatter_add_along(op(), grads[0], dim_, index, input_spec(0).shape[dim_]), {}};
     }
     const Array sums = gradient_buffer(*this, 0);
     sums.fill_(0);
@@ -35,9 +35,9 @@ class Take final : public Builtin {
   int dim_;
 };
 
-class Spread final : public Builtin {
+class ScatterAdd final : public Builtin {
  public:
-  Spread(const char* op, int dim, std::int64_t size) : Builtin(op), dim_(dim), size_(size) {}
+  ScatterAdd(const char* op, int dim, std::int64_t size) : Builtin(op), dim_(dim), size_(size) {}
 
   Tensors forward(const Tensors& inputs) override {
     const Tensor& source = inputs[0];
@@ -80,9 +80,9 @@ Tensor detail::take_along(const char* op, const Tensor& source, int dim, const T
   return apply<Take>({source, index}, op, dim)[0];
 }
 
-Tensor detail::spread_along(const char* op, const Tensor& source, int dim, const Tensor& index,
-                            std::int64_t size) {
-  return apply<Spread>({source, index}, op, dim, size)[0];
+Tensor detail::scatter_add_along(const char* op, const Tensor& source, int dim, const Tensor& index,
+                                 std::int64_t size) {
+  return apply<ScatterAdd>({source, index}, op, dim, size)[0];
 }
 
 Tensor gather(const Tensor& input, int dim, const Tensor& index) {
@@ -134,7 +134,7 @@ Tensor index_add(const Tensor& input, int dim, const Tensor& indices, const Tens
   dim = wrap_dim(op, dim, input.shape());
   const Tensor index = index_grid(op, indices, dim, input.shape());
   require_shape(op, "source", source, index.shape());
-  return input + spread_along(op, source, dim, index, input.size(dim));
+  return input + scatter_add_along(op, source, dim, index, input.size(dim));
 }
 
 Tensor embedding(const Tensor& ids, const Tensor& weight) {

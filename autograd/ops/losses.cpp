@@ -30,7 +30,7 @@ class SoftmaxRows final : public Builtin {
       return {result * (grad - (grad * result).sum(-1, true))};
     }
     const Array input_grad = Array::empty(grad.shape(), grad.dtype(), grad.device());
-    launch(op(), &Kernels::softmax_gradient, kind_, contiguous_array(grad), array_of(result),
+    launch(op(), &Kernels::softmax_backward, kind_, contiguous_array(grad), array_of(result),
            Output(input_grad));
     return {Tensor(input_grad)};
   }
@@ -101,22 +101,22 @@ Tensor cross_entropy(const Tensor& given_logits, const Tensor& targets,
         op, logits.shape(), targets.dtype(), targets.shape());
   }
 
-  const Tensor log_chances = log_softmax(widened(logits), classes);
-  const auto smoothed_loss = [&](const Tensor& log_chance) {
-    if (smoothing == 0) return -log_chance;
+  const Tensor log_probabilities = log_softmax(widened(logits), classes);
+  const auto smoothed_loss = [&](const Tensor& log_probability) {
+    if (smoothing == 0) return -log_probability;
     // lerp() would subtract one term from the other, which gives NaN if a logit is minus infinity.
-    const Tensor share = full({}, 1 - smoothing, options_like(log_chances));
-    return -(weighted(share, log_chance) + smoothing * log_chances.mean(classes));
+    const Tensor share = full({}, 1 - smoothing, options_like(log_probabilities));
+    return -(weighted(share, log_probability) + smoothing * log_probabilities.mean(classes));
   };
   if (are_probabilities) {
-    const Tensor losses = smoothed_loss(weighted(targets, log_chances).sum(classes));
+    const Tensor losses = smoothed_loss(weighted(targets, log_probabilities).sum(classes));
     return reduced(losses, options.reduction).to(logits.dtype());
   }
 
   const Tensor labels = targets.to(Dtype::int64);
   const Tensor ignored = labels == options.ignore_index;
   const Tensor index = masked_fill(labels, ignored, 0).unsqueeze(classes);
-  const Tensor picked = take_along(op, log_chances, classes, index).squeeze(classes);
+  const Tensor picked = take_along(op, log_probabilities, classes, index).squeeze(classes);
   const Tensor losses = masked_fill(smoothed_loss(picked), ignored, 0);
   if (options.reduction != Reduction::mean) {
     return reduced(losses, options.reduction).to(logits.dtype());

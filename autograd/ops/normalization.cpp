@@ -113,7 +113,7 @@ class NormalizeColumns final : public Builtin {
  private:
   Tensor moments(const Tensor& x, const Tensor& centre, const Tensor& y) const {
     const Output sums(Array::empty({2, x.size(1)}, x.dtype(), x.device()));
-    launch(op(), &Kernels::column_moments, array_of(x), array_of(centre), contiguous_array(y),
+    launch(op(), &Kernels::batch_norm_sums, array_of(x), array_of(centre), contiguous_array(y),
            sums);
     return Tensor(sums);
   }
@@ -124,8 +124,9 @@ class NormalizeColumns final : public Builtin {
 
   void combine(const Tensor& result, const Tensor& x, const Tensor& centre, const Tensor& scale,
                const Tensor& shift, const Tensor& y = {}, const Tensor& y_scale = {}) const {
-    launch(op(), &Kernels::column_affine, array_of(x), array_of(centre), contiguous_array(scale),
-           contiguous_array(shift), contiguous_array(y), contiguous_array(y_scale), Output(result));
+    launch(op(), &Kernels::batch_norm_affine, array_of(x), array_of(centre),
+           contiguous_array(scale), contiguous_array(shift), contiguous_array(y),
+           contiguous_array(y_scale), Output(result));
   }
 
   double eps_;

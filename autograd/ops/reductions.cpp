@@ -17,8 +17,8 @@ Shape all_dims(const Tensor& tensor) {
 }
 
 /// The dimensions of one reduction, checked, and the shapes that follow from them.
-struct Over {
-  Over(std::string_view op, const Tensor& input, const Dims& given, bool keepdim) {
+struct ReducedDims {
+  ReducedDims(std::string_view op, const Tensor& input, const Dims& given, bool keepdim) {
     require_defined(op, input);
     kept_shape = input.shape();
     for (const std::int64_t named : given.list) {
@@ -40,7 +40,8 @@ struct Over {
 
 class Extreme final : public Builtin {
  public:
-  Extreme(const char* op, Reduce kind, const Over& over) : Builtin(op), kind_(kind), over_(over) {}
+  Extreme(const char* op, Reduce kind, const ReducedDims& over)
+      : Builtin(op), kind_(kind), over_(over) {}
 
   Tensors forward(const Tensors& inputs) override {
     const Array extremes = reduce(op(), kind_, inputs[0], over_.dims).to(inputs[0].dtype());
@@ -57,20 +58,21 @@ class Extreme final : public Builtin {
 
  private:
   Reduce kind_;
-  Over over_;
+  ReducedDims over_;
 };
 
 Tensor extreme(const char* op, Reduce kind, const Tensor& input, const Dims& dims, bool keepdim) {
-  return apply<Extreme>({input}, op, kind, Over(op, input, dims, keepdim))[0];
+  return apply<Extreme>({input}, op, kind, ReducedDims(op, input, dims, keepdim))[0];
 }
 
-Tensor place_of(const char* op, Reduce kind, const Tensor& input, const Dims& dims, bool keepdim) {
-  const Over over(op, input, dims, keepdim);
+Tensor index_of_extreme(const char* op, Reduce kind, const Tensor& input, const Dims& dims,
+                        bool keepdim) {
+  const ReducedDims over(op, input, dims, keepdim);
   return Tensor(reduce(op, kind, input, over.dims).reshape(over.result_shape));
 }
 
 /// The sum in the dtype that kernels compute in, which is float32 for 16-bit floats.
-Tensor wide_sum(const Tensor& input, const Over& over) {
+Tensor wide_sum(const Tensor& input, const ReducedDims& over) {
   return linear_map(
       "sum", input,
       [=](const Array& x) {
@@ -84,7 +86,7 @@ Tensor wide_sum(const Tensor& input, const Over& over) {
 /// The squares are summed in float64, so the variance is finite whenever its dtype can hold it.
 class Variance final : public Builtin {
  public:
-  Variance(const Over& over, double correction)
+  Variance(const ReducedDims& over, double correction)
       : Builtin("var"),
         over_(over),
         degrees_of_freedom_(std::max(static_cast<double>(over.count) - correction, 0.0)) {}
@@ -103,26 +105,26 @@ class Variance final : public Builtin {
   }
 
  private:
-  Over over_;
+  ReducedDims over_;
   double degrees_of_freedom_;
 };
 
 }  // namespace
 
 Tensor Tensor::sum(const Dims& dims, bool keepdim) const {
-  const Tensor total = wide_sum(*this, Over("sum", *this, dims, keepdim));
+  const Tensor total = wide_sum(*this, ReducedDims("sum", *this, dims, keepdim));
   return is_floating(dtype()) ? total.to(dtype()) : total;
 }
 
 Tensor Tensor::mean(const Dims& dims, bool keepdim) const {
   require_same_float("mean", *this);
-  const Over over("mean", *this, dims, keepdim);
+  const ReducedDims over("mean", *this, dims, keepdim);
   return (wide_sum(*this, over) / over.count).to(dtype());
 }
 
 Tensor Tensor::var(const Dims& dims, bool keepdim, double correction) const {
   require_same_float("var", *this);
-  const Over over("var", *this, dims, keepdim);
+  const ReducedDims over("var", *this, dims, keepdim);
   // Backward reads a copy, so that this tensor may then be normalised in place.
   const bool records = is_grad_enabled() && requires_grad();
   return apply<Variance>({records ? clone() : *this}, over, correction)[0];
@@ -130,7 +132,7 @@ Tensor Tensor::var(const Dims& dims, bool keepdim, double correction) const {
 
 Tensor Tensor::logsumexp(const Dims& dims, bool keepdim) const {
   require_same_float("logsumexp", *this);
-  const Over over("logsumexp", *this, dims, keepdim);
+  const ReducedDims over("logsumexp", *this, dims, keepdim);
   if (over.count == 0) return sum(dims, keepdim) - std::numeric_limits<double>::infinity();
   // Any finite shift gives the same result, so it takes no part in the gradient.
   const Tensor peak = widened(detach().max(dims, true));
@@ -147,11 +149,11 @@ Tensor Tensor::min(const Dims& dims, bool keepdim) const {
 }
 
 Tensor Tensor::argmax(int dim, bool keepdim) const {
-  return place_of("argmax", Reduce::argmax, *this, dim, keepdim);
+  return index_of_extreme("argmax", Reduce::argmax, *this, dim, keepdim);
 }
 
 Tensor Tensor::argmin(int dim, bool keepdim) const {
-  return place_of("argmin", Reduce::argmin, *this, dim, keepdim);
+  return index_of_extreme("argmin", Reduce::argmin, *this, dim, keepdim);
 }
 
 Tensor Tensor::sum() const { return sum(all_dims(*this)); }

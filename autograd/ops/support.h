@@ -91,8 +91,8 @@ Tensor fill_value(std::string_view op, const Tensor& target, args::Number);
 /// take_along_dim() with int64 `index` of the result's shape, and `op` in its errors.
 Tensor take_along(const char* op, const Tensor& source, int dim, const Tensor& index);
 /// Its transpose: `source` summed into zeros that have `size` along `dim`.
-Tensor spread_along(const char* op, const Tensor& source, int dim, const Tensor& index,
-                    std::int64_t size);
+Tensor scatter_add_along(const char* op, const Tensor& source, int dim, const Tensor& index,
+                         std::int64_t size);
 
 /// Softmax along the last dimension.
 Tensor softmax_rows(const char* op, Softmax, const Tensor&);

@@ -38,7 +38,7 @@ TEST(DeviceTransfers, TheHostBorrowsWhatIsReadyAndGivesItBack) {
   EXPECT_EQ(array.clone().to_vector<float>(), copies_of(3));
 }
 
-TEST(DeviceStreams, ACopyThatNobodyReceivesSpoilsNothing) {
+TEST(DeviceStreams, ACopyThatNobodyReceivesCorruptsNothing) {
   detail::send(filled_with(1, device(0)), device(1));
   const Array reuse = filled_with(2, device(1));
   synchronize(device(1));
@@ -46,9 +46,9 @@ TEST(DeviceStreams, ACopyThatNobodyReceivesSpoilsNothing) {
   EXPECT_EQ(reuse.to_vector<float>(), copies_of(2));
 }
 
-TEST(DeviceStreams, AParcelThatIsStillHeldIsWaitedFor) {
-  const detail::Parcel parcel = detail::send(filled_with(4, device(0)), device(1));
-  EXPECT_EQ(parcel.receive().clone().to_vector<float>(), copies_of(4));
+TEST(DeviceStreams, ATransferThatIsStillHeldIsWaitedFor) {
+  const detail::Transfer transfer = detail::send(filled_with(4, device(0)), device(1));
+  EXPECT_EQ(transfer.receive().clone().to_vector<float>(), copies_of(4));
 }
 
 TEST(DeviceTransfers, EmptyingTheCacheSparesWorkThatHasYetToRun) {
