@@ -6,7 +6,6 @@
 #include <lockstep/array/backend/backend.h>
 #include <lockstep/array/backend/gpu_loader.h>
 #include <lockstep/array/core/format.h>
-#include <lockstep/array/core/side_effect_log.h>
 #include <lockstep/array/cpu/kernels.h>
 #include <lockstep/array/device.h>
 #include <lockstep/array/memory.h>
@@ -50,20 +49,6 @@ Device resolve(Device device) {
 Backend& backend_of(Device device) {
   if (device.kind() == Device::Kind::cuda) return cuda::gpu_backend(device.index());
   return device.index() < 0 ? cpu::host_backend() : cpu::device_backend(device.index());
-}
-
-void note_read(const Array& array) {
-  SideEffectLog* log = SideEffectLog::current();
-  if (log != nullptr && array.defined()) log->before_read(array);
-}
-
-void CommonDevice::include(const Array& array) {
-  if (!array.defined()) return;
-  const Device device = array.device();
-  if (device_ && *device_ != device) {
-    fail("{}: one operand is on {} and another on {}", op_, *device_, device);
-  }
-  device_ = device;
 }
 
 }  // namespace detail

@@ -4,7 +4,7 @@
 #include <lockstep/array/backend/gpu_loader.h>
 #include <lockstep/array/core/format.h>
 #include <lockstep/array/gpu.h>
-#include <lockstep/base/environment.h>
+#include <lockstep/base/launcher_environment.h>
 #include <lockstep/base/plugin.h>
 
 namespace lockstep {
@@ -32,15 +32,6 @@ int gpu_count_for(Device wanted) {
   } catch (const Error& reason) {
     fail("Device: cannot use '{}': {}", wanted, reason.what());
   }
-}
-
-/// This process's number among those that its launcher started on this machine.
-int launcher_local_rank() {
-  for (const char* name : {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
-                           "MV2_COMM_WORLD_LOCAL_RANK", "LOCAL_RANK", "SLURM_LOCALID"}) {
-    if (const auto rank = environment_number(name)) return static_cast<int>(*rank);
-  }
-  return 0;
 }
 
 }  // namespace

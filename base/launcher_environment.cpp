@@ -103,6 +103,14 @@ std::optional<int> launcher_rank() {
   return std::nullopt;
 }
 
+int launcher_local_rank() {
+  for (const char* name : {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID",
+                           "MV2_COMM_WORLD_LOCAL_RANK", "LOCAL_RANK", "SLURM_LOCALID"}) {
+    if (const auto rank = environment_number(name)) return static_cast<int>(*rank);
+  }
+  return 0;
+}
+
 std::span<const LauncherVariables> known_launchers() { return launchers; }
 
 std::optional<std::string> sign_of_other_ranks() {

@@ -9,6 +9,8 @@ namespace lockstep::detail {
 
 /// The rank that an MPI launcher gave this process, known before MPI starts.
 std::optional<int> launcher_rank();
+/// This process's number among those that its launcher started on this machine, or else 0.
+int launcher_local_rank();
 
 /// The variables by which one launcher tells a process its place in a job.
 struct LauncherVariables {

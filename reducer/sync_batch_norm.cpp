@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include <lockstep/autograd/ops/images.h>
+#include <lockstep/autograd/ops/support.h>
 #include <lockstep/nn/core/module_access.h>
 #include <lockstep/reducer/collectives.h>
 #include <lockstep/reducer/sync_batch_norm.h>

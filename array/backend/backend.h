@@ -1,4 +1,5 @@
-// The interface between arrays and devices: Backend, and launch(), which runs a kernel on one.
+// The interface between arrays and devices: Backend, and launch() and dispatch(), which run
+// kernels.
 #pragma once
 
 #include <functional>
@@ -7,7 +8,7 @@
 
 #include <lockstep/array/array.h>
 #include <lockstep/array/backend/allocator.h>
-#include <lockstep/array/backend/fused_kernels.h>
+#include <lockstep/array/backend/op_kernels.h>
 #include <lockstep/array/core/event.h>
 
 namespace lockstep::detail {
@@ -26,8 +27,8 @@ class Backend {
   virtual ~Backend() = default;
   virtual CachingAllocator& allocator() = 0;
   virtual const Kernels& kernels() const = 0;
-  /// Whether kernels() are FusedKernels.
-  virtual bool has_fused_kernels() const { return false; }
+  /// Only composites at first. A backend's constructor offers its own versions.
+  OpKernels& op_kernels() { return op_kernels_; }
   /// Null where kernels are called on the launching thread, whether to compute or to enqueue.
   virtual Stream* stream() = 0;
 
@@ -46,13 +47,19 @@ class Backend {
   virtual Array borrow(const Array&, const EventHandle& ready) = 0;
   /// Gives the array what borrow() returned and the host has since changed.
   virtual void give_back(const Array& borrowed, const Array&) = 0;
+
+ private:
+  OpKernels op_kernels_;
 };
 
+// The registry of devices, in array/device.cpp.
 /// Gives "cuda" its number. Refuses a device that this build or this machine lacks.
 Device resolve(Device);
 /// For a device that resolve() returned.
 Backend& backend_of(Device);
-inline bool has_fused_kernels(Device device) { return backend_of(device).has_fused_kernels(); }
+
+/// The dtype policy: the dtype in which the kernels of `family` are given `values`.
+Dtype kernel_dtype(OpFamily family, const Array& values);
 
 /// Finds the one device that all the arrays of a launch are on.
 class CommonDevice {
@@ -66,18 +73,19 @@ class CommonDevice {
   std::optional<Device> device_;
 };
 
-/// Tells the journal of this thread, if it has one.
+/// Tells this thread's SideEffectLog, if it has one.
 void note_read(const Array&);
 
-/// Runs a kernel on the device of its arrays, and counts a write to each Output.
-/// For one of FusedKernels, the caller has asked has_fused_kernels().
-template <class Set, class... Parameters, class... Arguments>
-void launch(std::string_view op, void (Set::*kernel)(Parameters...) const,
-            const Arguments&... arguments) {
+/// The backend that the arrays among a kernel's arguments share. It notes a read of each Array, and
+/// bumps the version of each Output.
+template <class... Arguments>
+Backend& prepare_launch(std::string_view op, const Arguments&... arguments) {
   CommonDevice device(op);
   const auto include = [&]<class Argument>(const Argument& argument) {
-    if constexpr (std::is_base_of_v<Array, Argument>) device.include(argument);
-    if constexpr (std::is_same_v<Array, Argument>) note_read(argument);
+    if constexpr (std::is_convertible_v<Argument, Array>) {
+      device.include(argument);
+      if constexpr (!std::is_same_v<Output, Argument>) note_read(argument);
+    }
   };
   const auto count_write = []<class Argument>(const Argument& argument) {
     if constexpr (std::is_same_v<Output, Argument>) {
@@ -86,15 +94,34 @@ void launch(std::string_view op, void (Set::*kernel)(Parameters...) const,
   };
   (include(arguments), ...);
   (count_write(arguments), ...);
+  return backend_of(device.get());
+}
 
-  Backend& backend = backend_of(device.get());
-  const auto* kernels = static_cast<const Set*>(&backend.kernels());
+/// Runs `kernel` in the stream order of its arrays' device. It is a primitive, as in
+/// &Kernels::gemm, or a function of that device's own.
+template <class Kernel, class... Arguments>
+void launch(std::string_view op, Kernel kernel, const Arguments&... arguments) {
+  Backend& backend = prepare_launch(op, arguments...);
+  const auto call = [kernel, &backend](const Arguments&... given) {
+    if constexpr (std::is_member_function_pointer_v<Kernel>) {
+      (backend.kernels().*kernel)(given...);
+    } else {
+      static_cast<void>(backend);
+      kernel(given...);
+    }
+  };
   if (Stream* stream = backend.stream()) {
     // The copies keep the arrays' memory alive until the kernel has run.
-    stream->enqueue([=] { (kernels->*kernel)(arguments...); });
+    stream->enqueue([=] { call(arguments...); });
   } else {
-    (kernels->*kernel)(arguments...);
+    call(arguments...);
   }
+}
+
+/// Calls an op kernel, as in &OpKernels::attention, on its arrays' device.
+template <class Kernel, class... Arguments>
+auto dispatch(const char* op, Kernel OpKernels::* kernel, const Arguments&... arguments) {
+  return (prepare_launch(op, arguments...).op_kernels().*kernel)(op, arguments...);
 }
 
 /// A copy that is on its way to another device.

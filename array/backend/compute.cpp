@@ -69,13 +69,6 @@ bool has_plain_rows(const Array& matrices) {
          (matrices.size(-2) == 1 || matrices.stride(-2) >= matrices.size(-1));
 }
 
-Array gemm_operand(const Array& matrices, const Shape& batch) {
-  Array ready = matrices;
-  if (!has_plain_rows(ready) && !has_plain_rows(ready.transpose(-1, -2)))
-    ready = ready.contiguous();
-  return ready.expand(with_matrix(batch, matrices.size(-2), matrices.size(-1)));
-}
-
 Dtype reduced_dtype(Reduce kind, Dtype input) {
   if (kind == Reduce::argmax || kind == Reduce::argmin) return Dtype::int64;
   if (kind == Reduce::sum_of_squares || kind == Reduce::squared_deviations) return Dtype::float64;
@@ -222,6 +215,14 @@ void RunningSum::finish() const {
   if (total_.defined()) map_into(op_, sum_, functor::Add{}, total_, sum_);
 }
 
+Array gemm_operand(const Array& matrices, const Shape& batch) {
+  Array ready = matrices;
+  if (!has_plain_rows(ready) && !has_plain_rows(ready.transpose(-1, -2))) {
+    ready = ready.contiguous();
+  }
+  return ready.expand(with_matrix(batch, matrices.size(-2), matrices.size(-1)));
+}
+
 void gemm_into(std::string_view op, const Array& output, const Array& a, const Array& b,
                Write write) {
   if (!is_floating(output.dtype()) || a.dtype() != output.dtype() || b.dtype() != output.dtype()) {
@@ -246,25 +247,9 @@ Array gemm(std::string_view op, const Array& a, const Array& b) {
   return result;
 }
 
-Array gemm_with_bias(std::string_view op, const Array& a, const Array& b, const Array& bias) {
-  Array result = Array::empty({a.size(0), b.size(1)}, a.dtype(), a.device());
-  if (has_fused_kernels(a.device()) && compute_dtype(a.dtype()) == a.dtype() && a.size(1) > 0) {
-    launch(op, &FusedKernels::gemm_with_bias, gemm_operand(a, {}), gemm_operand(b, {}),
-           bias.contiguous(), Output(result));
-  } else {
-    result.copy_(bias);
-    gemm_into(op, result, a, b, Write::accumulate);
-  }
-  return result;
-}
-
-void add_sum_of_squares(std::string_view op, const Array& total, const Array& values) {
-  const Array flat = values.contiguous().reshape({values.numel()});
-  if (has_fused_kernels(flat.device()) && compute_dtype(flat.dtype()) == flat.dtype()) {
-    return launch(op, &FusedKernels::add_sum_of_squares, flat, Output(total));
-  }
-  const Array sum = reduce(op, Reduce::sum_of_squares, flat, {0});
-  map_into(op, total, functor::Add{}, total, sum.reshape({}));
+void add_sum_of_squares(const char* op, const Array& total, const Array& values) {
+  dispatch(op, &OpKernels::add_sum_of_squares, values.contiguous().reshape({values.numel()}),
+           Output(total));
 }
 
 Array take(const char* op, const Array& source, int dim, const Array& index) {

@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include <lockstep/array/backend/kernels.h>
+#include <lockstep/array/core/dispatch.h>
 
 namespace lockstep::detail {
 
@@ -21,9 +22,22 @@ Array map(std::string_view op, Functor, const Array& a, const Array& b = {}, con
 void map_into(std::string_view op, const Array& output, Functor, const Array& a,
               const Array& b = {}, const Array& c = {});
 
-/// A number as an operand beside `other`, which it widens only from integer to floating-point.
+/// A scalar to combine with `other`. It promotes an integer `other` if it is floating-point, and
+/// otherwise leaves the result's dtype alone, as a Python number does in PyTorch.
 Array constant_beside(const Array& other, double value);
 Array constant_beside(const Array& other, std::int64_t value);
+
+inline Array map_scalar(std::string_view op, Functor binary, const Array& a, double b) {
+  return map(op, binary, a, constant_beside(a, b));
+}
+
+/// Contiguous memory with the dtype and device of `other`.
+inline Array empty_beside(const Array& other, const Shape& shape) {
+  return Array::empty(shape, other.dtype(), other.device());
+}
+/// Memory for a result of attention, with the shape of `model` apart from its `width`. Rows are
+/// contiguous. It keeps the model's layout if it can, so that merging the heads needs no copy.
+Array empty_heads_like(const Array& model, std::int64_t width);
 
 /// 0 to `count` - 1, as int64.
 Array iota(std::int64_t count, Device);
@@ -58,12 +72,12 @@ class RunningSum {
 void gemm_into(std::string_view op, const Array& output, const Array& a, const Array& b,
                Write = Write::overwrite);
 Array gemm(std::string_view op, const Array& a, const Array& b);
-/// a b + bias, for [m, k], [k, n] and [n] of one floating-point dtype.
-Array gemm_with_bias(std::string_view op, const Array& a, const Array& b, const Array& bias);
+/// `matrices`, broadcast to `batch`, and copied if Kernels::gemm cannot read their layout.
+Array gemm_operand(const Array& matrices, const Shape& batch);
 
 /// For floating-point `values`, and a float64 `total` of no dimensions. The squares of finite
 /// values of up to 32 bits do not overflow.
-void add_sum_of_squares(std::string_view op, const Array& total, const Array& values);
+void add_sum_of_squares(const char* op, const Array& total, const Array& values);
 
 /// See Kernels::take. `index` has the shape of the result.
 Array take(const char* op, const Array& source, int dim, const Array& index);

@@ -126,16 +126,8 @@ class Kernels {
   virtual void adam(const AdamStep&, const Array& grad, const Output& mean, const Output& square,
                     const Output& weight) const = 0;
 
-  // Contiguous real [rows, n], normalised along n. `weight` and `bias` may be undefined, and so
-  // may their gradients. `moments` is [rows, 2]: the mean (0 unless centred) and 1 / deviation.
-  virtual void normalize_rows(const Array&, const Array& weight, const Array& bias, double eps,
-                              bool centred, const Output& moments, const Output&) const = 0;
-  virtual void normalize_rows_gradient(const Array& grad, const Array& input, const Array& weight,
-                                       const Array& moments, bool centred, const Output& input_grad,
-                                       const Output& weight_grad,
-                                       const Output& bias_grad) const = 0;
-
-  // Contiguous real x [rows, n], and vectors of n. Below, d is x - centre.
+  // The two passes of batch norm, for contiguous real x [rows, n] and vectors of n. d is x -
+  // centre.
   /// [2, n]: the sums over rows of y, and of y d. An undefined y stands for d.
   virtual void batch_norm_sums(const Array& x, const Array& centre, const Array& y,
                                const Output&) const = 0;
@@ -150,15 +142,30 @@ class Kernels {
   virtual void im2col(const Window&, const Array& images, const Output& patches) const = 0;
   /// The transpose of im2col(): each pixel is the sum of its copies.
   virtual void col2im(const Window&, const Array& patches, const Output& images) const = 0;
-  /// `places` (int64) gets row * width + column of each maximum.
-  virtual void max_pool(const Pooling&, const Array& images, const Output& places,
+  /// `indices` (int64) gets row * width + column of each maximum.
+  virtual void max_pool(const Pooling&, const Array& images, const Output& indices,
                         const Output&) const = 0;
   virtual void average_pool(const Pooling&, const Array& images, const Output&) const = 0;
   virtual void average_pool_backward(const Pooling&, const Array& pooled,
                                      const Output& images) const = 0;
 };
 
-/// [n, height, width, ...], in which all that follows the width is contiguous "channels".
+// Between PyTorch's [n, channels, height, width] and the kernels' [n, height, width, channels], for
+// an Array or a Tensor. channels_last() copies unless the channels already lie last in memory.
+inline Shape with_channels_last(const Shape& images) {
+  return {images[0], images[2], images[3], images[1]};
+}
+template <class Values>
+Values channels_last(const Values& images) {
+  return images.permute({0, 2, 3, 1}).contiguous();
+}
+template <class Values>
+Values channels_first(const Values& images) {
+  return images.permute({0, 3, 1, 2});
+}
+
+/// A kernel's view of [n, height, width, ...]. All that follows the width counts as channels, and
+/// is contiguous.
 template <class T>
 struct Images {
   explicit Images(const Array& array)

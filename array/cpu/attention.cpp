@@ -1,9 +1,13 @@
-// Attention for one head and a few queries at a time, so that their probabilities never leave the
-// cache. The probabilities are kept as [keys, queries]: softmax then works on all the queries side
-// by side.
+// Fused attention, in the manner of flash attention: the matrix of probabilities never exists.
+//
+// One thread takes one head, 32 queries at a time. Their scores against all keys stay in the cache
+// through softmax and the product with the values, and backward computes them again. Unlike
+// FlashAttention on a GPU it does not tile the keys, and so needs no online softmax. Scores are
+// kept as [keys, queries], so that each query is one SIMD lane.
 #include <array>
 #include <limits>
 
+#include <lockstep/array/backend/compute.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/core/geometry.h>
 #include <lockstep/array/cpu/kernels.h>
@@ -121,12 +125,12 @@ void dot_products(const QueryBlock& block, Matrix<T> of_keys, Matrix<T> of_queri
 template <class T>
 class SumOverQueries {
  public:
-  SumOverQueries(const Kernels& kernels, const Output& sums, std::int64_t queries)
+  SumOverQueries(const Output& sums, std::int64_t queries)
       : sums_(sums), width_(sums.size(-1)), queries_(queries) {
-    kernels.fill(0, sums);
+    CpuKernels().fill(0, sums);
     if (queries <= chunk || !std::is_same_v<T, float>) return;
     totals_ = Array::empty(sums.shape(), Dtype::float64);
-    kernels.fill(0, Output(totals_));
+    CpuKernels().fill(0, Output(totals_));
   }
 
   /// Adds [keys, queries] times [queries, width]. The blocks of a head must come in order.
@@ -208,10 +212,8 @@ struct Heads {
   const Array& mask;
 };
 
-}  // namespace
-
-void CpuKernels::attend(const AttentionParams& params, const Array& query, const Array& key,
-                        const Array& value, const Array& mask, const Output& output) const {
+void flash_attention(const AttentionParams& params, const Array& query, const Array& key,
+                     const Array& value, const Array& mask, const Output& output) {
   for_real(query.dtype(), [&]<class T>() {
     const Heads<T> heads{params, query, key, mask};
     heads.for_each_block(
@@ -223,13 +225,13 @@ void CpuKernels::attend(const AttentionParams& params, const Array& query, const
   });
 }
 
-void CpuKernels::attend_gradient(const AttentionParams& params, const Array& grad,
-                                 const Array& query, const Array& key, const Array& value,
-                                 const Array& mask, const Output& query_grad,
-                                 const Output& key_grad, const Output& value_grad) const {
+void flash_attention_backward(const AttentionParams& params, const Array& grad, const Array& query,
+                              const Array& key, const Array& value, const Array& mask,
+                              const Output& query_grad, const Output& key_grad,
+                              const Output& value_grad) {
   for_real(query.dtype(), [&]<class T>() {
-    const SumOverQueries<T> key_sums(*this, key_grad, query.size(-2));
-    const SumOverQueries<T> value_sums(*this, value_grad, query.size(-2));
+    const SumOverQueries<T> key_sums(key_grad, query.size(-2));
+    const SumOverQueries<T> value_sums(value_grad, query.size(-2));
     const Heads<T> heads{params, query, key, mask};
     heads.for_each_block(
         [&](const QueryBlock& block, Matrix<T> probabilities, Matrix<T> score_grad) {
@@ -243,6 +245,36 @@ void CpuKernels::attend_gradient(const AttentionParams& params, const Array& gra
           multiply<T>({score_grad.transposed(), whole(key), rows(query_grad), block.queries,
                        key.size(-1), block.keys});
         });
+  });
+}
+
+Array with_contiguous_rows(const Array& matrices) {
+  return matrices.stride(-1) == 1 ? matrices : matrices.contiguous();
+}
+
+}  // namespace
+
+void offer_flash_attention(OpKernels& kernels) {
+  kernels.attention.offer([](const char* op, const AttentionParams& params, const Array& query,
+                             const Array& key, const Array& value,
+                             const Array& mask) -> std::optional<Forward> {
+    if (query.numel() == 0 || value.numel() == 0) return std::nullopt;
+    const Array output = empty_heads_like(query, value.size(-1));
+    launch(op, flash_attention, params, with_contiguous_rows(query), with_contiguous_rows(key),
+           with_contiguous_rows(value), mask, Output(output));
+    return Forward{output};
+  });
+  kernels.attention_backward.offer([](const char* op, const AttentionParams& params,
+                                      const Array& grad, const Array& query, const Array& key,
+                                      const Array& value, const Array& mask,
+                                      const Array& /*saved*/) -> std::optional<AttentionGrads> {
+    if (query.numel() == 0 || value.numel() == 0) return std::nullopt;
+    const auto like = [](const Array& input) { return empty_heads_like(input, input.size(-1)); };
+    AttentionGrads grads{like(query), like(key), like(value)};
+    launch(op, flash_attention_backward, params, with_contiguous_rows(grad),
+           with_contiguous_rows(query), with_contiguous_rows(key), with_contiguous_rows(value),
+           mask, Output(grads.query), Output(grads.key), Output(grads.value));
+    return grads;
   });
 }
 

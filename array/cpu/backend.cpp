@@ -140,12 +140,13 @@ void copy_bytes(const Array& source, const Array& destination) {
 /// therefore be filled at once, by any thread.
 class CpuBackend final : public Backend {
  public:
-  CpuBackend() = default;
-  explicit CpuBackend(std::unique_ptr<Worker> worker) : worker_(std::move(worker)) {}
+  CpuBackend() : CpuBackend(nullptr) {}
+  explicit CpuBackend(std::unique_ptr<Worker> worker) : worker_(std::move(worker)) {
+    for (const auto offer : offers) offer(op_kernels());
+  }
 
   CachingAllocator& allocator() override { return allocator_; }
   const Kernels& kernels() const override { return kernels_; }
-  bool has_fused_kernels() const override { return true; }
   Stream* stream() override { return worker_.get(); }
   EventHandle record() override { return worker_ ? worker_->record() : nullptr; }
 

@@ -1,5 +1,6 @@
 // Convolution on the CPU: the im2col and col2im primitives, and direct depthwise convolution.
 // Channels lie last in memory, so the inner loops run over them.
+#include <lockstep/array/backend/compute.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cpu/kernels.h>
 #include <lockstep/array/cpu/lanes.h>
@@ -68,6 +69,80 @@ void add_products(T* sums, const T* a, const T* b, std::int64_t count) {
   for (std::int64_t i = 0; i < count; ++i) sums[i] += a[i] * b[i];
 }
 
+// Depthwise filters are [height, width, channels].
+void depthwise(const Window& window, const Array& images, const Array& filters,
+               const Output& results) {
+  for_real(images.dtype(), [&]<class T>() {
+    const Images<T> out(results);
+    for_each_product(window, Images<T>(images), out, &out,
+                     [=, taps = filters.data<T>()](auto /*image*/, T* pixel, auto tap, T* result) {
+                       add_products(result, pixel, taps + tap, out.channels);
+                     });
+  });
+}
+
+void depthwise_backward_input(const Window& window, const Array& results, const Array& filters,
+                              const Output& images) {
+  for_real(images.dtype(), [&]<class T>() {
+    const Images<T> in(images);
+    for_each_product(window, in, Images<T>(results), &in,
+                     [=, taps = filters.data<T>()](auto /*image*/, T* pixel, auto tap, T* result) {
+                       add_products(pixel, result, taps + tap, in.channels);
+                     });
+  });
+}
+
+void depthwise_backward_weight(const Window& window, const Array& images, const Array& results,
+                               const Output& filters) {
+  // Each image has a share of its own. A chunk of pixels is summed in the images' dtype, and then
+  // joins that share in double.
+  constexpr std::int64_t chunk = 256;
+  const std::int64_t size = filters.numel();
+  const std::int64_t pixels = results.size(1) * results.size(2);
+  const Output partial(Array::empty({1, images.size(0), size}, images.dtype()));
+  CpuKernels().fill(0, partial);
+  const bool is_long = pixels > chunk;
+  const Output shares = is_long ? Output(Array::empty(partial.shape(), Dtype::float64)) : partial;
+  if (is_long) CpuKernels().fill(0, shares);
+  for_real(images.dtype(), [&]<class T>() {
+    const Images<T> in(images);
+    const Images<T> out(results);
+    T* all_sums = partial.data<T>();
+    double* totals = is_long ? shares.data<double>() : nullptr;
+    for_each_pixel(out, nullptr, [=](auto image, auto y, auto x) {
+      T* sums = all_sums + image * size;
+      for_each_tap(window, in, y, x, [&](auto tap, auto row, auto column, bool inside) {
+        if (!inside) return;
+        add_products(sums + tap * in.channels, in.pixel(image, row, column), out.pixel(image, y, x),
+                     in.channels);
+      });
+      const std::int64_t done = y * out.width + x + 1;
+      if (is_long && (done % chunk == 0 || done == pixels)) {
+        move_to_totals(sums, totals + image * size, size);
+      }
+    });
+  });
+  const Output sums(Array::empty(filters.shape(), shares.dtype()));
+  CpuKernels().reduce(Reduce::sum, shares, sums);
+  CpuKernels().copy(sums, filters);
+}
+
+bool is_depthwise(const ConvolutionParams& params) {
+  return params.groups > 1 && params.weight[0] == params.groups && params.weight[1] == 1;
+}
+
+/// Runs depthwise() or depthwise_backward_input() on `images`, for a result of `shape`.
+std::optional<Array> apply_depthwise(const char* op, decltype(&depthwise) kernel,
+                                     const ConvolutionParams& params, const Array& images,
+                                     const Array& weight, const Shape& shape) {
+  if (!is_depthwise(params)) return std::nullopt;
+  const Dtype dtype = params.tap_sum_dtype(images.dtype());
+  const Array result = Array::empty(with_channels_last(shape), dtype, images.device());
+  launch(op, kernel, params.window, channels_last(images.to(dtype)),
+         weight.to(dtype).select(1, 0).permute({1, 2, 0}).contiguous(), Output(result));
+  return channels_first(result).to(images.dtype());
+}
+
 }  // namespace
 
 void CpuKernels::im2col(const Window& window, const Array& images, const Output& patches) const {
@@ -100,61 +175,25 @@ void CpuKernels::col2im(const Window& window, const Array& patches, const Output
   });
 }
 
-void CpuKernels::convolve_channels(const Window& window, const Array& images, const Array& filters,
-                                   const Output& results) const {
-  for_real(images.dtype(), [&]<class T>() {
-    const Images<T> out(results);
-    for_each_product(window, Images<T>(images), out, &out,
-                     [=, taps = filters.data<T>()](auto /*image*/, T* pixel, auto tap, T* result) {
-                       add_products(result, pixel, taps + tap, out.channels);
-                     });
-  });
-}
-
-void CpuKernels::convolve_channels_for_images(const Window& window, const Array& results,
-                                              const Array& filters, const Output& images) const {
-  for_real(images.dtype(), [&]<class T>() {
-    const Images<T> in(images);
-    for_each_product(window, in, Images<T>(results), &in,
-                     [=, taps = filters.data<T>()](auto /*image*/, T* pixel, auto tap, T* result) {
-                       add_products(pixel, result, taps + tap, in.channels);
-                     });
-  });
-}
-
-void CpuKernels::convolve_channels_for_filters(const Window& window, const Array& images,
-                                               const Array& results, const Output& filters) const {
-  // Each image has a share of its own. A chunk of pixels is summed in the images' dtype, and then
-  // joins that share in double.
-  constexpr std::int64_t chunk = 256;
-  const std::int64_t size = filters.numel();
-  const std::int64_t pixels = results.size(1) * results.size(2);
-  const Output partial(Array::empty({1, images.size(0), size}, images.dtype()));
-  fill(0, partial);
-  const bool is_long = pixels > chunk;
-  const Output shares = is_long ? Output(Array::empty(partial.shape(), Dtype::float64)) : partial;
-  if (is_long) fill(0, shares);
-  for_real(images.dtype(), [&]<class T>() {
-    const Images<T> in(images);
-    const Images<T> out(results);
-    T* all_sums = partial.data<T>();
-    double* totals = is_long ? shares.data<double>() : nullptr;
-    for_each_pixel(out, nullptr, [=](auto image, auto y, auto x) {
-      T* sums = all_sums + image * size;
-      for_each_tap(window, in, y, x, [&](auto tap, auto row, auto column, bool inside) {
-        if (!inside) return;
-        add_products(sums + tap * in.channels, in.pixel(image, row, column), out.pixel(image, y, x),
-                     in.channels);
+void offer_depthwise(OpKernels& kernels) {
+  kernels.convolution.offer(
+      [](const char* op, const ConvolutionParams& params, const Array& input, const Array& weight) {
+        return apply_depthwise(op, depthwise, params, input, weight, params.output);
       });
-      const std::int64_t done = y * out.width + x + 1;
-      if (is_long && (done % chunk == 0 || done == pixels)) {
-        move_to_totals(sums, totals + image * size, size);
-      }
-    });
+  kernels.convolution_backward_input.offer(
+      [](const char* op, const ConvolutionParams& params, const Array& grad, const Array& weight) {
+        return apply_depthwise(op, depthwise_backward_input, params, grad, weight, params.input);
+      });
+  kernels.convolution_backward_weight.offer([](const char* op, const ConvolutionParams& params,
+                                               const Array& grad,
+                                               const Array& input) -> std::optional<Array> {
+    if (!is_depthwise(params)) return std::nullopt;
+    const Array filters =
+        empty_beside(grad, {1, params.weight[2], params.weight[3], params.groups});
+    launch(op, depthwise_backward_weight, params.window, channels_last(input), channels_last(grad),
+           Output(filters));
+    return filters.permute({3, 0, 1, 2});
   });
-  const Output sums(Array::empty(filters.shape(), shares.dtype()));
-  reduce(Reduce::sum, shares, sums);
-  copy(sums, filters);
 }
 
 }  // namespace lockstep::detail::cpu

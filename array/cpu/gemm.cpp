@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <functional>
 
+#include <lockstep/array/backend/compute.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/core/geometry.h>
 #include <lockstep/array/cpu/kernels.h>
@@ -214,10 +215,17 @@ void CpuKernels::gemm(const Array& a, const Array& b, Write write, const Output&
   for_real(output.dtype(), [&]<class T>() { multiply_all<T>(a, b, start, output); });
 }
 
-void CpuKernels::gemm_with_bias(const Array& a, const Array& b, const Array& bias,
-                                const Output& output) const {
-  if (output.numel() == 0) return;
-  for_real(output.dtype(), [&]<class T>() { multiply_all<T>(a, b, bias, output); });
+/// Every row of the product starts from the bias, which saves a pass over the output.
+void offer_linear(OpKernels& kernels) {
+  kernels.linear.offer([](const char* op, const Array& a, const Array& b,
+                          const Array& bias) -> std::optional<Array> {
+    if (compute_dtype(a.dtype()) != a.dtype() || a.size(1) == 0) return std::nullopt;
+    const Output output(empty_beside(a, {a.size(0), b.size(1)}));
+    if (output.numel() == 0) return output;
+    launch(op, a.dtype() == Dtype::float32 ? multiply_all<float> : multiply_all<double>,
+           gemm_operand(a, {}), gemm_operand(b, {}), bias.contiguous(), output);
+    return output;
+  });
 }
 
 }  // namespace lockstep::detail::cpu

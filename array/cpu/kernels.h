@@ -12,8 +12,8 @@ constexpr int most_devices = 256;
 /// The device "cpu:N". Its thread starts when it is first asked for.
 Backend& device_backend(int index);
 
-/// Implemented family by family in the files of this folder.
-class CpuKernels final : public FusedKernels {
+/// The primitives, implemented family by family in the files of this folder.
+class CpuKernels final : public Kernels {
  public:
   void copy(const Array&, const Output&) const override;
   void fill(double, const Output&) const override;
@@ -30,10 +30,6 @@ class CpuKernels final : public FusedKernels {
   void sgd(const SgdStep&, const Array&, const Output&, const Output&) const override;
   void adam(const AdamStep&, const Array&, const Output&, const Output&,
             const Output&) const override;
-  void normalize_rows(const Array&, const Array&, const Array&, double, bool, const Output&,
-                      const Output&) const override;
-  void normalize_rows_gradient(const Array&, const Array&, const Array&, const Array&, bool,
-                               const Output&, const Output&, const Output&) const override;
   void batch_norm_sums(const Array&, const Array&, const Array&, const Output&) const override;
   void batch_norm_affine(const Array&, const Array&, const Array&, const Array&, const Array&,
                          const Array&, const Output&) const override;
@@ -42,23 +38,19 @@ class CpuKernels final : public FusedKernels {
   void max_pool(const Pooling&, const Array&, const Output&, const Output&) const override;
   void average_pool(const Pooling&, const Array&, const Output&) const override;
   void average_pool_backward(const Pooling&, const Array&, const Output&) const override;
-
-  void gemm_with_bias(const Array&, const Array&, const Array&, const Output&) const override;
-  void add_sum_of_squares(const Array&, const Output&) const override;
-  void max_unpool(const Pooling&, const Array&, const Array&, const Output&) const override;
-  void convolve_3x3(Window::Pair, bool, const Array&, const Array&, const Output&) const override;
-  void convolve_3x3_for_filters(Window::Pair, const Array&, const Array&,
-                                const Output&) const override;
-  void convolve_channels(const Window&, const Array&, const Array&, const Output&) const override;
-  void convolve_channels_for_images(const Window&, const Array&, const Array&,
-                                    const Output&) const override;
-  void convolve_channels_for_filters(const Window&, const Array&, const Array&,
-                                     const Output&) const override;
-  void attend(const AttentionParams&, const Array&, const Array&, const Array&, const Array&,
-              const Output&) const override;
-  void attend_gradient(const AttentionParams&, const Array&, const Array&, const Array&,
-                       const Array&, const Array&, const Output&, const Output&,
-                       const Output&) const override;
 };
+
+// Each adds the CPU's versions of some op kernels, and lies in the file that computes them.
+void offer_linear(OpKernels&);
+void offer_sum_of_squares(OpKernels&);
+void offer_winograd(OpKernels&);
+void offer_depthwise(OpKernels&);
+void offer_max_pool(OpKernels&);
+void offer_flash_attention(OpKernels&);
+void offer_layer_norm(OpKernels&);
+
+inline constexpr std::array offers{offer_linear,    offer_sum_of_squares, offer_winograd,
+                                   offer_depthwise, offer_max_pool,       offer_flash_attention,
+                                   offer_layer_norm};
 
 }  // namespace lockstep::detail::cpu

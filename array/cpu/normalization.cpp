@@ -3,6 +3,7 @@
 #include <limits>
 #include <vector>
 
+#include <lockstep/array/backend/compute.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/core/geometry.h>
 #include <lockstep/array/cpu/kernels.h>
@@ -152,11 +153,8 @@ void sum_over_rows(std::int64_t rows, std::int64_t n, std::array<T*, 2> outputs,
   }
 }
 
-}  // namespace
-
-void CpuKernels::normalize_rows(const Array& input, const Array& weight, const Array& bias,
-                                double eps, bool centred, const Output& statistics,
-                                const Output& output) const {
+void layer_norm_rows(const Array& input, const Array& weight, const Array& bias, double eps,
+                     bool centred, const Output& statistics, const Output& output) {
   const std::int64_t n = input.size(1);
   for_real(input.dtype(), [&]<class T>() {
     const T* inputs = input.data<T>();
@@ -180,10 +178,9 @@ void CpuKernels::normalize_rows(const Array& input, const Array& weight, const A
   });
 }
 
-void CpuKernels::normalize_rows_gradient(const Array& grad, const Array& input, const Array& weight,
-                                         const Array& statistics, bool centred,
-                                         const Output& input_grad, const Output& weight_grad,
-                                         const Output& bias_grad) const {
+void layer_norm_backward_rows(const Array& grad, const Array& input, const Array& weight,
+                              const Array& statistics, bool centred, const Output& input_grad,
+                              const Output& weight_grad, const Output& bias_grad) {
   const std::int64_t rows = input.size(0);
   const std::int64_t n = input.size(1);
   for_real(input.dtype(), [&]<class T>() {
@@ -213,6 +210,8 @@ void CpuKernels::normalize_rows_gradient(const Array& grad, const Array& input, 
                      });
   });
 }
+
+}  // namespace
 
 void CpuKernels::batch_norm_sums(const Array& x, const Array& centre, const Array& y,
                                  const Output& output) const {
@@ -260,6 +259,25 @@ void CpuKernels::batch_norm_affine(const Array& x, const Array& centre, const Ar
 #pragma omp simd
       for (std::int64_t i = 0; i < n; ++i) out[i] = affine(i) + ys[row * n + i] * y_scales[i];
     });
+  });
+}
+
+void offer_layer_norm(OpKernels& kernels) {
+  kernels.layer_norm.offer([](const char* op, const LayerNormParams& params, const Array& input,
+                              const Array& weight, const Array& bias) {
+    Forward result{empty_beside(input, input.shape()), empty_beside(input, {input.size(0), 2})};
+    launch(op, layer_norm_rows, input, weight, bias, params.eps, params.centred,
+           Output(result.saved), Output(result.output));
+    return result;
+  });
+  kernels.layer_norm_backward.offer([](const char* op, const LayerNormParams& params,
+                                       const Array& grad, const Array& input, const Array& weight,
+                                       const Array& statistics, const Output& weight_grad,
+                                       const Output& bias_grad) {
+    Array input_grad = empty_beside(input, input.shape());
+    launch(op, layer_norm_backward_rows, grad, input, weight, statistics, params.centred,
+           Output(input_grad), weight_grad, bias_grad);
+    return input_grad;
   });
 }
 

@@ -1,6 +1,7 @@
 // Channels lie last, so every inner loop is contiguous.
 #include <limits>
 
+#include <lockstep/array/backend/compute.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cpu/kernels.h>
 #include <lockstep/array/cpu/lanes.h>
@@ -127,6 +128,19 @@ void average(const Pooling& pooling, Images<T> full, Images<T> pooled, bool tran
   });
 }
 
+void max_unpool(const Pooling& pooling, const Array& pooled, const Array& indices,
+                const Output& images) {
+  const Window& window = pooling.window;
+  const bool partitions = !pooling.adaptive && window.stride == window.size &&
+                          window.padding == Window::Pair{} &&
+                          pooled.size(1) * window.size[0] == images.size(1) &&
+                          pooled.size(2) * window.size[1] == images.size(2);
+  for_real(images.dtype(), [&]<class T>() {
+    const auto spread = partitions ? spread_to_maxima<T, false> : spread_to_maxima<T, true>;
+    spread(pooling, Images<T>(pooled), Images<std::int32_t>(indices), Images<T>(images));
+  });
+}
+
 }  // namespace
 
 void CpuKernels::max_pool(const Pooling& pooling, const Array& images, const Output& indices,
@@ -141,19 +155,6 @@ void CpuKernels::max_pool(const Pooling& pooling, const Array& images, const Out
   });
 }
 
-void CpuKernels::max_unpool(const Pooling& pooling, const Array& pooled, const Array& indices,
-                            const Output& images) const {
-  const Window& window = pooling.window;
-  const bool partitions = !pooling.adaptive && window.stride == window.size &&
-                          window.padding == Window::Pair{} &&
-                          pooled.size(1) * window.size[0] == images.size(1) &&
-                          pooled.size(2) * window.size[1] == images.size(2);
-  for_real(images.dtype(), [&]<class T>() {
-    const auto spread = partitions ? spread_to_maxima<T, false> : spread_to_maxima<T, true>;
-    spread(pooling, Images<T>(pooled), Images<std::int32_t>(indices), Images<T>(images));
-  });
-}
-
 void CpuKernels::average_pool(const Pooling& pooling, const Array& images,
                               const Output& output) const {
   for_real(images.dtype(),
@@ -164,6 +165,26 @@ void CpuKernels::average_pool_backward(const Pooling& pooling, const Array& pool
                                        const Output& images) const {
   for_real(images.dtype(),
            [&]<class T>() { average(pooling, Images<T>(images), Images<T>(pooled), true); });
+}
+
+/// With int32 indices, which fill a vector as float32 values do, and a backward with no scatter.
+void offer_max_pool(OpKernels& kernels) {
+  kernels.max_pool.offer([](const char* op, const Pooling& pooling, const Array& images,
+                            const Shape& output) -> std::optional<Forward> {
+    if (images.size(1) * images.size(2) > INT32_MAX) return std::nullopt;
+    Forward result{empty_beside(images, output),
+                   Array::empty(output, Dtype::int32, images.device())};
+    launch(op, &Kernels::max_pool, pooling, images, Output(result.saved), Output(result.output));
+    return result;
+  });
+  kernels.max_pool_backward.offer([](const char* op, const Pooling& pooling, const Array& grad,
+                                     const Array& indices,
+                                     const Shape& images) -> std::optional<Array> {
+    if (indices.dtype() != Dtype::int32) return std::nullopt;
+    const Output result(empty_beside(grad, images));
+    launch(op, max_unpool, pooling, grad.contiguous(), indices, result);
+    return result;
+  });
 }
 
 }  // namespace lockstep::detail::cpu

@@ -128,6 +128,19 @@ void find_best(Reduction<Stored> r, bool wants_index, const Output& output, Beat
   });
 }
 
+void add_squares(const Array& values, const Output& total) {
+  for_real(values.dtype(), [&]<class T>() {
+    const Reduction<T> r{values.data<T>(), 1, values.numel(), 1};
+    double squares = 0;
+    sum_rows<T>(
+        r, [](T x, std::int64_t /*row*/) { return x * x; },
+        [&](std::int64_t /*row*/, double sum) { squares = sum; });
+    // Squaring in T is faster, and overflows only for values that are seldom seen.
+    if (std::isinf(squares)) sum_squares(r, false, &squares);
+    *total.data<double>() += squares;
+  });
+}
+
 }  // namespace
 
 void CpuKernels::reduce(Reduce kind, const Array& input, const Output& output) const {
@@ -152,16 +165,11 @@ void CpuKernels::reduce(Reduce kind, const Array& input, const Output& output) c
   });
 }
 
-void CpuKernels::add_sum_of_squares(const Array& values, const Output& total) const {
-  for_real(values.dtype(), [&]<class T>() {
-    const Reduction<T> r{values.data<T>(), 1, values.numel(), 1};
-    double squares = 0;
-    sum_rows<T>(
-        r, [](T x, std::int64_t /*row*/) { return x * x; },
-        [&](std::int64_t /*row*/, double sum) { squares = sum; });
-    // Squaring in T is faster, and overflows only for values that are seldom seen.
-    if (std::isinf(squares)) sum_squares(r, false, &squares);
-    *total.data<double>() += squares;
+void offer_sum_of_squares(OpKernels& kernels) {
+  kernels.add_sum_of_squares.offer([](const char* op, const Array& values, const Output& total) {
+    if (compute_dtype(values.dtype()) != values.dtype()) return false;
+    launch(op, add_squares, values, total);
+    return true;
   });
 }
 

@@ -13,6 +13,7 @@
 #include <numeric>
 #include <vector>
 
+#include <lockstep/array/backend/compute.h>
 #include <lockstep/array/backend/kernels.h>
 #include <lockstep/array/cpu/kernels.h>
 #include <lockstep/array/cpu/parallel.h>
@@ -255,10 +256,10 @@ void sum_pairwise_for_filters(const Squares& squares, std::int64_t begin, std::i
   std::transform(sums, sums + filters.numel(), rest.data<float>(), sums, std::plus());
 }
 
-}  // namespace
-
-void CpuKernels::convolve_3x3(Window::Pair padding, bool flipped, const Array& images,
-                              const Array& filters, const Output& results) const {
+/// For images [n, height, width, channels] and filters [3, 3, channels in, channels out]. `padding`
+/// may be negative. With `flipped`, the filters are rotated by 180 degrees.
+void convolve_3x3(Window::Pair padding, bool flipped, const Array& images, const Array& filters,
+                  const Output& results) {
   const std::int64_t channels = filters.size(3);
   const Planes weights(filters.size(2), channels);
   for_each_item(filters.size(2), Planes::count * channels, [&](std::int64_t row) {
@@ -275,8 +276,8 @@ void CpuKernels::convolve_3x3(Window::Pair padding, bool flipped, const Array& i
   });
 }
 
-void CpuKernels::convolve_3x3_for_filters(Window::Pair padding, const Array& images,
-                                          const Array& results, const Output& filters) const {
+void convolve_3x3_for_filters(Window::Pair padding, const Array& images, const Array& results,
+                              const Output& filters) {
   // The shapes alone fix the groups whose shares are added. With one, threads share its products.
   constexpr std::int64_t most_groups = 16;
   constexpr std::int64_t most_elements = std::int64_t{1} << 20;
@@ -293,7 +294,50 @@ void CpuKernels::convolve_3x3_for_filters(Window::Pair padding, const Array& ima
     sum_pairwise_for_filters(squares, squares.count * group / groups, squares.count * next / groups,
                              padding, images, results, shares.select(0, group));
   });
-  reduce(Reduce::sum, shares.reshape({1, groups, filters.numel()}), filters);
+  CpuKernels().reduce(Reduce::sum, shares.reshape({1, groups, filters.numel()}), filters);
+}
+
+bool suits_winograd(const ConvolutionParams& params, Dtype dtype) {
+  constexpr std::int64_t fewest_pixels = 256;  // Below this, the filters' transform dominates.
+  const Window& window = params.window;
+  return dtype == Dtype::float32 && params.groups == 1 && window.size == Window::Pair{3, 3} &&
+         window.stride == Window::Pair{1, 1} && window.dilation == Window::Pair{1, 1} &&
+         params.weight[0] % winograd::channel_lanes == 0 &&
+         params.weight[1] % winograd::channel_lanes == 0 &&
+         params.output.erased(1).numel() >= fewest_pixels && params.input.numel() > 0;
+}
+
+}  // namespace
+
+void offer_winograd(OpKernels& kernels) {
+  kernels.convolution.offer([](const char* op, const ConvolutionParams& params, const Array& input,
+                               const Array& weight) -> std::optional<Array> {
+    if (!suits_winograd(params, input.dtype())) return std::nullopt;
+    const Array output = empty_beside(input, with_channels_last(params.output));
+    launch(op, convolve_3x3, params.window.padding, false, channels_last(input),
+           weight.permute({2, 3, 1, 0}).contiguous(), Output(output));
+    return channels_first(output);
+  });
+  // The input's gradient is a convolution too, with flipped filters whose channels are swapped.
+  kernels.convolution_backward_input.offer([](const char* op, const ConvolutionParams& params,
+                                              const Array& grad,
+                                              const Array& weight) -> std::optional<Array> {
+    if (!suits_winograd(params, grad.dtype())) return std::nullopt;
+    const Window::Pair padding{2 - params.window.padding[0], 2 - params.window.padding[1]};
+    const Array result = empty_beside(grad, with_channels_last(params.input));
+    launch(op, convolve_3x3, padding, true, channels_last(grad),
+           weight.permute({2, 3, 0, 1}).contiguous(), Output(result));
+    return channels_first(result);
+  });
+  kernels.convolution_backward_weight.offer([](const char* op, const ConvolutionParams& params,
+                                               const Array& grad,
+                                               const Array& input) -> std::optional<Array> {
+    if (!suits_winograd(params, grad.dtype())) return std::nullopt;
+    const Array filters = empty_beside(grad, {3, 3, params.weight[1], params.weight[0]});
+    launch(op, convolve_3x3_for_filters, params.window.padding, channels_last(input),
+           channels_last(grad), Output(filters));
+    return filters.permute({3, 2, 0, 1});
+  });
 }
 
 }  // namespace lockstep::detail::cpu

@@ -239,7 +239,9 @@ CudaBackend::CudaBackend(int index, int count)
       pinned_(pinned_memory(index)),
       staging_(queue_, pinned_),
       kernels_(queue_, pinned_),
-      linked_(count) {}
+      linked_(count) {
+  for (const auto offer : offers) offer(op_kernels(), queue_);
+}
 
 EventHandle CudaBackend::record() { return std::make_shared<QueueEvent>(queue_); }
 

@@ -8,7 +8,7 @@
 #include <mutex>
 
 #include <lockstep/array/backend/allocator.h>
-#include <lockstep/array/backend/kernels.h>
+#include <lockstep/array/backend/op_kernels.h>
 #include <lockstep/array/cuda/api.h>
 
 namespace lockstep::detail::cuda {
@@ -74,7 +74,7 @@ class Blas {
   std::unique_ptr<std::remove_pointer_t<cublasHandle_t>, Destroy> handle_;
 };
 
-/// Each only enqueues its work. Implemented family by family in the .cu files of this folder.
+/// The primitives, implemented family by family in this folder. Each only enqueues its work.
 class CudaKernels final : public Kernels {
  public:
   CudaKernels(Queue& queue, CachingAllocator& pinned)
@@ -95,10 +95,6 @@ class CudaKernels final : public Kernels {
   void sgd(const SgdStep&, const Array&, const Output&, const Output&) const override;
   void adam(const AdamStep&, const Array&, const Output&, const Output&,
             const Output&) const override;
-  void normalize_rows(const Array&, const Array&, const Array&, double, bool, const Output&,
-                      const Output&) const override;
-  void normalize_rows_gradient(const Array&, const Array&, const Array&, const Array&, bool,
-                               const Output&, const Output&, const Output&) const override;
   void batch_norm_sums(const Array&, const Array&, const Array&, const Output&) const override;
   void batch_norm_affine(const Array&, const Array&, const Array&, const Array&, const Array&,
                          const Array&, const Output&) const override;
@@ -117,5 +113,10 @@ class CudaKernels final : public Kernels {
   Blas blas_;
   IndexFault* fault_;
 };
+
+// Each adds a GPU's versions of some op kernels, and lies in the file that computes them.
+void offer_layer_norm(OpKernels&, Queue&);
+
+inline constexpr std::array offers{offer_layer_norm};
 
 }  // namespace lockstep::detail::cuda

@@ -1,8 +1,10 @@
 // Softmax and layer norm, in which a block works on one row, and batch norm, which reduces along
 // columns. A thread writes only elements that it alone reads, so an output may be an input.
 #include <cmath>
+#include <functional>
 #include <limits>
 
+#include <lockstep/array/backend/compute.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cuda/kernels.h>
 #include <lockstep/array/cuda/reduction.cuh>
@@ -209,37 +211,40 @@ __global__ void scale_columns(std::int64_t count, std::int64_t n, const T* x, co
   }
 }
 
-}  // namespace
-
-void CudaKernels::normalize_rows(const Array& input, const Array& weight, const Array& bias,
-                                 double eps, bool centred, const Output& statistics,
-                                 const Output& output) const {
+Forward run_layer_norm(Queue& queue, const char* /*op*/, const LayerNormParams& params,
+                       const Array& input, const Array& weight, const Array& bias) {
   const std::int64_t rows = input.size(0);
   const std::int64_t n = input.size(1);
+  const Array output = empty_beside(input, {rows, n});
+  const Array statistics = empty_beside(input, {rows, 2});
   for_rows(input.dtype(), n, [&]<int threads, class T>() {
-    launch_blocks(queue_, rows, threads, layer_norm_rows<threads, T>, rows, n, input.data<T>(),
-                  data_or_null<T>(weight), data_or_null<T>(bias), static_cast<T>(eps), centred,
-                  statistics.data<T>(), output.data<T>());
+    launch_blocks(queue, rows, threads, layer_norm_rows<threads, T>, rows, n, input.data<T>(),
+                  data_or_null<T>(weight), data_or_null<T>(bias), static_cast<T>(params.eps),
+                  params.centred, statistics.data<T>(), output.data<T>());
   });
+  return {output, statistics};
 }
 
-void CudaKernels::normalize_rows_gradient(const Array& grad, const Array& input,
-                                          const Array& weight, const Array& statistics,
-                                          bool centred, const Output& input_grad,
-                                          const Output& weight_grad,
-                                          const Output& bias_grad) const {
+Array run_layer_norm_backward(Queue& queue, const char* /*op*/, const LayerNormParams& params,
+                              const Array& grad, const Array& input, const Array& weight,
+                              const Array& statistics, const Output& weight_grad,
+                              const Output& bias_grad) {
   const std::int64_t rows = input.size(0);
   const std::int64_t n = input.size(1);
+  Array input_grad = empty_beside(input, {rows, n});
   for_rows(input.dtype(), n, [&]<int threads, class T>() {
     const Normalized<T> normalized{input.data<T>(), statistics.data<T>()};
-    launch_blocks(queue_, rows, threads, layer_norm_backward_rows<threads, T>, rows, n,
-                  grad.data<T>(), normalized, data_or_null<T>(weight), centred,
+    launch_blocks(queue, rows, threads, layer_norm_backward_rows<threads, T>, rows, n,
+                  grad.data<T>(), normalized, data_or_null<T>(weight), params.centred,
                   input_grad.data<T>());
     if (!weight_grad.defined() && !bias_grad.defined()) return;
     const ColumnSums<T> sums{data_or_null<T>(bias_grad), data_or_null<T>(weight_grad)};
-    run_reduction(queue_, {1, rows, n}, AffineGradientFold<T>{sums, grad.data<T>(), normalized});
+    run_reduction(queue, {1, rows, n}, AffineGradientFold<T>{sums, grad.data<T>(), normalized});
   });
+  return input_grad;
 }
+
+}  // namespace
 
 void CudaKernels::batch_norm_sums(const Array& x, const Array& centre, const Array& y,
                                   const Output& output) const {
@@ -259,6 +264,11 @@ void CudaKernels::batch_norm_affine(const Array& x, const Array& centre, const A
                  scale.data<T>(), shift.data<T>(), data_or_null<T>(y), data_or_null<T>(y_scale),
                  output.data<T>());
   });
+}
+
+void offer_layer_norm(OpKernels& kernels, Queue& queue) {
+  kernels.layer_norm.offer(std::bind_front(run_layer_norm, std::ref(queue)));
+  kernels.layer_norm_backward.offer(std::bind_front(run_layer_norm_backward, std::ref(queue)));
 }
 
 }  // namespace lockstep::detail::cuda

@@ -6,17 +6,11 @@
 
 #include <lockstep/array/backend/backend.h>
 #include <lockstep/autograd/engine/engine.h>
-#include <lockstep/autograd/ops/convolution_parts.h>
-#include <lockstep/autograd/ops/images.h>
+#include <lockstep/autograd/ops/support.h>
 
-namespace lockstep::detail {
+namespace lockstep {
 
-Tensor per_channel(const Tensor& values, const Tensor& like) {
-  Shape shape = values.shape();
-  for (int dim = 2; dim < like.dim(); ++dim) shape.push_back(1);
-  return values.reshape(shape);
-}
-
+using namespace detail;
 void require_images(std::string_view op, const Tensor& images) {
   require_same_float(op, images);
   if (images.dim() != 4 || images.shape().erased(0).numel() == 0) {
@@ -38,6 +32,7 @@ Window make_window(std::string_view op, args::Size2d size, args::Size2d stride,
           pair("dilation", dilation, 1)};
 }
 
+/// The shape of `images` with one pixel for each position of the window.
 Shape windowed_shape(std::string_view op, const Shape& images, const Window& window) {
   Shape shape = images;
   for (std::size_t axis = 0; axis < 2; ++axis) {
@@ -52,52 +47,47 @@ Shape windowed_shape(std::string_view op, const Shape& images, const Window& win
   return shape;
 }
 
-}  // namespace lockstep::detail
+/// A convolution relates three tensors, and any two give the third or its gradient.
+enum Role : std::size_t { input_role, weight_role, output_role, role_count };
 
-namespace lockstep {
-
-using namespace detail;
-using convolution::Geometry;
-using convolution::Part;
-
-namespace {
-
-using enum convolution::Part;
-
-/// Takes all three parts, with the wanted one undefined.
+/// Takes all three tensors, with the wanted one undefined. Each of the three maps is bilinear, and
+/// its derivatives are the other two, so this one node gives derivatives of any order.
 class Convolution final : public Builtin {
  public:
-  Convolution(const char* op, Part wanted, const Geometry& geometry)
-      : Builtin(op), wanted_(wanted), geometry_(geometry) {}
+  Convolution(const char* op, Role wanted, const ConvolutionParams& params)
+      : Builtin(op), wanted_(wanted), params_(params) {}
 
   Tensors forward(const Tensors& inputs) override {
-    convolution::Parts parts;
-    Tensors saved(part_count);
-    for (std::size_t part = 0; part < part_count; ++part) {
-      if (part == wanted_) continue;
-      parts[part] = array_of(inputs[part]);
-      const std::size_t other = input_part + weight_part + output_part - part - wanted_;
-      if (needs_input_grad(other)) saved[part] = inputs[part];
+    Tensors saved(role_count);
+    for (std::size_t role = 0; role < role_count; ++role) {
+      const std::size_t other = input_role + weight_role + output_role - role - wanted_;
+      if (role != wanted_ && needs_input_grad(other)) saved[role] = inputs[role];
     }
     save_for_backward(saved);
-    return {Tensor(convolution::solve(op(), wanted_, geometry_, parts))};
+    const auto run = [&](auto kernel, Role first, Role second) -> Tensors {
+      return {Tensor(dispatch(op(), kernel, params_, inputs[first], inputs[second]))};
+    };
+    if (wanted_ == output_role) return run(&OpKernels::convolution, input_role, weight_role);
+    return wanted_ == input_role
+               ? run(&OpKernels::convolution_backward_input, output_role, weight_role)
+               : run(&OpKernels::convolution_backward_weight, output_role, input_role);
   }
 
   Tensors backward(const Tensors& grads) override {
-    Tensors results(part_count);
-    for (const Part part : {weight_part, input_part, output_part}) {
-      if (!needs_input_grad(part)) continue;
+    Tensors results(role_count);
+    for (const Role role : {weight_role, input_role, output_role}) {
+      if (!needs_input_grad(role)) continue;
       Tensors others = saved_tensors();
       others[wanted_] = grads[0];
-      others[part] = {};
-      results[part] = hand_over(*this, part, apply<Convolution>(others, op(), part, geometry_)[0]);
+      others[role] = {};
+      results[role] = hand_over(*this, role, apply<Convolution>(others, op(), role, params_)[0]);
     }
     return results;
   }
 
  private:
-  Part wanted_;
-  Geometry geometry_;
+  Role wanted_;
+  ConvolutionParams params_;
 };
 
 void require_fit(const char* op, const Tensor& input, const Tensor& weight, std::int64_t groups,
@@ -113,7 +103,12 @@ void require_fit(const char* op, const Tensor& input, const Tensor& weight, std:
   }
 }
 
-Tensor finish(const char* op, const Tensor& result, const Tensor& bias, Dtype dtype) {
+/// Computes the `wanted` one of `operands`, adds the bias, and rounds to the weight's dtype.
+Tensor convolve_with_bias(const char* op, Role wanted, const ConvolutionParams& params,
+                          Tensors operands, const Tensor& bias) {
+  const Dtype dtype = operands[weight_role].dtype();
+  for (Tensor& operand : operands) operand = kernel_operand(OpFamily::convolution, operand);
+  const Tensor result = apply<Convolution>(operands, op, wanted, params)[0];
   require_shape(op, "bias", bias, {result.size(1)});
   return (bias.defined() ? result + per_channel(bias, result) : result).to(dtype);
 }
@@ -128,9 +123,8 @@ Tensor convolve(const char* op, const Tensor& given_input, const Tensor& given_w
   const Window window = make_window(op, {weight.size(2), weight.size(3)}, options.stride,
                                     options.padding, options.dilation);
   const Shape output = windowed_shape(op, input.shape(), window).with(1, weight.size(0));
-  const Geometry geometry{window, options.groups, {input.shape(), weight.shape(), output}};
-  const Tensors parts{widened(input), widened(weight), Tensor()};
-  return finish(op, apply<Convolution>(parts, op, output_part, geometry)[0], bias, input.dtype());
+  const ConvolutionParams params{window, options.groups, input.shape(), weight.shape(), output};
+  return convolve_with_bias(op, output_role, params, {input, weight, Tensor()}, bias);
 }
 
 }  // namespace
@@ -178,9 +172,8 @@ Tensor conv_transpose2d(const Tensor& given_input, const Tensor& given_weight,
       fail("{}: padding {} leaves nothing of shape {}", op, window.padding[axis], input.shape());
     }
   }
-  const Geometry geometry{window, options.groups, {result, weight.shape(), input.shape()}};
-  const Tensors parts{Tensor(), widened(weight), widened(input)};
-  return finish(op, apply<Convolution>(parts, op, input_part, geometry)[0], bias, input.dtype());
+  const ConvolutionParams params{window, options.groups, result, weight.shape(), input.shape()};
+  return convolve_with_bias(op, input_role, params, {Tensor(), weight, input}, bias);
 }
 
 namespace {
@@ -193,27 +186,19 @@ class MaxPool final : public Builtin {
       : Builtin(op), pooling_(pooling), result_(result) {}
 
   Tensors forward(const Tensors& inputs) override {
-    const Tensor& images = inputs[0];
-    const bool fused =
-        has_fused_kernels(images.device()) && images.size(1) * images.size(2) <= INT32_MAX;
-    const Array result = Array::empty(result_, images.dtype(), images.device());
-    const Array places =
-        Array::empty(result_, fused ? Dtype::int32 : Dtype::int64, images.device());
-    launch(op(), &Kernels::max_pool, pooling_, array_of(images), Output(places), Output(result));
-    save_for_backward({Tensor(places)});
-    return {Tensor(result)};
+    const Forward result = dispatch(op(), &OpKernels::max_pool, pooling_, inputs[0], result_);
+    save_for_backward({Tensor(result.saved)});
+    return {Tensor(result.output)};
   }
 
   Tensors backward(const Tensors& grads) override {
     const Shape& input = input_spec(0).shape;
-    const Tensor places = saved_tensors()[0];
-    if (places.dtype() == Dtype::int32 && !is_grad_enabled()) {
-      const Output spread(Array::empty(input, grads[0].dtype(), grads[0].device()));
-      launch(op(), &FusedKernels::max_unpool, pooling_, contiguous_array(grads[0]),
-             array_of(places), spread);
-      return {Tensor(spread)};
+    const Tensor indices = saved_tensors()[0];
+    if (!is_grad_enabled()) {
+      return {Tensor(
+          dispatch(op(), &OpKernels::max_pool_backward, pooling_, grads[0], indices, input))};
     }
-    const Tensor index = places.to(Dtype::int64).flatten(1, 2);
+    const Tensor index = indices.to(Dtype::int64).flatten(1, 2);
     return {scatter_add_along(op(), grads[0].flatten(1, 2), 1, index, input[1] * input[2])
                 .reshape(input)};
   }
@@ -229,7 +214,7 @@ Tensor average(const char* op, const Pooling& pooling, const Tensor& images, con
   return linear_map(
       op, images,
       [=](const Array& x) {
-        Array y = Array::empty(result, x.dtype(), x.device());
+        Array y = empty_beside(x, result);
         launch(op, transposed ? &Kernels::average_pool_backward : &Kernels::average_pool, pooling,
                x.contiguous(), Output(y));
         return y;
@@ -257,7 +242,8 @@ Tensor pool(const char* op, Kind kind, const Pooling& pooling, const Tensor& inp
             args::Size2d size) {
   const bool has_long_sums =
       most_windows_over_a_pixel(pooling, input.shape(), size) > longest_float32_sum;
-  const Tensor images = channels_last(has_long_sums ? input.to(Dtype::float64) : widened(input));
+  const Tensor images = channels_last(has_long_sums ? input.to(Dtype::float64)
+                                                    : kernel_operand(OpFamily::pooling, input));
   const Shape result{input.size(0), size.height, size.width, input.size(1)};
   const Tensor pooled = kind == Kind::max ? apply<MaxPool>({images}, op, pooling, result)[0]
                                           : average(op, pooling, images, result);

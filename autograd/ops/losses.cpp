@@ -10,14 +10,23 @@ using namespace detail;
 
 namespace {
 
+Tensor softmax_backward_formula(Softmax kind, const Tensor& grad, const Tensor& result) {
+  if (kind == Softmax::log) return grad - exp(result) * grad.sum(-1, true);
+  return result * (grad - (grad * result).sum(-1, true));
+}
+
 class SoftmaxRows final : public Builtin {
  public:
-  SoftmaxRows(const char* op, Softmax kind) : Builtin(op), kind_(kind) {}
+  /// With a `known` result, forward only gives that a history.
+  SoftmaxRows(const char* op, Softmax kind, Array known = {})
+      : Builtin(op), kind_(kind), known_(std::move(known)) {}
 
   Tensors forward(const Tensors& inputs) override {
-    const Array input = contiguous_array(inputs[0]);
-    const Tensor result(Array::empty(input.shape(), input.dtype(), input.device()));
-    launch(op(), &Kernels::softmax, kind_, input, Output(result));
+    Tensor result(std::exchange(known_, {}));
+    if (!result.defined()) {
+      result = Tensor(empty_beside(inputs[0], inputs[0].shape()));
+      launch(op(), &Kernels::softmax, kind_, contiguous_array(inputs[0]), Output(result));
+    }
     save_for_backward({result});
     return {result};
   }
@@ -25,11 +34,8 @@ class SoftmaxRows final : public Builtin {
   Tensors backward(const Tensors& grads) override {
     const Tensor& grad = grads[0];
     const Tensor result = saved_tensors()[0];
-    if (is_grad_enabled()) {
-      if (kind_ == Softmax::log) return {grad - exp(result) * grad.sum(-1, true)};
-      return {result * (grad - (grad * result).sum(-1, true))};
-    }
-    const Array input_grad = Array::empty(grad.shape(), grad.dtype(), grad.device());
+    if (is_grad_enabled()) return {softmax_backward_formula(kind_, grad, result)};
+    const Array input_grad = empty_beside(grad, grad.shape());
     launch(op(), &Kernels::softmax_backward, kind_, contiguous_array(grad), array_of(result),
            Output(input_grad));
     return {Tensor(input_grad)};
@@ -37,6 +43,7 @@ class SoftmaxRows final : public Builtin {
 
  private:
   Softmax kind_;
+  Array known_;
 };
 
 Tensor softmax_along(const char* op, Softmax kind, const Tensor& given_input, int dim) {
@@ -49,7 +56,8 @@ Tensor softmax_along(const char* op, Softmax kind, const Tensor& given_input, in
 }  // namespace
 
 Tensor detail::softmax_rows(const char* op, Softmax kind, const Tensor& input) {
-  return apply<SoftmaxRows>({widened(input)}, op, kind)[0].to(input.dtype());
+  return apply<SoftmaxRows>({kernel_operand(OpFamily::softmax, input)}, op, kind)[0].to(
+      input.dtype());
 }
 
 Tensor softmax(const Tensor& input, int dim) {
@@ -61,6 +69,36 @@ Tensor log_softmax(const Tensor& input, int dim) {
 }
 
 namespace {
+
+/// Log-softmax and negative log-likelihood in one node. Takes {logits [..., classes], labels
+/// [..., 1]}, and keeps the log-probabilities rather than the logits.
+struct CrossEntropy final : Builtin {
+  CrossEntropy() : Builtin("cross_entropy") {}
+
+  Tensors forward(const Tensors& inputs) override {
+    const Forward result = dispatch(op(), &OpKernels::cross_entropy, inputs[0], inputs[1]);
+    save_for_backward({Tensor(result.saved), inputs[1]});
+    return {Tensor(result.output)};
+  }
+
+  Tensors backward(const Tensors& grads) override {
+    const Tensors saved = saved_tensors();
+    if (!is_grad_enabled()) {
+      return {
+          Tensor(dispatch(op(), &OpKernels::cross_entropy_backward, grads[0], saved[0], saved[1])),
+          {}};
+    }
+    // A higher derivative must reach the logits through the log-probabilities. Only the logits'
+    // history is needed for that, not their values.
+    const Tensor logits(array_of(saved[0]));
+    impl_of(logits).history = node_of(*this).edges[0];
+    const Tensor result =
+        apply<SoftmaxRows>({logits}, op(), Softmax::log, array_of(saved[0]))[0];
+    const Tensor picked =
+        scatter_add_along(op(), -grads[0], result.dim() - 1, saved[1], result.size(-1));
+    return {softmax_backward_formula(Softmax::log, picked, result), {}};
+  }
+};
 
 Tensor reduced(const Tensor& losses, Reduction reduction) {
   if (reduction == Reduction::none) return losses;
@@ -101,7 +139,9 @@ Tensor cross_entropy(const Tensor& given_logits, const Tensor& targets,
         op, logits.shape(), targets.dtype(), targets.shape());
   }
 
-  const Tensor log_probabilities = log_softmax(widened(logits), classes);
+  // The kernel takes class numbers with no smoothing. Other cases are composed of ops.
+  const bool has_kernel = !are_probabilities && smoothing == 0;
+  const Tensor log_probabilities = has_kernel ? Tensor() : log_softmax(widened(logits), classes);
   const auto smoothed_loss = [&](const Tensor& log_probability) {
     if (smoothing == 0) return -log_probability;
     // lerp() would subtract one term from the other, which gives NaN if a logit is minus infinity.
@@ -116,8 +156,17 @@ Tensor cross_entropy(const Tensor& given_logits, const Tensor& targets,
   const Tensor labels = targets.to(Dtype::int64);
   const Tensor ignored = labels == options.ignore_index;
   const Tensor index = masked_fill(labels, ignored, 0).unsqueeze(classes);
-  const Tensor picked = take_along(op, log_probabilities, classes, index).squeeze(classes);
-  const Tensor losses = masked_fill(smoothed_loss(picked), ignored, 0);
+  Tensor losses;
+  if (has_kernel) {
+    const auto swapped = [&](const Tensor& x) {
+      return classes == x.dim() - 1 ? x : x.transpose(classes, -1);
+    };
+    const Tensors inputs{swapped(kernel_operand(OpFamily::softmax, logits)), swapped(index)};
+    losses = widened(swapped(apply<CrossEntropy>(inputs)[0]).squeeze(classes));
+  } else {
+    losses = smoothed_loss(take_along(op, log_probabilities, classes, index).squeeze(classes));
+  }
+  losses = masked_fill(losses, ignored, 0);
   if (options.reduction != Reduction::mean) {
     return reduced(losses, options.reduction).to(logits.dtype());
   }

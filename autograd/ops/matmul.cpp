@@ -61,7 +61,7 @@ struct Linear final : Product {
     require_same_device(op(), inputs);
     save_factors(inputs);
     const Array weight = array_of(inputs[1]).transpose(0, 1);
-    return {Tensor(bias.defined() ? gemm_with_bias(op(), input, weight, bias)
+    return {Tensor(bias.defined() ? dispatch(op(), &OpKernels::linear, input, weight, bias)
                                   : gemm(op(), input, weight))};
   }
 

@@ -2,7 +2,7 @@
 
 #include <lockstep/array/backend/backend.h>
 #include <lockstep/autograd/engine/engine.h>
-#include <lockstep/autograd/ops/images.h>
+#include <lockstep/autograd/ops/support.h>
 
 namespace lockstep {
 
@@ -15,120 +15,82 @@ Tensor affine(Tensor x, const Tensor& weight, const Tensor& bias) {
   return bias.defined() ? x + bias : x;
 }
 
-/// What both fused kernels compute, from {x, weight, bias}.
-Tensor normalize_plainly(const Tensors& inputs, int dim, bool centred, double eps) {
+/// The textbook formula of both norms on {x, weight, bias}, for higher derivatives.
+Tensor norm_formula(const Tensors& inputs, int dim, bool centred, double eps) {
   const Tensor x = centred ? inputs[0] - inputs[0].mean(dim, true) : inputs[0];
   return affine(x * rsqrt(x.pow(2).mean(dim, true) + eps), inputs[1], inputs[2]);
 }
 
-/// Takes {x, weight, bias}, with x [rows, n].
-class NormalizeRows final : public Builtin {
+/// Takes {x, weight, bias}, with x [rows, n]. It serves RMS norm and group norm too.
+class LayerNormNode final : public Builtin {
  public:
-  NormalizeRows(const char* op, bool centred, double eps)
-      : Builtin(op), centred_(centred), eps_(eps) {}
+  LayerNormNode(const char* op, const LayerNormParams& params) : Builtin(op), params_(params) {}
 
   Tensors forward(const Tensors& inputs) override {
-    const Array x = contiguous_array(inputs[0]);
-    const Array moments = Array::empty({x.size(0), 2}, x.dtype(), x.device());
-    const Array result = Array::empty(x.shape(), x.dtype(), x.device());
-    launch(op(), &Kernels::normalize_rows, x, contiguous_array(inputs[1]),
-           contiguous_array(inputs[2]), eps_, centred_, Output(moments), Output(result));
-    save_for_backward({inputs[0], inputs[1], inputs[2], Tensor(moments)});
-    return {Tensor(result)};
+    const Forward result =
+        dispatch(op(), &OpKernels::layer_norm, params_, contiguous_array(inputs[0]),
+                 contiguous_array(inputs[1]), contiguous_array(inputs[2]));
+    save_for_backward({inputs[0], inputs[1], inputs[2], Tensor(result.saved)});
+    return {Tensor(result.output)};
   }
 
   Tensors backward(const Tensors& grads) override {
     const Tensors saved = saved_tensors();
     if (is_grad_enabled()) {
-      const auto plainly = [&](const Tensors& in) {
-        return normalize_plainly(in, 1, centred_, eps_);
+      const auto formula = [&](const Tensors& in) {
+        return norm_formula(in, 1, params_.centred, params_.eps);
       };
-      return differentiate(plainly, {saved[0], saved[1], saved[2]}, grads[0]);
+      return differentiate(formula, {saved[0], saved[1], saved[2]}, grads[0]);
     }
     const auto buffer = [&](std::size_t input) {
       return Output(needs_input_grad(input) ? gradient_buffer(*this, input) : Array());
     };
-    const Output x_grad(Array::empty(saved[0].shape(), saved[0].dtype(), saved[0].device()));
     const Output weight_grad = buffer(1);
     const Output bias_grad = buffer(2);
-    launch(op(), &Kernels::normalize_rows_gradient, contiguous_array(grads[0]),
-           contiguous_array(saved[0]), contiguous_array(saved[1]), array_of(saved[3]), centred_,
-           x_grad, weight_grad, bias_grad);
+    const Array x_grad = dispatch(op(), &OpKernels::layer_norm_backward, params_,
+                                  contiguous_array(grads[0]), contiguous_array(saved[0]),
+                                  contiguous_array(saved[1]), saved[3], weight_grad, bias_grad);
     return {Tensor(x_grad), Tensor(weight_grad), Tensor(bias_grad)};
   }
 
  private:
-  bool centred_;
-  double eps_;
+  LayerNormParams params_;
 };
 
 /// Takes {x, weight, bias}, with x [rows, channels]. Also returns the mean and the variance.
-class NormalizeColumns final : public Builtin {
+class BatchNormNode final : public Builtin {
  public:
-  explicit NormalizeColumns(double eps) : Builtin("batch_norm"), eps_(eps) {}
+  explicit BatchNormNode(double eps) : Builtin("batch_norm"), eps_(eps) {}
 
   Tensors forward(const Tensors& inputs) override {
-    const Tensor x = inputs[0].contiguous();
-    // One pass gives both moments about a guess at the mean. That of a sixteenth of the rows is
-    // always within four deviations, so the subtraction below cancels little.
-    const Tensor guess =
-        x.slice(0, 0, std::max<std::int64_t>(divide_up(x.size(0), 16), 256)).mean(0);
-    const Tensor averages = moments(x, guess, {}) / x.size(0);
-    const Tensor miss = averages.select(0, 0);
-    const Tensor mean = guess + miss;
-    const Tensor variance = relu(averages.select(0, 1) - miss * miss);
-    const Tensor inverse_deviation = rsqrt(variance + eps_);
-    const Tensor shift = inputs[2].defined() ? inputs[2] : zeros_like(mean);
-    save_for_backward({inputs[0], inputs[1], inputs[2], mean, inverse_deviation});
+    const BatchNormForward result =
+        dispatch(op(), &OpKernels::batch_norm, eps_, contiguous_array(inputs[0]),
+                 contiguous_array(inputs[1]), contiguous_array(inputs[2]));
+    const Tensor mean(result.mean);
+    const Tensor variance(result.variance);
+    save_for_backward({inputs[0], inputs[1], inputs[2], mean, Tensor(result.inverse_deviation)});
     mark_non_differentiable({mean, variance});
-    const Tensor result = empty_rows(x);
-    combine(result, x, mean, affine(inverse_deviation, inputs[1], {}), shift);
-    return {result, mean, variance};
+    return {Tensor(result.output), mean, variance};
   }
 
   Tensors backward(const Tensors& grads) override {
     const Tensors saved = saved_tensors();
     if (is_grad_enabled()) {
-      const auto plainly = [&](const Tensors& in) { return normalize_plainly(in, 0, true, eps_); };
-      return differentiate(plainly, {saved[0], saved[1], saved[2]}, grads[0]);
+      const auto formula = [&](const Tensors& in) { return norm_formula(in, 0, true, eps_); };
+      return differentiate(formula, {saved[0], saved[1], saved[2]}, grads[0]);
     }
-    const Tensor x = saved[0].contiguous();
-    const Tensor grad = grads[0].contiguous();
-    const Tensor& mean = saved[3];
-    const Tensor& inverse_deviation = saved[4];
-    const Tensor sums = moments(x, mean, grad);
-    const Tensor bias_grad = sums.select(0, 0);
-    const Tensor weight_grad = sums.select(0, 1) * inverse_deviation;
-    if (!needs_input_grad(0)) return {{}, weight_grad, bias_grad};
-
-    // scale (grad - mean(grad) - normalised mean(grad normalised))
-    const Tensor scale = affine(inverse_deviation, saved[1], {});
-    const Tensor share = scale / -x.size(0);
-    const Tensor x_grad = may_overwrite(grads[0]) ? grad : empty_rows(x);
-    combine(x_grad, x, mean, share * weight_grad * inverse_deviation, share * bias_grad, grad,
-            scale);
-    return {x_grad, weight_grad, bias_grad};
+    const Array grad = contiguous_array(grads[0]);
+    Array x_grad;
+    if (needs_input_grad(0)) {
+      x_grad = may_overwrite(grads[0]) ? grad : empty_beside(grad, grad.shape());
+    }
+    const AffineGrads found =
+        dispatch(op(), &OpKernels::batch_norm_backward, grad, contiguous_array(saved[0]),
+                 contiguous_array(saved[1]), saved[3], saved[4], Output(x_grad));
+    return {Tensor(x_grad), Tensor(found.weight), Tensor(found.bias)};
   }
 
  private:
-  Tensor moments(const Tensor& x, const Tensor& centre, const Tensor& y) const {
-    const Output sums(Array::empty({2, x.size(1)}, x.dtype(), x.device()));
-    launch(op(), &Kernels::batch_norm_sums, array_of(x), array_of(centre), contiguous_array(y),
-           sums);
-    return Tensor(sums);
-  }
-
-  static Tensor empty_rows(const Tensor& x) {
-    return Tensor(Array::empty(x.shape(), x.dtype(), x.device()));
-  }
-
-  void combine(const Tensor& result, const Tensor& x, const Tensor& centre, const Tensor& scale,
-               const Tensor& shift, const Tensor& y = {}, const Tensor& y_scale = {}) const {
-    launch(op(), &Kernels::batch_norm_affine, array_of(x), array_of(centre),
-           contiguous_array(scale), contiguous_array(shift), contiguous_array(y),
-           contiguous_array(y_scale), Output(result));
-  }
-
   double eps_;
 };
 
@@ -144,11 +106,14 @@ Tensor normalize_trailing(const char* op, const Tensor& given_input, const Shape
   require_shape(op, "weight", weight, trailing);
   require_shape(op, "bias", bias, trailing);
   const auto flat = [](const Tensor& values) {
-    return widened(values.defined() && values.dim() != 1 ? values.flatten() : values);
+    const bool is_flat = !values.defined() || values.dim() == 1;
+    return kernel_operand(OpFamily::layer_norm, is_flat ? values : values.flatten());
   };
   const Shape rows{shape.slice(0, shape.size() - trailing.size()).numel(), trailing.numel()};
-  const Tensors inputs{widened(input).reshape(rows), flat(weight), flat(bias)};
-  return apply<NormalizeRows>(inputs, op, centred, eps)[0].reshape(shape).to(input.dtype());
+  const Tensors inputs{kernel_operand(OpFamily::layer_norm, input).reshape(rows), flat(weight),
+                       flat(bias)};
+  const LayerNormParams params{eps, centred};
+  return apply<LayerNormNode>(inputs, op, params)[0].reshape(shape).to(input.dtype());
 }
 
 void require_channels(const char* op, const Tensor& input, const Tensor& weight,
@@ -221,9 +186,10 @@ Tensor batch_norm(const Tensor& given_input, const Tensor& running_mean, const T
   Shape order;
   for (int dim = 0; dim < input.dim(); ++dim) order.push_back(dim);
   order = order.erased(1).inserted(order.size() - 1, 1);
-  const Tensor moved = widened(input).permute(order);
-  const Tensors results = apply<NormalizeColumns>(
-      {moved.reshape({count, input.size(1)}), widened(weight), widened(bias)}, options.eps);
+  const auto operand = [](const Tensor& x) { return kernel_operand(OpFamily::batch_norm, x); };
+  const Tensor moved = operand(input).permute(order);
+  const Tensors results = apply<BatchNormNode>(
+      {moved.reshape({count, input.size(1)}), operand(weight), operand(bias)}, options.eps);
   {
     const NoGrad unrecorded;
     const double unbias = static_cast<double>(count) / static_cast<double>(count - 1);

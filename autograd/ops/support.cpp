@@ -57,6 +57,10 @@ void require_fraction(std::string_view op, std::string_view role, double value) 
   fail("{}: {} must be from 0 to 1, not {}", op, role, value);
 }
 
+Tensor kernel_operand(OpFamily family, const Tensor& tensor) {
+  return tensor.defined() ? tensor.to(kernel_dtype(family, array_of(tensor))) : tensor;
+}
+
 Tensor widened(const Tensor& tensor) {
   return tensor.defined() ? tensor.to(compute_dtype(tensor.dtype())) : tensor;
 }
@@ -69,6 +73,12 @@ Tensor autocast_down(const Tensor& tensor) {
 Tensor autocast_up(const Tensor& tensor) {
   const bool applies = is_autocast_enabled() && tensor.defined() && is_floating(tensor.dtype());
   return applies ? widened(tensor) : tensor;
+}
+
+Tensor per_channel(const Tensor& values, const Tensor& like) {
+  Shape shape = values.shape();
+  for (int dim = 2; dim < like.dim(); ++dim) shape.push_back(1);
+  return values.reshape(shape);
 }
 
 Array contiguous_array(const Tensor& tensor) {

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include <lockstep/array/backend/backend.h>
 #include <lockstep/array/backend/compute.h>
 #include <lockstep/array/core/format.h>
 #include <lockstep/array/core/geometry.h>
@@ -72,12 +73,18 @@ void require_same_device(std::string_view op, const Tensors&);
 void require_shape(std::string_view op, std::string_view role, const Tensor&, const Shape&);
 void require_fraction(std::string_view op, std::string_view role, double);
 
-/// In the dtype that kernels compute in: 16-bit floats become float32. Undefined stays undefined.
+// The dtype policy of the ops. Each of these leaves an undefined tensor undefined.
+/// In the dtype that the device's kernels for `family` take, which kernel_dtype() decides.
+Tensor kernel_operand(OpFamily family, const Tensor&);
+/// 16-bit floats become float32, for a formula of several steps that should round only once.
 Tensor widened(const Tensor&);
-/// Under Autocast, floats other than float64 become bfloat16. Anything else stays as it is.
+/// Mixed precision: under Autocast, floats other than float64 become bfloat16.
 Tensor autocast_down(const Tensor&);
-/// Under Autocast, 16-bit floats become float32. Anything else stays as it is.
+/// Mixed precision: under Autocast, 16-bit floats become float32.
 Tensor autocast_up(const Tensor&);
+
+/// A vector with one value for each channel, reshaped to broadcast against [n, channels, ...].
+Tensor per_channel(const Tensor& values, const Tensor& like);
 /// The tensor's values in row-major order. Undefined stays undefined.
 Array contiguous_array(const Tensor&);
 

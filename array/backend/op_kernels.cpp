@@ -1,0 +1,149 @@
+// The composite op kernels that are short. Convolution and attention have files of their own.
+#include <algorithm>
+
+#include <lockstep/array/backend/backend.h>
+#include <lockstep/array/backend/compute.h>
+#include <lockstep/array/backend/op_kernels.h>
+
+namespace lockstep::detail::composite {
+namespace {
+
+using functor::Add;
+using functor::Div;
+using functor::Mul;
+using functor::Sub;
+
+/// The dimension stays, with size 1.
+Array mean_along(const char* op, const Array& x, int dim) {
+  return map_scalar(op, Div{}, reduce(op, Reduce::sum, x, {dim}), static_cast<double>(x.size(dim)));
+}
+
+Array times_weight(const char* op, const Array& x, const Array& weight) {
+  return weight.defined() ? map(op, Mul{}, x, weight) : x;
+}
+
+Array inverse_deviation_of(const char* op, const Array& variance, double eps) {
+  return map(op, functor::Rsqrt{}, map_scalar(op, Add{}, variance, eps));
+}
+
+Array column_sums(const char* op, const Array& x, const Array& centre, const Array& y) {
+  Array sums = empty_beside(x, {2, x.size(1)});
+  launch(op, &Kernels::batch_norm_sums, x, centre, y, Output(sums));
+  return sums;
+}
+
+}  // namespace
+
+Array linear(const char* op, const Array& a, const Array& b, const Array& bias) {
+  Array result = empty_beside(a, {a.size(0), b.size(1)});
+  result.copy_(bias);
+  gemm_into(op, result, a, b, Write::accumulate);
+  return result;
+}
+
+void add_sum_of_squares(const char* op, const Array& values, const Output& total) {
+  map_into(op, total, Add{}, total, reduce(op, Reduce::sum_of_squares, values, {0}).reshape({}));
+}
+
+Forward max_pool(const char* op, const Pooling& pooling, const Array& images, const Shape& output) {
+  Forward result{empty_beside(images, output), Array::empty(output, Dtype::int64, images.device())};
+  launch(op, &Kernels::max_pool, pooling, images, Output(result.saved), Output(result.output));
+  return result;
+}
+
+Array max_pool_backward(const char* op, const Pooling& /*pooling*/, const Array& grad,
+                        const Array& indices, const Shape& images) {
+  const auto as_pixels = [](const Array& x) {
+    return x.reshape({x.size(0), x.size(1) * x.size(2), x.size(3)});
+  };
+  Array sums = Array::zeros(images, grad.dtype(), grad.device());
+  scatter_add_into(op, as_pixels(sums), as_pixels(grad), 1, as_pixels(indices.to(Dtype::int64)));
+  return sums;
+}
+
+Forward cross_entropy(const char* op, const Array& logits, const Array& labels) {
+  const Array log_probabilities = empty_beside(logits, logits.shape());
+  launch(op, &Kernels::softmax, Softmax::log, logits.contiguous(), Output(log_probabilities));
+  const Array picked = take(op, log_probabilities, logits.dim() - 1, labels);
+  return {map(op, functor::Neg{}, picked), log_probabilities};
+}
+
+Array cross_entropy_backward(const char* op, const Array& grad, const Array& log_probabilities,
+                             const Array& labels) {
+  Array result = Array::zeros(log_probabilities.shape(), grad.dtype(), grad.device());
+  scatter_add_into(op, result, map(op, functor::Neg{}, grad), result.dim() - 1, labels);
+  launch(op, &Kernels::softmax_backward, Softmax::log, result, log_probabilities, Output(result));
+  return result;
+}
+
+Forward layer_norm(const char* op, const LayerNormParams& params, const Array& input,
+                   const Array& weight, const Array& bias) {
+  const Array statistics = Array::zeros({input.size(0), 2}, input.dtype(), input.device());
+  const Array mean = statistics.slice(1, 0, 1);
+  const Array inverse_deviation = statistics.slice(1, 1, 2);
+  if (params.centred) mean.copy_(mean_along(op, input, 1));
+  const Array x = map(op, Sub{}, input, mean);
+  const Array variance = mean_along(op, map(op, Mul{}, x, x), 1);
+  inverse_deviation.copy_(inverse_deviation_of(op, variance, params.eps));
+  const Array y = times_weight(op, map(op, Mul{}, x, inverse_deviation), weight);
+  return {bias.defined() ? map(op, Add{}, y, bias) : y, statistics};
+}
+
+/// With x normalised and g = grad weight, it is (g - mean(g) - x mean(g x)) / deviation.
+Array layer_norm_backward(const char* op, const LayerNormParams& params, const Array& grad,
+                          const Array& input, const Array& weight, const Array& statistics,
+                          const Output& weight_grad, const Output& bias_grad) {
+  const Array inverse_deviation = statistics.slice(1, 1, 2);
+  const Array x =
+      map(op, Mul{}, map(op, Sub{}, input, statistics.slice(1, 0, 1)), inverse_deviation);
+  const auto sum_rows = [&](const Array& y) {
+    return reduce(op, Reduce::sum, y, {0}).select(0, 0);
+  };
+  if (weight_grad.defined()) weight_grad.copy_(sum_rows(map(op, Mul{}, grad, x)));
+  if (bias_grad.defined()) bias_grad.copy_(sum_rows(grad));
+
+  const Array g = times_weight(op, grad, weight);
+  Array rest = map(op, Sub{}, g, map(op, Mul{}, x, mean_along(op, map(op, Mul{}, g, x), 1)));
+  if (params.centred) rest = map(op, Sub{}, rest, mean_along(op, g, 1));
+  return map(op, Mul{}, rest, inverse_deviation);
+}
+
+/// The shifted-data algorithm: one pass gives both moments about a guess at the mean. The mean of a
+/// sixteenth of the rows is always within four standard deviations, so little cancels.
+BatchNormForward batch_norm(const char* op, double eps, const Array& input, const Array& weight,
+                            const Array& bias) {
+  const std::int64_t rows = input.size(0);
+  const Array sample = input.slice(0, 0, std::max<std::int64_t>(divide_up(rows, 16), 256));
+  const Array guess = mean_along(op, sample, 0).select(0, 0);
+  const Array moments =
+      map_scalar(op, Div{}, column_sums(op, input, guess, {}), static_cast<double>(rows));
+  const Array miss = moments.select(0, 0);
+  const Array mean = map(op, Add{}, guess, miss);
+  const Array variance =
+      map(op, functor::Relu{}, map(op, Sub{}, moments.select(0, 1), map(op, Mul{}, miss, miss)));
+  const Array inverse_deviation = inverse_deviation_of(op, variance, eps);
+
+  const Array shift =
+      bias.defined() ? bias : Array::zeros(mean.shape(), mean.dtype(), mean.device());
+  const Array output = empty_beside(input, input.shape());
+  launch(op, &Kernels::batch_norm_affine, input, mean, times_weight(op, inverse_deviation, weight),
+         shift, Array(), Array(), Output(output));
+  return {output, mean, variance, inverse_deviation};
+}
+
+/// With x normalised, the input's gradient is (grad - mean(grad) - x mean(grad x)) scale.
+AffineGrads batch_norm_backward(const char* op, const Array& grad, const Array& input,
+                                const Array& weight, const Array& mean,
+                                const Array& inverse_deviation, const Output& input_grad) {
+  const Array sums = column_sums(op, input, mean, grad);
+  AffineGrads grads{map(op, Mul{}, sums.select(0, 1), inverse_deviation), sums.select(0, 0)};
+  if (!input_grad.defined()) return grads;
+  const Array scale = times_weight(op, inverse_deviation, weight);
+  const Array share = map_scalar(op, Div{}, scale, -static_cast<double>(input.size(0)));
+  launch(op, &Kernels::batch_norm_affine, input, mean,
+         map(op, Mul{}, map(op, Mul{}, share, grads.weight), inverse_deviation),
+         map(op, Mul{}, share, grads.bias), grad, scale, input_grad);
+  return grads;
+}
+
+}  // namespace lockstep::detail::composite

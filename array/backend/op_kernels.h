@@ -1,0 +1,183 @@
+// Op kernels: the optional kernels, each named after the op that it computes.
+//
+// Each has a composite default, which is built from the primitives in kernels.h and so runs on any
+// device. A device may offer its own version of any one of them, and that version may decline a
+// call, as cuDNN would for a shape that it does not support. The composite then takes the call.
+//
+// Unlike a primitive, an op kernel runs on the calling thread. It allocates its results, in any
+// layout, and enqueues the work. `op` is the name that its errors begin with.
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <set>
+#include <type_traits>
+#include <vector>
+
+#include <lockstep/array/backend/kernels.h>
+
+namespace lockstep::detail {
+
+/// The result of a forward kernel, and an array that its backward kernel needs.
+struct Forward {
+  Array output;
+  Array saved;
+};
+
+struct ConvolutionParams {
+  /// The dtype in which to add one term for each tap of the window to a single accumulator.
+  Dtype tap_sum_dtype(Dtype operands) const;
+
+  Window window;
+  std::int64_t groups;
+  Shape input;   ///< [n, channels in, height, width]
+  Shape weight;  ///< [channels out, channels in / groups, height, width]
+  Shape output;  ///< [n, channels out, height, width]
+};
+
+struct AttentionParams {
+  bool causal;
+  double scale;
+};
+
+struct AttentionGrads {
+  Array query;
+  Array key;
+  Array value;
+};
+
+struct LayerNormParams {
+  double eps;
+  bool centred;  ///< False for RMS norm, which does not subtract the mean.
+};
+
+struct BatchNormForward {
+  Array output;
+  Array mean;
+  Array variance;  ///< Biased.
+  Array inverse_deviation;
+};
+
+struct AffineGrads {
+  Array weight;
+  Array bias;
+};
+
+/// The defaults. Their signatures and comments are the contract for a device's own versions too.
+namespace composite {
+
+/// a b + bias, for [m, k], [k, n] and [n] of one floating-point dtype.
+Array linear(const char* op, const Array& a, const Array& b, const Array& bias);
+
+/// Adds the squares of a contiguous floating-point vector to a float64 scalar.
+void add_sum_of_squares(const char* op, const Array& values, const Output& total);
+
+// The arrays have the shapes in ConvolutionParams, with any strides.
+Array convolution(const char* op, const ConvolutionParams&, const Array& input,
+                  const Array& weight);
+Array convolution_backward_input(const char* op, const ConvolutionParams&, const Array& grad,
+                                 const Array& weight);
+Array convolution_backward_weight(const char* op, const ConvolutionParams&, const Array& grad,
+                                  const Array& input);
+
+/// For contiguous [n, height, width, channels]. It saves the index of each maximum, as integers
+/// that hold row * width + column.
+Forward max_pool(const char* op, const Pooling&, const Array& images, const Shape& output);
+Array max_pool_backward(const char* op, const Pooling&, const Array& grad, const Array& indices,
+                        const Shape& images);
+
+/// For [..., length, width] of one batch shape. `mask` is [..., queries, keys], and is boolean,
+/// added to the scores, or undefined. It may save anything, such as each row's log-sum-exp.
+Forward attention(const char* op, const AttentionParams&, const Array& query, const Array& key,
+                  const Array& value, const Array& mask);
+AttentionGrads attention_backward(const char* op, const AttentionParams&, const Array& grad,
+                                  const Array& query, const Array& key, const Array& value,
+                                  const Array& mask, const Array& saved);
+
+/// The losses [..., 1], for logits [..., classes] and int64 labels [..., 1]. It saves the
+/// log-probabilities.
+Forward cross_entropy(const char* op, const Array& logits, const Array& labels);
+Array cross_entropy_backward(const char* op, const Array& grad, const Array& log_probabilities,
+                             const Array& labels);
+
+// The two norms take contiguous arrays. `weight` and `bias` may be undefined. An Output is
+// undefined if that gradient is not wanted.
+
+/// Normalises each row of [rows, n]. It saves [rows, 2]: the mean, and 1 / standard deviation.
+Forward layer_norm(const char* op, const LayerNormParams&, const Array& input, const Array& weight,
+                   const Array& bias);
+/// Returns the gradient of the input.
+Array layer_norm_backward(const char* op, const LayerNormParams&, const Array& grad,
+                          const Array& input, const Array& weight, const Array& statistics,
+                          const Output& weight_grad, const Output& bias_grad);
+
+/// Normalises each column of [rows, channels].
+BatchNormForward batch_norm(const char* op, double eps, const Array& input, const Array& weight,
+                            const Array& bias);
+/// `input_grad` may be the same memory as `grad`.
+AffineGrads batch_norm_backward(const char* op, const Array& grad, const Array& input,
+                                const Array& weight, const Array& mean,
+                                const Array& inverse_deviation, const Output& input_grad);
+
+}  // namespace composite
+
+/// One op kernel of one device: the versions that the device offers, and the default.
+template <auto fallback>
+class OpKernel;
+
+template <class Result, class... Parameters, Result (*fallback)(Parameters...)>
+class OpKernel<fallback> {
+ public:
+  /// A version declines by returning std::nullopt, or false if the kernel has no result.
+  using Answer = std::conditional_t<std::is_void_v<Result>, bool, std::optional<Result>>;
+
+  /// The latest offer is asked first. Make offers before the device is given any work.
+  void offer(std::function<Answer(Parameters...)> version) {
+    offers_.insert(offers_.begin(), std::move(version));
+  }
+
+  Result operator()(Parameters... arguments) const {
+    for (const auto& version : offers_) {
+      Answer answer = version(arguments...);
+      if constexpr (std::is_void_v<Result>) {
+        if (answer) return;
+      } else {
+        if (answer) return *std::move(answer);
+      }
+    }
+    return fallback(arguments...);
+  }
+
+ private:
+  std::vector<std::function<Answer(Parameters...)>> offers_;
+};
+
+/// The ops that widen 16-bit floats to float32 before they call a kernel, unless the device says
+/// otherwise. Products, reductions and element-wise ops never widen their operands.
+enum class OpFamily { attention, batch_norm, convolution, layer_norm, pooling, softmax };
+
+/// One device's op kernels. Call one with dispatch(), from backend.h.
+struct OpKernels {
+  OpKernel<composite::linear> linear;
+  OpKernel<composite::add_sum_of_squares> add_sum_of_squares;
+  OpKernel<composite::convolution> convolution;
+  OpKernel<composite::convolution_backward_input> convolution_backward_input;
+  OpKernel<composite::convolution_backward_weight> convolution_backward_weight;
+  OpKernel<composite::max_pool> max_pool;
+  OpKernel<composite::max_pool_backward> max_pool_backward;
+  OpKernel<composite::attention> attention;
+  OpKernel<composite::attention_backward> attention_backward;
+  OpKernel<composite::cross_entropy> cross_entropy;
+  OpKernel<composite::cross_entropy_backward> cross_entropy_backward;
+  OpKernel<composite::layer_norm> layer_norm;
+  OpKernel<composite::layer_norm_backward> layer_norm_backward;
+  OpKernel<composite::batch_norm> batch_norm;
+  OpKernel<composite::batch_norm_backward> batch_norm_backward;
+
+  /// The families whose kernels this device wants to be given float16 and bfloat16 as they are.
+  /// It may still decline such a call of attention or convolution, whose composites widen for
+  /// themselves. In the other families its primitives must then take 16-bit floats too.
+  std::set<OpFamily> takes_16_bit;
+};
+
+}  // namespace lockstep::detail
