@@ -26,7 +26,7 @@ using Carrier = std::conditional_t<
                        std::conditional_t<dtype == Dtype::int32, std::int32_t, std::int64_t>>>;
 }  // namespace detail
 
-/// Strided, typed memory on a device. It knows nothing of gradients. Copies share the memory.
+/// Strided, typed memory on a device. It has no autograd. Copies share the memory.
 /// A negative dimension counts from the last.
 class Array {
  public:
@@ -66,7 +66,7 @@ class Array {
   T* data() const {
     return static_cast<T*>(address());
   }
-  /// Counts the writes through any view of this memory, so that autograd can notice them.
+  /// The version counter of this memory, by which autograd notices a write through any view.
   std::uint64_t version() const;
   void mark_changed() const;
 

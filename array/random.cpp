@@ -51,7 +51,7 @@ Array random_array(const Distribution& distribution, const Shape& shape, Dtype d
   launch("random", &Kernels::random, next_draw(generator), distribution, Output(result));
   Array rounded = result.to(dtype);
   if (dtype != result.dtype() && distribution.kind == Distribution::Kind::uniform) {
-    // Rounding to 16 bits often reaches the end that is left out.
+    // Rounding to 16 bits often reaches the upper bound, which is excluded.
     const auto number = [&](double value) { return Array::full({}, value, dtype, device); };
     const Array at_end = map("random", functor::Equal{}, rounded, number(distribution.b));
     map_into("random", rounded, functor::Where{}, at_end, number(distribution.a), rounded);
@@ -89,7 +89,7 @@ Generator::Generator(std::uint64_t seed, std::uint64_t stream)
 
 void Generator::manual_seed(std::uint64_t seed) const {
   const detail::SideEffectLog* log = detail::SideEffectLog::current();
-  if (log != nullptr && log->is_replaying()) return;  // A replay leaves generators alone.
+  if (log != nullptr && log->is_replaying()) return;  // Recomputation must not reseed.
   const std::scoped_lock lock(state_->mutex);
   state_->seed = seed;
   state_->draws = 0;

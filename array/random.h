@@ -33,7 +33,7 @@ class Generator {
   std::shared_ptr<detail::GeneratorState> state_;
 };
 
-/// What draws use unless given another. Its stream is the rank of this process.
+/// The generator that random ops use unless given another. Its stream is the rank of this process.
 Generator default_generator();
 
 /// Seeds the default generator. From one seed, each rank draws its own numbers, and rank 0 those

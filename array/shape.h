@@ -10,7 +10,7 @@
 
 namespace lockstep {
 
-/// Sizes, held without allocating. Also a range. Strides and lists of dimensions use it too.
+/// A range of up to eight sizes, stored inline. Strides and lists of dimensions use it too.
 class Shape {
  public:
   using value_type = std::int64_t;

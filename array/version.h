@@ -2,7 +2,7 @@
 
 namespace lockstep {
 
-/// Of the library that is loaded, as in "1.2.0".
+/// The version of the loaded library, as in "1.2.0".
 const char* version();
 
 }  // namespace lockstep

@@ -1,5 +1,5 @@
-// The differentiable ops. Names and meanings follow PyTorch. Each section is a file under ops/,
-// where the derivative stands beside the forward.
+// The differentiable ops. Names and meanings follow PyTorch. They are defined under ops/, where
+// each backward stands beside its forward.
 #pragma once
 
 #include <cstdint>
@@ -153,7 +153,7 @@ Tensor conv_transpose2d(const Tensor& input, const Tensor& weight, const Tensor&
 struct Pool2dOptions {
   std::optional<args::Size2d> stride = {};  ///< The size of the window, unless given.
   args::Size2d padding = 0;
-  bool count_include_pad = true;  ///< In an average.
+  bool count_include_pad = true;  ///< Whether padding counts in the divisor of an average.
 };
 
 Tensor max_pool2d(const Tensor&, args::Size2d window, Pool2dOptions = {});

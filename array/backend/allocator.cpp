@@ -14,7 +14,8 @@ namespace {
 constexpr std::size_t smallest_block = 64;
 constexpr std::size_t cache_always_allowed = std::size_t{64} << 20;
 
-/// Eight sizes to each doubling: at most an eighth is wasted, and near sizes share blocks.
+/// Size classes, eight to each power of two: at most an eighth is wasted, and near sizes share
+/// blocks.
 std::size_t block_size(std::size_t bytes) {
   const std::size_t step = std::max(std::bit_floor(bytes) / 8, smallest_block);
   return std::max((bytes + step - 1) / step * step, smallest_block);

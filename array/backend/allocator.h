@@ -11,15 +11,16 @@
 
 namespace lockstep::detail {
 
-/// Where a device's memory really comes from.
+/// The calls beneath a cache, such as cudaMalloc and cudaFree.
 struct SystemMemory {
   std::function<void*(std::size_t bytes)> acquire;  ///< Null when there is none left.
   std::function<void(void* block, std::size_t bytes)> release;
-  bool is_plain_heap = false;  ///< Nothing may touch a block once it has been given back.
+  bool is_plain_heap = false;  ///< Freed blocks are idle at once, so ASan may poison them.
 };
 
-/// Keeps freed blocks for reuse. A training step asks for the same sizes every time, so from the
-/// second step on it costs no system call and no page fault. It must outlive its blocks.
+/// A caching allocator, which keeps freed blocks for reuse. A training step asks for the same sizes
+/// every time, so from the second step on it costs no system call and no page fault. It must
+/// outlive its blocks.
 class CachingAllocator {
  public:
   explicit CachingAllocator(SystemMemory system) : system_(std::move(system)) {}

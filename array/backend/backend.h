@@ -29,23 +29,24 @@ class Backend {
   virtual const Kernels& kernels() const = 0;
   /// Only composites at first. A backend's constructor offers its own versions.
   OpKernels& op_kernels() { return op_kernels_; }
-  /// Null where kernels are called on the launching thread, whether to compute or to enqueue.
+  /// Null if kernels are called on the launching thread, as for "cpu" and for CUDA's own launches.
   virtual Stream* stream() = 0;
 
-  /// The point after all the work so far.
+  /// An event that is reached when all the work enqueued so far has run.
   virtual EventHandle record() = 0;
-  /// Has later work wait for an event of another device of this kind. It does not block.
+  /// Makes later work wait for an event of another device of this kind. It does not block.
   virtual void wait_for(const EventHandle&) = 0;
 
   /// Fills a new array of this device from "cpu". `host` may change as soon as this returns.
   virtual void upload(const Array& host, const Array& fresh) = 0;
-  /// Fills a new array of another device of this kind, in this device's order. Returns the arrival.
+  /// Copies to a new array on another device of this kind, in this device's stream order. The event
+  /// is reached when the copy has arrived.
   virtual EventHandle send(const Array& source, const Array& fresh) = 0;
 
-  // For work on the host beside the device's own. Both block, and neither waits for later work.
+  // Staging through the host, outside the stream. Both block, and neither waits for later work.
   /// The array's values on "cpu", as they are at `ready`. It may be the very same memory.
   virtual Array borrow(const Array&, const EventHandle& ready) = 0;
-  /// Gives the array what borrow() returned and the host has since changed.
+  /// Writes back the host's changes to what borrow() returned.
   virtual void give_back(const Array& borrowed, const Array&) = 0;
 
  private:
@@ -126,7 +127,7 @@ auto dispatch(const char* op, Kernel OpKernels::* kernel, const Arguments&... ar
 
 /// A copy that is on its way to another device.
 struct Transfer {
-  /// Has the destination's later work wait for the copy. Until then, that device is not held up.
+  /// Makes the destination's later work wait for the copy. Until then, that device is not held up.
   Array receive() const;
 
   Array copy;

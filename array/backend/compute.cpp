@@ -19,7 +19,8 @@ int category(Dtype dtype) {
   return is_floating(dtype) ? 2 : 1;
 }
 
-/// An operand with no dimensions counts only if it is of a higher category than the others.
+/// As in PyTorch, a scalar operand promotes the others only if its category is higher: boolean,
+/// then integer, then floating-point.
 Dtype common_dtype(std::string_view op, Functor chosen, Operands operands) {
   for (const Array* operand : operands) require_defined(op, *operand);
   const bool has_condition = chosen.index == Functor(functor::Where{}).index;
@@ -63,7 +64,7 @@ bool may_overlap(const Array& a, const Array& b) {
   return std::less()(a.data<std::byte>(), end(b)) && std::less()(b.data<std::byte>(), end(a));
 }
 
-/// Whether gemm can read the matrices where they lie, as rows or else as columns.
+/// Whether the matrices are row-major with a leading dimension, as BLAS wants them.
 bool has_plain_rows(const Array& matrices) {
   return (matrices.size(-1) == 1 || matrices.stride(-1) == 1) &&
          (matrices.size(-2) == 1 || matrices.stride(-2) >= matrices.size(-1));
@@ -146,7 +147,7 @@ void map_into(std::string_view op, const Array& output, Functor chosen, const Ar
 
 Array constant_beside(const Array& other, double value) {
   if (!is_floating(other.dtype())) return Array::full({}, value, Dtype::float32, other.device());
-  // Beside another array of no dimensions, a wider dtype would win.
+  // Between two scalars the wider dtype wins, so a scalar `other` must be matched.
   const Dtype dtype = other.dim() == 0 ? other.dtype() : compute_dtype(other.dtype());
   return Array::full({}, value, dtype, other.device());
 }

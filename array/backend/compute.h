@@ -9,14 +9,14 @@
 
 namespace lockstep::detail {
 
-/// The narrowest dtype that serves for both.
+/// Type promotion, as in torch.promote_types.
 Dtype promote(Dtype, Dtype);
 
-/// `source`, broadcast to the shape of `output`, and copied if writing that would disturb it.
+/// `source`, broadcast to the shape of `output`, and copied if it overlaps the output.
 Array operand_for(std::string_view op, const Array& source, const Array& output);
 
 /// Applies `functor` to as many operands as it takes. They broadcast and are promoted as in
-/// PyTorch, and the result is laid out like the first of full size.
+/// PyTorch, and the result is laid out like the first operand that is not broadcast.
 Array map(std::string_view op, Functor, const Array& a, const Array& b = {}, const Array& c = {});
 /// The same, into `output`, which may be an operand.
 void map_into(std::string_view op, const Array& output, Functor, const Array& a,

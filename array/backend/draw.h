@@ -14,7 +14,7 @@
 
 namespace lockstep::detail {
 
-/// While one lives, default_generator() on this thread is another.
+/// Replaces default_generator() on this thread for as long as it lives.
 class DefaultGenerator {
  public:
   [[nodiscard]] explicit DefaultGenerator(Generator);
@@ -40,7 +40,7 @@ constexpr std::int64_t batch_size = sizeof(RandomBits) / sizeof(T);
 template <class T>
 using Batch = std::array<T, batch_size<T>>;
 
-/// From 0 up to 1.
+/// Uniform values in [0, 1).
 template <class T>
 ANY_DEVICE Batch<T> unit_values(const RandomBits& bits) {
   Batch<T> values;
@@ -60,7 +60,7 @@ struct Uniform {
     Batch<T> batch = unit_values<T>(bits);
     for (T& value : batch) {
       const T scaled = low + value * (high - low);
-      value = scaled == high ? low : scaled;  // Rounding can reach the end that is left out.
+      value = scaled == high ? low : scaled;  // Rounding can reach the excluded bound.
     }
     return batch;
   }
@@ -81,7 +81,7 @@ struct Bernoulli {
   T scale;
 };
 
-/// By the Box-Muller transform.
+/// The Box-Muller transform.
 template <class T>
 struct Normal {
   ANY_DEVICE Batch<T> operator()(const RandomBits& bits) const {

@@ -123,7 +123,7 @@ using Real = Takes<operands, Domain::reals>;
 template <int operands>
 using Predicate = Takes<operands, Domain::predicate>;
 
-/// Also for integers, and with no call that would keep a loop from vectorising.
+/// std::isnan, but also for integers, and with no call that would keep a loop from vectorising.
 constexpr bool is_nan(auto x) { return x != x; }  // NOLINT(misc-redundant-expression)
 
 // clang-format off
@@ -197,7 +197,8 @@ struct Where : Takes<3> {
 struct Pow : Takes<2> {
   ANY_DEVICE static auto of(std::floating_point auto a, auto b) { return std::pow(a, b); }
 
-  /// By squaring, and wrapping on overflow. A negative power is truncated, as a quotient would be.
+  /// Exponentiation by squaring, which wraps on overflow. A negative power is truncated, as a
+  /// quotient would be.
   ANY_DEVICE static std::int64_t of(std::int64_t base, std::int64_t exponent) {
     if (exponent < 0 && base != 1 && base != -1) return 0;
     std::uint64_t result = 1;
@@ -217,7 +218,7 @@ struct Clamp : Takes<3> {
 };
 
 struct Lerp : Real<3> {
-  /// Exact at both ends.
+  /// The two forms make it exact at weights of 0 and 1.
   ANY_DEVICE static auto of(auto from, auto to, auto weight) {
     return 2 * weight < 1 ? from + weight * (to - from) : to - (1 - weight) * (to - from);
   }

@@ -23,7 +23,7 @@ extern "C" Gpus* lockstep_cuda_gpus();
 Device resolve_gpu(Device);
 Backend& gpu_backend(int index);
 
-/// Whether this process has done anything on GPU 0. All plugins share it.
+/// Whether this process has used GPU 0, and so has a CUDA context there. All plugins share it.
 std::atomic<bool>& uses_first_gpu();
 
 }  // namespace lockstep::detail::cuda

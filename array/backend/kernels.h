@@ -43,7 +43,7 @@ enum class Softmax {
 struct Distribution {
   enum class Kind {
     uniform,    ///< From `a` up to `b`.
-    normal,     ///< Of mean `a` and deviation `b`.
+    normal,     ///< With mean `a` and standard deviation `b`.
     bernoulli,  ///< `b` with probability `a`, and otherwise 0.
   };
   Kind kind;
@@ -63,9 +63,9 @@ struct AdamStep {
   double beta1;
   double beta2;
   double eps;
-  double coupled_decay;    ///< Joins the gradient, as in Adam.
+  double coupled_decay;    ///< Added to the gradient, as in Adam.
   double decoupled_decay;  ///< Shrinks the weight, as in AdamW.
-  std::int64_t number;     ///< From 1.
+  std::int64_t number;     ///< The step count, from 1.
 };
 
 /// How a window slides over the height and the width of an image.
@@ -80,7 +80,7 @@ struct Window {
 struct Pooling {
   Window window;       ///< With no dilation.
   bool adaptive;       ///< Ignore `window`, and cover the image evenly.
-  bool count_padding;  ///< In an average.
+  bool count_padding;  ///< Whether padding counts in the divisor of an average.
 };
 
 class Kernels {
@@ -94,7 +94,7 @@ class Kernels {
   virtual void map(Functor, Dtype compute, const Array& a, const Array& b, const Array& c,
                    const Output&) const = 0;
 
-  // Generators, into contiguous memory.
+  // Sequences and random numbers, into contiguous memory.
   virtual void iota(const Output& int64s) const = 0;
   virtual void random(const Draw&, const Distribution&, const Output& reals) const = 0;
   virtual void random_integers(const Draw&, std::int64_t low, std::uint64_t count,
@@ -120,7 +120,7 @@ class Kernels {
   virtual void softmax_backward(Softmax, const Array& grad, const Array& result,
                                 const Output&) const = 0;
 
-  // One pass over contiguous reals. `velocity` is undefined without momentum.
+  // Fused optimizer steps, over contiguous reals. `velocity` is undefined without momentum.
   virtual void sgd(const SgdStep&, const Array& grad, const Output& velocity,
                    const Output& weight) const = 0;
   virtual void adam(const AdamStep&, const Array& grad, const Output& mean, const Output& square,
@@ -137,8 +137,8 @@ class Kernels {
                                  const Output&) const = 0;
 
   // Real images [n, height, width, channels], contiguous unless said otherwise.
-  /// To [n, out height, out width, window height, window width, channels], with 0 for padding.
-  /// The images may be a slice of the channels of contiguous ones.
+  /// Patches are [n, out height, out width, window height, window width, channels], with 0 for
+  /// padding. The images may be a slice of the channels of contiguous ones.
   virtual void im2col(const Window&, const Array& images, const Output& patches) const = 0;
   /// The transpose of im2col(): each pixel is the sum of its copies.
   virtual void col2im(const Window&, const Array& patches, const Output& images) const = 0;
@@ -181,7 +181,7 @@ struct Images {
   constexpr T* pixel(std::int64_t image, std::int64_t row, std::int64_t column) const {
     return first + image * image_stride + row * row_stride + column * pixel_stride;
   }
-  /// In one image.
+  /// The elements in one image.
   constexpr std::int64_t elements() const { return height * width * channels; }
 
   T* first;
@@ -198,7 +198,7 @@ struct Images {
 struct WindowRange {
   std::int64_t begin;
   std::int64_t end;
-  std::int64_t counted;
+  std::int64_t counted;  ///< Its length in the divisor of an average, which may include padding.
 };
 
 constexpr WindowRange window_range(const Pooling& pooling, std::size_t axis, std::int64_t place,

@@ -14,7 +14,7 @@ namespace lockstep::detail {
 /// One allocation, shared by all the views of it.
 struct Storage {
   Storage(void* first_byte, std::size_t size, Device home, std::shared_ptr<void> keeper);
-  /// Tells storages made before some moment from those made after it.
+  /// Serial numbers rise, so they tell which storages existed at some moment.
   static std::uint64_t next_serial();
 
   std::byte* data;
@@ -23,7 +23,7 @@ struct Storage {
   std::shared_ptr<void> owner;
   std::uint64_t serial = next_serial();
   std::atomic<std::uint64_t> version = 0;
-  bool borrowed = false;  ///< Others may know the memory by its address.
+  bool borrowed = false;  ///< From Array::wrap(), so its owner can still reach the memory.
   /// The latest version that a recorded graph depends on.
   std::atomic<std::uint64_t> version_in_graph = UINT64_MAX;
   std::shared_ptr<Storage> preserved;  ///< A copy of an earlier version. See preserve_for_graph().
@@ -60,14 +60,14 @@ struct ArrayAccess {
 void require_defined(std::string_view op, const Array&);
 /// Refuses an array in which one element stands for several, as after expand().
 void require_distinct_elements(std::string_view op, const Array&);
-/// For writers that record no history: also refuses the array of a tensor that is recording its
-/// own.
+/// For writers that record no history: also refuses the array of a tensor that requires grad, while
+/// grad mode is on.
 void require_writable(std::string_view op, const Array&);
 
 /// Whether nothing else can see this array's memory, all of which it covers.
 bool is_sole_owner(const Array&);
 
-/// All the bytes of a storage. Writes through this handle are seen by no journal and no version.
+/// All the bytes of a storage. Writes through this handle are not logged and bump no version.
 Array raw_bytes(const std::shared_ptr<Storage>&);
 
 /// Notes that a backward may read the array's present values.

@@ -7,7 +7,8 @@
 
 namespace lockstep::detail {
 
-/// A point in a device's work. It is reached when all that was enqueued before it has run.
+/// A point in a device's stream, like a CUDA event. It is reached when all that was enqueued before
+/// it has run.
 class Event {
  public:
   virtual ~Event() = default;
@@ -15,7 +16,7 @@ class Event {
   virtual void block_until_reached() const = 0;
 };
 
-/// Null stands for a point that has been reached.
+/// Null stands for an event that has been reached.
 using EventHandle = std::shared_ptr<const Event>;
 
 /// Blocks this thread until the event is reached, and then throws any failure that was deferred.
@@ -26,7 +27,7 @@ void wait(const EventHandle&);
 void defer_failure(std::exception_ptr);
 
 /// While one lives, wait() on this thread leaves a deferred failure for a later wait() to throw.
-/// It is for work that other ranks depend on, which must not stop half way.
+/// It is for work that must not stop half way.
 class KeepFailuresDeferred {
  public:
   [[nodiscard]] KeepFailuresDeferred();

@@ -49,8 +49,9 @@ Shape resolve_reshape(const Shape& original, Shape wanted, std::string_view op =
 /// The strides with which the same memory has the shape `wanted`, if there are any.
 std::optional<Shape> reshaped_strides(const Shape&, const Shape& strides, const Shape& wanted);
 
-/// The fewest nested loops that visit several strided arrays of one shape together, in the first
-/// one's memory order. There is always at least one.
+/// Dimension coalescing, as in PyTorch's TensorIterator: the fewest nested loops that visit several
+/// strided arrays of one shape together, in the first one's memory order. There is always at least
+/// one.
 template <std::size_t count>
 struct Axes {
   using Offsets = std::array<std::int64_t, count>;
@@ -74,7 +75,7 @@ struct Axes {
     if (depth == 0) add_outer({.size = 1});
   }
 
-  /// Where the visit's element of this number lies in each array, in elements.
+  /// The offset in each array, in elements, of the element with this linear index.
   constexpr Offsets offsets(std::int64_t number) const {
     Offsets found{};
     for (std::size_t axis = 0; axis < depth; ++axis) {

@@ -9,7 +9,7 @@
 
 namespace lockstep::detail {
 
-/// The upper half of a float.
+/// bfloat16: the upper 16 bits of a float, rounded to nearest even.
 class BFloat16 {
  public:
   BFloat16() = default;

@@ -29,7 +29,7 @@ constexpr RandomBits philox(std::uint64_t key, std::uint64_t counter_low,
   return bits;
 }
 
-/// An endless sequence of random blocks, of which any can be computed without the others.
+/// The random bits for one op. They are counter-based, so any thread can compute any block.
 struct Draw {
   std::uint64_t key;
   std::uint64_t tag;

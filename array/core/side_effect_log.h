@@ -1,4 +1,5 @@
-// Runs a piece of code a second time as if it were the first.
+// The side-effect log, with which activation checkpointing runs code again as if for the first
+// time.
 #pragma once
 
 #include <cstdint>
@@ -14,10 +15,10 @@
 namespace lockstep::detail {
 
 /// The side effects of some code on this thread: its random draws, and what it read and overwrote
-/// in arrays that existed before it began. Journals nest.
+/// in arrays that existed before it began. Logs nest.
 class SideEffectLog {
  public:
-  /// While one lives, no journal notices what this thread does.
+  /// While one lives, no log records what this thread does.
   class Pause {
    public:
     [[nodiscard]] Pause();

@@ -23,7 +23,7 @@ constexpr std::int64_t query_lanes = 32;
 template <class T>
 constexpr T masked_score = -std::numeric_limits<T>::infinity();
 
-/// Some queries of one head, and the keys that they may look at.
+/// Some queries of one head, and the keys that they may attend to.
 struct QueryBlock {
   std::int64_t head;
   std::int64_t first;
@@ -34,7 +34,8 @@ struct QueryBlock {
 template <class T>
 using Lanes = std::array<T, query_lanes>;
 
-/// Scales the scores, hides from lane i the keys after number `last_seen` + i, and finds the peaks.
+/// Scales the scores, masks for lane i the keys after number `last_seen` + i, and returns each
+/// lane's maximum.
 template <class T>
 Lanes<T> scale_and_mask(T* scores, std::int64_t keys, T scale, std::int64_t last_seen) {
   Lanes<T> peak;
@@ -57,8 +58,8 @@ Lanes<T> scale_and_mask(T* scores, std::int64_t keys, T scale, std::int64_t last
   return peak;
 }
 
-/// For each lane, the sum of term(element, lane) over the keys. A chunk of keys is summed in T,
-/// and then joins a double.
+/// For each lane, the sum of term(element, lane) over the keys. Chunks of keys are summed in T, and
+/// their sums in double.
 template <class T, class Term>
 Lanes<T> sum_over_keys(std::int64_t keys, Term term) {
   constexpr std::int64_t chunk = 256;
@@ -82,7 +83,7 @@ Lanes<T> sum_over_keys(std::int64_t keys, Term term) {
   return sums;
 }
 
-/// A query that may look at nothing gets zeros.
+/// A query whose keys are all masked gets zeros.
 template <class T>
 void softmax_over_keys(T* scores, std::int64_t keys, Lanes<T> peak) {
   for (T& value : peak) value = value == masked_score<T> ? 0 : value;

@@ -134,7 +134,7 @@ void copy_bytes(const Array& source, const Array& destination) {
   std::memcpy(destination.data(), source.data(), source.nbytes());
 }
 
-/// With no worker it is "cpu", where nothing is ever outstanding.
+/// Without a worker this is "cpu", whose work is always finished.
 ///
 /// A job holds its arrays, so memory is free only once no stream can touch it. A new array may
 /// therefore be filled at once, by any thread.

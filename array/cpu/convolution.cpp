@@ -51,7 +51,8 @@ void im2col_along_rows(const Window& window, Images<T> in, Images<T> out) {
   });
 }
 
-/// Calls visit(image, pixel, tap's offset in a filter, result) for all that a convolution ties.
+/// Calls visit(image, pixel, tap's offset in a filter, result) for each product in a depthwise
+/// convolution.
 template <class T, class Visit>
 void for_each_product(const Window& window, Images<T> in, Images<T> out,
                       const std::type_identity_t<Images<T>>* sums, Visit visit) {
@@ -94,8 +95,8 @@ void depthwise_backward_input(const Window& window, const Array& results, const 
 
 void depthwise_backward_weight(const Window& window, const Array& images, const Array& results,
                                const Output& filters) {
-  // Each image has a share of its own. A chunk of pixels is summed in the images' dtype, and then
-  // joins that share in double.
+  // Each image has a partial sum of its own, so that threads do not change the order. Chunks of
+  // pixels are summed in the images' dtype, and their sums in double.
   constexpr std::int64_t chunk = 256;
   const std::int64_t size = filters.numel();
   const std::int64_t pixels = results.size(1) * results.size(2);

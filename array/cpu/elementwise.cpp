@@ -40,7 +40,8 @@ std::optional<int> transposed_dim(const Array& source, const Array& output) {
   return std::nullopt;
 }
 
-/// Walks the other dimensions in the source's order, with a few steps along `dim` at each place.
+/// A blocked transpose: it walks the other dimensions in the source's order, and copies a few
+/// elements along `dim` at each position.
 template <class T>
 void copy_transposed(const Array& source, const Array& output, int dim) {
   constexpr std::int64_t steps = 16;
@@ -146,7 +147,7 @@ class BufferedOperand {
 
   void* read(Run run, std::int64_t length) {
     if (is_direct(run)) return run.first;
-    // A broadcast operand shows the same run again and again.
+    // A broadcast operand repeats one run, which is converted only once.
     if (run.first != buffered_from_ || length > buffered_length_) {
       converter(dtype_, compute_)(run, {buffer_.data(), 1}, length);
       buffered_from_ = run.first;

@@ -109,7 +109,7 @@ void multiply_pairwise(const Product<T>& p, std::int64_t longest,
                        void (*multiply_piece)(const Product<T>&)) {
   if (p.k <= longest) return multiply_piece(p);
   Product<T> front = p;
-  front.k = divide_up(p.k, 512) * 256;  // About half, and whole vectors.
+  front.k = divide_up(p.k, 512) * 256;  // About half, in multiples of 256.
   multiply_pairwise(front, longest, multiply_piece);
 
   const Array scratch = Array::empty({p.m, p.n}, dtype_of<T>());
@@ -122,8 +122,8 @@ void multiply_pairwise(const Product<T>& p, std::int64_t longest,
   }
 }
 
-/// Tiles are ahead of oneDNN with AVX2 and AVX-512. It also knows other processors, and is better
-/// at a few rows or one column, but has no float64.
+/// Our micro-kernel beats oneDNN with AVX2 and AVX-512. oneDNN is better on other processors, and
+/// for a few rows or one column, but has no float64.
 template <class T>
 void multiply_fastest(const Product<T>& p) {
   if constexpr (std::is_same_v<T, float>) {
@@ -144,7 +144,7 @@ void multiply_all(const Array& a, const Array& b, const Array& start, const Arra
   const std::int64_t n = output.size(-1);
   const std::int64_t k = a.size(-1);
   const std::int64_t batches = output.numel() / (m * n);
-  // With too few matrices to go round, the threads share each of them instead.
+  // With fewer matrices than threads, the threads divide each matrix instead.
   const std::int64_t grain = batches < team_size() ? batches : grain_for(m * n * k);
   parallel_for(batches, grain, [&](std::int64_t begin, std::int64_t end) {
     for (std::int64_t batch = begin; batch < end; ++batch) {

@@ -1,3 +1,4 @@
+// Gather and scatter-add along one dimension.
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/core/format.h>
@@ -66,7 +67,8 @@ void CpuKernels::take(const char* op, const Array& source, int dim, const Array&
 
 void CpuKernels::scatter_add(const char* op, const Array& source, int dim, const Array& index,
                              const Output& output) const {
-  // Elements that differ in any other dimension never meet, so threads can split that one.
+  // Elements that differ in another dimension never add to the same output, so threads can divide
+  // that dimension without atomics.
   const int free_dim = dim == 0 ? index.dim() - 1 : 0;
   const std::int64_t count = free_dim == dim ? 1 : index.size(free_dim);
   if (index.numel() == 0) return;

@@ -28,13 +28,13 @@ T fold_in_lanes(std::int64_t count, T neutral, Combine combine, Term term) {
   }
   for (; index < count; ++index) {
     lanes[0] = combine(lanes[0], term(index));
-    // Keeps it scalar. In vectors of some widths, a product and its sum would not be fused.
+    // Keeps the tail scalar. Vectors of some widths would lose the FMA, and change the bits.
     asm volatile("");
   }
   return lanes[0];
 }
 
-/// The type of a long sum of T. Short chunks are added in T, for speed, and then join it.
+/// The type of a long sum of T. Short chunks are summed in T, for speed, and their sums in this.
 template <class T>
 using Total = std::conditional_t<std::is_floating_point_v<T>, double, T>;
 

@@ -134,7 +134,8 @@ void add_chunk(std::int64_t top, std::int64_t end, std::int64_t n, double* total
 /// Threads take bands of rows.
 template <class T, class Terms>
 void sum_over_rows(std::int64_t rows, std::int64_t n, std::array<T*, 2> outputs, Terms terms) {
-  constexpr std::int64_t chunk = 64;  // Rows that are added in T before they join a double.
+  constexpr std::int64_t chunk =
+      64;  // Rows that are added in T before their sum moves to a double.
   const std::int64_t band = std::max(grain_for(n), chunk);
   const std::int64_t bands = divide_up(rows, band);
   std::vector<double> partial(std::max<std::int64_t>(bands, 1) * 2 * n);

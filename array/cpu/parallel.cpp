@@ -35,7 +35,7 @@ void run_pieces(std::int64_t count, std::int64_t grain,
     return;
   }
 
-  std::exception_ptr failure;  // None may leave a parallel region.
+  std::exception_ptr failure;  // No exception may leave a parallel region.
 #pragma omp parallel for num_threads(threads) schedule(static)
   for (std::int64_t piece = 0; piece < pieces; ++piece) {
     try {

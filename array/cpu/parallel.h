@@ -23,7 +23,8 @@ int free_threads();
 /// Called by the thread of each "cpu:N" device. They divide num_threads() among them.
 void share_threads_with_other_devices();
 
-/// While one lives, GEMM too gives the same bits on any number of threads, at some cost in speed.
+/// Deterministic mode: while one lives, oneDNN's GEMM too gives the same bits on any number of
+/// threads, at some cost in speed.
 class FixedSums {
  public:
   [[nodiscard]] FixedSums();

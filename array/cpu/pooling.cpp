@@ -1,4 +1,4 @@
-// Channels lie last, so every inner loop is contiguous.
+// Max and average pooling. Channels lie last, so every inner loop is contiguous.
 #include <limits>
 
 #include <lockstep/array/backend/compute.h>
@@ -39,7 +39,7 @@ void for_each_group(std::int64_t channels, Visit visit) {
   for (; first < channels; ++first) visit(first, std::integral_constant<int, 1>());
 }
 
-/// The first of equals stays, and NaN beats every number.
+/// A tie goes to the first pixel, and NaN propagates, as in PyTorch.
 template <class T, class Index>
 void find_maxima(const Pooling& pooling, Images<T> in, Images<Index> where, Images<T> out) {
   for_each_pixel(out, nullptr, [=](auto image, auto y, auto x) {

@@ -27,7 +27,7 @@ struct Matrix {
 /// c = start + a b, for [m, k] times [k, n]. No size is 0.
 template <class T>
 struct Product {
-  /// What gives [rows, columns] of c, from one element on.
+  /// The product that gives a block of c.
   Product part(std::int64_t row, std::int64_t column, std::int64_t rows,
                std::int64_t columns) const {
     return {a.from(row, 0),
@@ -45,19 +45,19 @@ struct Product {
   std::int64_t m;
   std::int64_t n;
   std::int64_t k;
-  /// With contiguous rows: c itself, or one row again and again. Null stands for zeros.
+  /// c itself, or a bias with a row stride of 0. Rows are contiguous. Null stands for zeros.
   Matrix<T> start{nullptr, 0, 0};
-  /// Memory that the caller will soon need. It may be brought into the cache meanwhile.
+  /// Memory that the caller will soon need. It may be prefetched meanwhile.
   std::span<T> ahead = {};
 };
 
-/// On this thread. Each element is summed in an order fixed by k alone, so its bits depend neither
-/// on how a product is cut into parts, nor on strides or alignment.
+/// Multiplies on this thread. Each element is summed in an order fixed by k alone, so its bits
+/// depend neither on how a product is cut into parts, nor on strides or alignment.
 template <class T>
 void multiply_in_tiles(const Product<T>&);
 
-/// On as many threads as are free and worth waking, with the same bits on any number of them.
-/// A long k is cut into pieces for pairwise summation.
+/// Multiplies on as many threads as are free and worth waking, with the same bits on any number of
+/// them. A long k is cut into pieces for pairwise summation.
 template <class T>
 void multiply(const Product<T>&);
 
@@ -71,7 +71,7 @@ class Matrices {
   explicit Matrices(const Array& array)
       : first_(array.data<T>()), shape_(array.shape()), strides_(array.strides()) {}
 
-  /// A dimension of size 1 may have had any stride.
+  /// The stride of a dimension of size 1 is arbitrary, so it is replaced by 1.
   Matrix<T> at(std::int64_t batch) const {
     const std::size_t rows = shape_.size() - 2;
     const std::size_t columns = rows + 1;

@@ -1,3 +1,5 @@
+// Reductions of [outer, length, inner]. Sums are blocked, so that they vectorise, stay accurate,
+// and have an order that the shape alone fixes.
 #include <cmath>
 #include <vector>
 
@@ -59,7 +61,7 @@ void sum_across_rows(Reduction<Stored> r, Term term, Finish finish) {
       });
 }
 
-/// For the number of each result, calls finish(result, the sum of term(x, result)), where x is each
+/// For each result's index, calls finish(result, the sum of term(x, result)), where x is each
 /// of that result's elements as a T.
 template <class T, class Stored, class Term, class Finish>
 void sum_terms(Reduction<Stored> r, Term term, Finish finish) {
@@ -77,7 +79,7 @@ void sum_values(Reduction<Stored> r, T* out) {
       [=](std::int64_t result, Total<T> total) { out[result] = static_cast<T>(total); });
 }
 
-/// It averages the distances from the first element, so the mean of equal values is that value.
+/// This averages the distances from the first element, so the mean of equal values is that value.
 template <class Stored>
 void find_means(Reduction<Stored> r, double* means) {
   for (std::int64_t result = 0; result < r.outer * r.inner; ++result) {
@@ -104,7 +106,7 @@ void sum_squares(Reduction<Stored> r, bool from_mean, double* out) {
       [=](std::int64_t result, double total) { out[result] = total; });
 }
 
-/// The first of equals wins, and NaN beats every number.
+/// A tie goes to the first element, and NaN propagates, as in PyTorch.
 template <class Stored, class Beats>
 void find_best(Reduction<Stored> r, bool wants_index, const Output& output, Beats beats) {
   using T = ComputeType<Stored>;

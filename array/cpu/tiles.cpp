@@ -14,7 +14,8 @@
 
 namespace lockstep::detail::cpu {
 
-/// Eight rows of four floats, `pitch` apart, become four rows of eight in a strip `step` wide.
+/// An in-register transpose: eight rows of four floats, `pitch` apart, become four rows of eight in
+/// a strip `step` wide.
 template <std::int64_t step>
 void transpose_into_strip(const float* from, std::int64_t pitch, float* to) {
   using Four [[gnu::vector_size(16), gnu::aligned(4), gnu::may_alias]] = float;
@@ -82,7 +83,7 @@ void pack_strips(Matrix<T> b, std::int64_t depth, std::int64_t width, T* strips)
   }
 }
 
-/// Asks for the cache lines of a matrix a few at a time, so that they arrive during other work.
+/// Prefetches the cache lines of a matrix a few at a time, so that they arrive during other work.
 class Prefetcher {
  public:
   /// It has asked for all of them after `turns` calls of advance().
@@ -137,7 +138,7 @@ struct Tiling {
 
 constexpr std::int64_t deepest_block = 256;
 constexpr std::int64_t block_bytes = 128 << 10;
-/// An operand that spans no more than this is read where it lies.
+/// An operand that spans no more than this is read in place, without packing.
 constexpr std::int64_t compact_bytes = 32 << 10;
 
 /// The size of the fewest equal parts of `total` that are at most `most`, a multiple of `unit`.
@@ -145,14 +146,14 @@ std::int64_t even_part(std::int64_t total, std::int64_t most, std::int64_t unit)
   return divide_up(divide_up(total, divide_up(total, most)), unit) * unit;
 }
 
-/// Tiles of fewer than four rows wait for their own sums, so eight are four and four, not six and
-/// two.
+/// The height of the next band. A tile of under four rows stalls on the latency of its FMAs, so
+/// eight rows are cut into four and four, not six and two.
 constexpr std::int64_t next_band(std::int64_t rows_left, std::int64_t band_rows) {
   if (rows_left < 4) return 1;
   return rows_left < band_rows || (band_rows == 6 && rows_left / 2 == 4) ? 4 : band_rows;
 }
 
-/// Some of a times a block of b, whose strips begin `strip_step` elements apart.
+/// Some rows of a times a packed block of b, whose strips begin `strip_step` elements apart.
 template <class T>
 struct BlockProduct : Product<T> {
   BlockProduct rows(std::int64_t first, std::int64_t count) const {
@@ -213,7 +214,7 @@ void finish_row(T* sums, T* start, T* c, std::int64_t count, std::int64_t done =
   if constexpr (lanes > 1) finish_row<lanes / 2>(sums, start, c, count, done);
 }
 
-/// The columns of c that are left after the whole strips. Their tile may jut out of it.
+/// The columns of c that are left after the whole strips. Their tile may overhang c.
 template <class Tiles, int rows, bool a_by_rows, class T>
 void multiply_edge(const BlockProduct<T>& edge) {
   constexpr int lanes = Tiles::lanes;
@@ -288,7 +289,7 @@ void multiply_block(const BlockProduct<T>& block, Prefetcher& next_block) {
   alignas(64) std::array<T, most_rows * deepest_block> columns;
   for (std::int64_t row = 0; row < block.m; row += most_rows) {
     BlockProduct<T> part = block.rows(row, std::min(most_rows, block.m - row));
-    // The last copy reaches back, so that all are equally long.
+    // The last copy overlaps the one before, so that all have one length.
     const std::int64_t back = std::min(row, most_rows - part.m);
     const Matrix<T> from = block.a.from(row - back, 0);
     Tiles::vectorize([from, to = columns.data(), m = block.m, k = block.k] {

@@ -24,7 +24,7 @@ namespace lockstep::detail::cpu::winograd {
 
 constexpr int channel_lanes = 8;
 
-/// Eight channels at each of some places.
+/// Eight channels at each point of a row or column of a square.
 template <std::size_t count>
 using Taps = std::array<Vector<float, channel_lanes>, count>;
 
@@ -171,7 +171,7 @@ struct Squares {
   std::int64_t run;  ///< How many are transformed at a time.
 };
 
-/// The transforms would wait for memory, so each product of a run fetches a share of it.
+/// The transforms are bound by memory, so each product of a run prefetches a share of their data.
 std::span<float> share_of(const std::array<std::span<float>, 2>& both, int place) {
   constexpr int shares = Planes::count / 2;
   const std::span<float> whole = both[place / shares];
@@ -214,7 +214,7 @@ void convolve_squares(const Squares& squares, std::int64_t begin, std::int64_t e
   }
 }
 
-/// The share of some squares in the gradient of the filters.
+/// Sums the contributions of some squares to the filters' gradient.
 void sum_for_filters(const Squares& squares, std::int64_t begin, std::int64_t end,
                      Window::Pair padding, const Array& images, const Array& results,
                      const Array& filters) {
@@ -278,7 +278,8 @@ void convolve_3x3(Window::Pair padding, bool flipped, const Array& images, const
 
 void convolve_3x3_for_filters(Window::Pair padding, const Array& images, const Array& results,
                               const Output& filters) {
-  // The shapes alone fix the groups whose shares are added. With one, threads share its products.
+  // Groups of squares are summed apart, and shapes alone fix the groups, so threads do not change
+  // the bits. With one group, threads divide its products.
   constexpr std::int64_t most_groups = 16;
   constexpr std::int64_t most_elements = std::int64_t{1} << 20;
   const Squares squares(images, results);

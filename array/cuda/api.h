@@ -1,4 +1,4 @@
-// The CUDA runtime in Lockstep's terms. It is inline, so that any plugin may use it.
+// RAII wrappers of the CUDA runtime. They are inline, so that any plugin may use them.
 #pragma once
 
 #include <cuda_runtime.h>
@@ -35,7 +35,7 @@ class DeviceGuard {
   DeviceGuard(const DeviceGuard&) = delete;
   DeviceGuard& operator=(const DeviceGuard&) = delete;
   ~DeviceGuard() {
-    // Every thread starts on GPU 0. Always returning to it would have each rank take memory there.
+    // Every thread starts on GPU 0. Always returning to it would make a context there.
     if (previous_ != index_ && (previous_ != 0 || uses_first_gpu())) cudaSetDevice(previous_);
   }
 
@@ -62,7 +62,7 @@ class OwnedStream {
   cudaStream_t stream_ = nullptr;
 };
 
-/// The point after all the work that a stream has been given so far.
+/// A CUDA event, recorded on a stream when it is made.
 class StreamEvent : public Event {
  public:
   StreamEvent(int device, cudaStream_t stream) : StreamEvent(device) {
@@ -113,7 +113,7 @@ inline cudaEvent_t native_event(const EventHandle& event) {
   return static_cast<const StreamEvent&>(*event).get();
 }
 
-/// Has a stream's later work wait for an event of any GPU. It does not block.
+/// Makes a stream's later work wait for an event of any GPU. It does not block.
 inline void wait_on_stream(cudaStream_t stream, const EventHandle& event) {
   if (event) check(cudaStreamWaitEvent(stream, native_event(event), 0), "cudaStreamWaitEvent");
 }

@@ -23,7 +23,7 @@ namespace {
 /// Running out is no failure yet: the allocator empties its cache and asks again.
 bool was_granted(cudaError_t status, std::string_view call) {
   if (status == cudaErrorMemoryAllocation) {
-    cudaGetLastError();  // Or cuBLAS would find it, and take it for its own.
+    cudaGetLastError();  // Clears the error, which cuBLAS would report as its own.
     return false;
   }
   check(status, call);
@@ -100,10 +100,12 @@ class Staging {
   Staging(Queue& queue, CachingAllocator& pinned)
       : queue_(queue), pinned_(pinned), side_stream_(queue.device) {}
 
-  /// In the queue's order. It blocks only when the host is very far ahead of the GPU.
+  /// Copies in the compute stream's order. It blocks only when the host is very far ahead of the
+  /// GPU.
   void upload(const Array& host, const Array& fresh);
 
-  // Beside the queue, whose work on the array must be over. Both block until they are done.
+  // These use the side stream, so the compute stream must be done with the array. Both block until
+  // they are done.
   Array read_now(const Array&);
   void write_now(const Array& host, const Array&);
 
@@ -121,7 +123,7 @@ class Staging {
   CachingAllocator& pinned_;
   OwnedStream side_stream_;
   std::mutex mutex_;
-  std::deque<Upload> uploads_;  ///< Whose memory the GPU may have yet to read. Oldest first.
+  std::deque<Upload> uploads_;  ///< Those that may be in flight, oldest first.
   std::size_t uploading_bytes_ = 0;
 };
 
@@ -200,12 +202,12 @@ class CudaBackend final : public Backend {
   CachingAllocator pinned_;
   Staging staging_;
   CudaKernels kernels_;
-  std::vector<std::once_flag> linked_;  ///< For each GPU.
+  std::vector<std::once_flag> linked_;  ///< Whether peer access to each GPU was tried.
 };
 
 namespace {
 
-/// Whoever waits for it learns of the bad indices that kernels have met.
+/// An event on the compute stream. Waiting for it collects the index errors of kernels.
 class QueueEvent : public StreamEvent {
  public:
   explicit QueueEvent(const Queue& queue) : StreamEvent(queue.device, queue.stream.get()) {}
@@ -264,7 +266,8 @@ EventHandle CudaBackend::send(const Array& source, const Array& fresh) {
   return std::make_shared<PeerCopyEvent>(queue_, receiver.queue_, fresh);
 }
 
-/// Where this fails, the driver takes copies through the host, which is only slower.
+/// Enables peer access. Where that fails, the driver takes copies through the host, which is only
+/// slower.
 void CudaBackend::link_to(int peer) const {
   const DeviceGuard guard(queue_.device);
   int possible = 0;
@@ -273,7 +276,7 @@ void CudaBackend::link_to(int peer) const {
 }
 
 Array CudaBackend::borrow(const Array& array, const EventHandle& ready) {
-  // On the host, since a wait in the side stream would hold up other threads' copies too.
+  // The host waits, since a wait in the side stream would hold up other threads' copies too.
   wait(ready);
   return staging_.read_now(array);
 }

@@ -1,3 +1,4 @@
+// GEMM through cuBLAS, with split-K for long sums.
 #include <algorithm>
 #include <limits>
 #include <utility>

@@ -28,7 +28,7 @@ struct StridedRange {
   std::int64_t step;
 };
 
-/// This thread's items, of `count` for the whole grid. Neighbours get neighbouring items.
+/// A grid-stride loop over `count` items, so that accesses coalesce.
 __device__ inline StridedRange thread_items(std::int64_t count) {
   const std::int64_t threads = blockDim.x;
   return {blockIdx.x * threads + threadIdx.x, count, gridDim.x * threads};
@@ -71,6 +71,8 @@ T* data_or_null(const Array& array) {
   return array.defined() ? array.data<T>() : nullptr;
 }
 
+/// An array whose dtype a kernel learns only when it runs. Compiling a kernel for each mixture of
+/// dtypes would take far too long, and all threads take the same branch.
 class Elements {
  public:
   explicit Elements(const Array& array)

@@ -1,3 +1,4 @@
+// Gather and scatter-add along one dimension.
 #include <bit>
 
 #include <lockstep/array/core/geometry.h>
@@ -9,10 +10,10 @@ namespace {
 
 /// The dimension of a table that indices pick from.
 struct IndexedDim {
-  /// If not, the host hears of it at its next wait.
+  /// Whether the index is in range. If not, the host hears of it at its next wait.
   __device__ bool admits(std::int64_t index) const {
     if (index >= 0 && index < size) return true;
-    // Looking first spares the bus an atomic from each of many bad threads.
+    // Reading first saves an atomic over PCIe from each of many failing threads.
     const volatile int& state = fault->state;
     if (state == IndexFault::clear && atomicCAS(&fault->state, IndexFault::clear,
                                                 IndexFault::being_written) == IndexFault::clear) {
@@ -51,9 +52,10 @@ struct Lines {
   std::int64_t index_stride;
 };
 
-/// Every element of the table has one owner, which adds to it in the source's order, so there are
-/// no atomics and the bits are the CPU's. A line's owners, a power of two of them, split its
-/// elements by the low bits of the index. All read every index, but those come from the cache.
+/// Deterministic scatter-add. Every element of the table has one owning thread, which adds to it in
+/// the source's order, so there are no atomics and the bits are the CPU's. A line's owners, a power
+/// of two of them, split its elements by the low bits of the index. All read every index, but those
+/// come from the cache.
 template <class T>
 __global__ void add_owned(std::int64_t count, Lines lines, std::int64_t owners, IndexedDim indexed,
                           const T* source, const std::int64_t* indices, T* table) {
@@ -68,7 +70,7 @@ __global__ void add_owned(std::int64_t count, Lines lines, std::int64_t owners, 
   }
 }
 
-/// Enough to fill a GPU, as long as each has some elements to add.
+/// Enough owners to fill a GPU, as long as each has some elements to add.
 std::int64_t owners_for(const Lines& lines, const IndexedDim& indexed) {
   constexpr std::int64_t enough_threads = 1 << 17;
   constexpr std::int64_t fewest_elements = 16;

@@ -13,10 +13,10 @@
 
 namespace lockstep::detail::cuda {
 
-/// The GPU's own. A freed block may still be in use by work that waits in `stream`.
+/// Device memory. A freed block may still be in use by work that waits in `stream`.
 SystemMemory device_memory(int device, cudaStream_t stream);
 
-/// The host's, locked in place, so that every GPU can reach it by the same address.
+/// Pinned host memory, which every GPU can reach at the same address.
 SystemMemory pinned_memory(int device);
 
 /// The stream on which a GPU computes, and the memory that is reused in that stream's order.
@@ -27,7 +27,7 @@ struct Queue {
   explicit Queue(int index)
       : device(index), stream(index), allocator(device_memory(index, stream.get())) {}
 
-  /// Room for the kernels that are launched while it is held.
+  /// Workspace for the kernels that are launched while the pointer is held.
   template <class T>
   std::shared_ptr<T> scratch(std::int64_t count) {
     return std::static_pointer_cast<T>(allocator.allocate(count * sizeof(T)));
@@ -38,7 +38,8 @@ struct Queue {
   CachingAllocator allocator;
 };
 
-/// Lies in pinned memory. The first thread to find a bad index fills it in, and the host clears it.
+/// How a kernel reports an index out of range without a synchronisation. It lies in pinned memory.
+/// The first thread to find a bad index fills it in, and the host clears it.
 struct IndexFault {
   static constexpr int clear = 0;
   static constexpr int being_written = 1;
@@ -105,7 +106,7 @@ class CudaKernels final : public Kernels {
   void average_pool_backward(const Pooling&, const Array&, const Output&) const override;
 
  private:
-  /// As gemm(), with k cut into pieces of `length`.
+  /// Split-K GEMM, with k cut into pieces of `length`.
   void split_k_gemm(const Array& a, const Array& b, std::int64_t length, Write,
                     const Output&) const;
 

@@ -1,3 +1,4 @@
+// Sums, variances and extremes, each as a Fold for reduction.cuh.
 #include <type_traits>
 
 #include <lockstep/array/core/dispatch.h>
@@ -25,7 +26,7 @@ struct SumFold {
   T* sums;
 };
 
-/// It averages the distances from the first row, so the mean of equal values is that value.
+/// This averages the distances from the first row, so the mean of equal values is that value.
 struct MeanFold {
   using Value = double;
   using Combine = Plus;
@@ -64,7 +65,7 @@ struct SquaresFold {
   double* sums;
 };
 
-/// The first of equals wins, and NaN beats every number.
+/// A tie goes to the first element, and NaN propagates, as in PyTorch.
 template <class T, bool largest>
 struct BestFold {
   struct Value {

@@ -26,7 +26,8 @@ void for_rows(Dtype dtype, std::int64_t length, const Body& body) {
   });
 }
 
-/// Combines one value from each thread of the block, in a fixed order, and gives all the result.
+/// Combines one value from each thread of the block, in a fixed order, and returns the result to
+/// every thread.
 template <int threads, class Value, class Combine>
 __device__ Value across_block(Value mine, Combine combine) {
   using BlockReduce = cub::BlockReduce<Value, threads>;
@@ -53,7 +54,7 @@ __device__ Value block_sum(Value mine) {
 }
 
 /// The sum of term(0) to term(n - 1), for all the threads of the block. A thread adds a few terms
-/// in their own type before they join a Total, since double arithmetic is slow on most GPUs.
+/// in their own type before adding them to a Total, since double arithmetic is slow on most GPUs.
 template <int threads, class Total = double, class Term>
 __device__ auto row_sum(std::int64_t n, Term term) {
   using Value = decltype(term(n));
@@ -106,7 +107,7 @@ __global__ void fold_parts(std::int64_t count, Fold fold, Extents extents, std::
   }
 }
 
-/// A block joins the parts of one result.
+/// The second pass: a block combines the partial values of one result.
 template <int threads, class Fold>
 __global__ void join_parts(Fold fold, Extents extents, std::int64_t parts,
                            const typename Fold::Value* partial) {

@@ -1,5 +1,5 @@
-// Kernels that slide a window over images. A thread computes one element of the output from all
-// that bears on it, so no two threads add to the same place.
+// im2col, col2im and pooling. Each thread gathers all the terms of one output element, so no
+// atomics are needed.
 #include <limits>
 
 #include <lockstep/array/backend/kernels.h>
@@ -105,7 +105,7 @@ __device__ StridedRange places_over(const Pooling& pooling, int axis, std::int64
           std::min(padded / window.stride[axis] + 1, pooled_size), 1};
 }
 
-/// The first of equals stays, and NaN beats every number.
+/// A tie goes to the first pixel, and NaN propagates, as in PyTorch.
 template <class T>
 __global__ void pool_maxima(std::int64_t count, Pool<T> pool, Images<std::int64_t> places) {
   for (const std::int64_t item : thread_items(count)) {

@@ -78,7 +78,8 @@ constexpr Partial negated{nothing, [](const At& at) { return -at.grad; }};
 
 bool is_boolean(const Tensor& x) { return x.defined() && x.dtype() == Dtype::boolean; }
 
-/// A number takes the dtype of a scalar beside it, and 16 bits may not hold it.
+/// Combined with a scalar tensor, a number would take its dtype. 16 bits may not hold the number,
+/// so that case is computed in float32.
 Tensor with_number(const char* op, const Tensor& x, Number number, auto combine) {
   require_defined(op, x);
   if (x.dim() > 0 || size_of(x.dtype()) != 2) return combine(x, constant(op, x, number));
@@ -119,8 +120,8 @@ Tensor operator/(const Tensor& a, const Tensor& b) {
 }
 
 Tensor pow(const Tensor& base, const Tensor& exponent) {
-  // The plain formulas multiply zero by infinity at a^0 where 1 / a overflows, and at 0^b, so they
-  // are steered round those points.
+  // The plain formulas multiply zero by infinity at a^0 where 1 / a overflows, and at 0^b, so those
+  // points are masked out.
   constexpr Partial by_base{
       reads_a | reads_b, [](const At& at) {
         const Tensor is_constant = logical_and(logical_not(isfinite(1 / at.a)), at.b == 0);

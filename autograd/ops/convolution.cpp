@@ -11,6 +11,9 @@
 namespace lockstep {
 
 using namespace detail;
+
+namespace {
+
 void require_images(std::string_view op, const Tensor& images) {
   require_same_float(op, images);
   if (images.dim() != 4 || images.shape().erased(0).numel() == 0) {
@@ -178,7 +181,7 @@ Tensor conv_transpose2d(const Tensor& given_input, const Tensor& given_weight,
 
 namespace {
 
-// Until the public functions at the end, images are [n, height, width, channels].
+// In the two pooling nodes, images are [n, height, width, channels].
 
 class MaxPool final : public Builtin {
  public:
@@ -226,7 +229,7 @@ Tensor average(const char* op, const Pooling& pooling, const Tensor& images, con
 
 enum class Kind { max, average };
 
-/// At least as many as the windows that cover one pixel. Its gradient has a term from each.
+/// An upper bound on the windows that cover one pixel. Its gradient has a term from each.
 std::int64_t most_windows_over_a_pixel(const Pooling& pooling, const Shape& input,
                                        args::Size2d size) {
   const auto along = [&](std::size_t axis, std::int64_t places) {

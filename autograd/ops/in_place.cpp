@@ -1,3 +1,4 @@
+// In-place ops.
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/ops/support.h>
@@ -9,8 +10,9 @@ using args::Number;
 
 namespace {
 
-/// Changes `target` with `kernel` if no history is at stake. Otherwise it records `formula`, an
-/// ordinary op on copies of the old values, and gives `target` the result and its history.
+/// Changes `target` with `kernel` if autograd has nothing to record. Otherwise it records
+/// `formula`, an ordinary op on copies of the old values, and gives `target` the result and its
+/// history.
 template <class Kernel, class Formula>
 Tensor update(const char* op, const Tensor& target, const Tensor& other, Kernel kernel,
               Formula formula) {

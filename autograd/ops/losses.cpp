@@ -92,8 +92,7 @@ struct CrossEntropy final : Builtin {
     // history is needed for that, not their values.
     const Tensor logits(array_of(saved[0]));
     impl_of(logits).history = node_of(*this).edges[0];
-    const Tensor result =
-        apply<SoftmaxRows>({logits}, op(), Softmax::log, array_of(saved[0]))[0];
+    const Tensor result = apply<SoftmaxRows>({logits}, op(), Softmax::log, array_of(saved[0]))[0];
     const Tensor picked =
         scatter_add_along(op(), -grads[0], result.dim() - 1, saved[1], result.size(-1));
     return {softmax_backward_formula(Softmax::log, picked, result), {}};

@@ -1,3 +1,4 @@
+// matmul and linear.
 #include <lockstep/autograd/engine/engine.h>
 #include <lockstep/autograd/ops/support.h>
 
@@ -13,7 +14,7 @@ Tensor as_rows(const Tensor& values) {
   return values.reshape({values.shape().erased(values.dim() - 1).numel(), values.size(-1)});
 }
 
-/// The two factors of a product. Each is saved only if the other needs a gradient.
+/// The base of both products. Each factor is saved only if the other needs a gradient.
 class Product : public Builtin {
  protected:
   using Builtin::Builtin;
@@ -23,7 +24,8 @@ class Product : public Builtin {
         {needs_input_grad(1) ? inputs[0] : Tensor(), needs_input_grad(0) ? inputs[1] : Tensor()});
   }
 
-  /// a b, as the gradient of an input: if nothing is recorded, straight into its final place.
+  /// a b, as the gradient of an input. If nothing is recorded, GEMM writes it straight into the
+  /// input's gradient buffer.
   Tensor gradient_product(std::size_t input, const Tensor& a, const Tensor& b) const {
     const Shape& shape = input_spec(input).shape;
     if (is_grad_enabled() || a.dim() > 2 || b.dim() > 2) return sum_to(matmul(a, b), shape);

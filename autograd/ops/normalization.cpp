@@ -1,3 +1,4 @@
+// Layer norm, RMS norm, group norm and batch norm.
 #include <limits>
 
 #include <lockstep/array/backend/backend.h>
@@ -178,7 +179,8 @@ Tensor batch_norm(const Tensor& given_input, const Tensor& running_mean, const T
   }
 
   const std::int64_t count = input.shape().erased(1).numel();
-  if (count == 0) return affine_per_channel(input, weight, bias);  // A rank that has no samples.
+  if (count == 0)
+    return affine_per_channel(input, weight, bias);  // An empty batch has no statistics.
   if (count == 1) {
     fail("{}: training needs more than one value for each channel, but the shape is {}", op,
          input.shape());

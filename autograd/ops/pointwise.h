@@ -7,7 +7,7 @@
 
 namespace lockstep::detail {
 
-/// Where a derivative is taken. Only the tensors that it reads are defined.
+/// The point at which a derivative is evaluated. Only the tensors that it reads are defined.
 struct At {
   Tensor grad;
   Tensor a;

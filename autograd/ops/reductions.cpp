@@ -1,3 +1,4 @@
+// Reductions over some or all dimensions.
 #include <algorithm>
 #include <limits>
 

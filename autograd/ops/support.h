@@ -26,7 +26,7 @@ class Builtin : public Function {
 
  protected:
   const char* op() const { return op_; }
-  /// What an input that needs a gradient was like.
+  /// The shape, dtype and device of an input that needs a gradient.
   const Spec& input_spec(std::size_t input) const { return spec_of(node_of(*this).edges[input]); }
 
   /// The gradients of `composite`, which computes this op from other ops. A backward that is one
@@ -88,7 +88,7 @@ Tensor per_channel(const Tensor& values, const Tensor& like);
 /// The tensor's values in row-major order. Undefined stays undefined.
 Array contiguous_array(const Tensor&);
 
-/// A number as an operand beside `other`.
+/// A number as a scalar tensor to combine with `other`, promoted as a Python number would be.
 Tensor constant(std::string_view op, const Tensor& other, args::Number);
 /// The same for an op that cannot change the dtype: beside integers, 2.0 counts as 2.
 Tensor constant_kept_whole(std::string_view op, const Tensor& other, args::Number);

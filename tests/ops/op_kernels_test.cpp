@@ -48,7 +48,8 @@ TEST_F(OpKernels, TheCompositesAloneComputeEveryOpOfTheTable) {
 
 TEST_F(OpKernels, ABackendOverridesOneKernelAloneAndMayDeclineACall) {
   kernels.convolution.offer([](const char* /*op*/, const ConvolutionParams& params,
-                               const Array& input, const Array& /*weight*/) -> std::optional<Array> {
+                               const Array& input,
+                               const Array& /*weight*/) -> std::optional<Array> {
     if (params.weight[2] != 3) return std::nullopt;
     return Array::full(params.output, 42, input.dtype(), input.device());
   });
