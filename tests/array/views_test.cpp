@@ -141,7 +141,7 @@ TEST(Views, ReshapeCopiesOnlyWhenItMust) {
   EXPECT_FALSE(array.slice(1, 0, 4).reshape({16}).shares_memory_with(array));
 }
 
-TEST(Views, ShareOneCountOfWrites) {
+TEST(Views, ShareOneVersionCounter) {
   const Array array = counting({2, 2});
   const std::uint64_t before = array.version();
   array.transpose(0, 1).select(0, 1).fill_(9);

@@ -61,7 +61,7 @@ TEST(DeviceKernels, FindTheFirstOfEqualsAndTheFirstNan) {
   }));
 }
 
-TEST(DeviceKernels, NormalizeRowsOfEveryLength) {
+TEST(DeviceKernels, SoftmaxAndLayerNormRowsOfEveryLength) {
   for (const Shape& shape : {Shape{40, 33}, {3, 256}, {35, 257}, {2, 1031}}) {
     const Shape row{shape[1]};
     expect_op_like_cpu({shape}, [](Inputs x) { return softmax(x[0], 1); });
@@ -76,7 +76,7 @@ TEST(DeviceKernels, NormalizeRowsOfEveryLength) {
                      [](Inputs x) { return batch_norm(x[0], {}, {}, x[1], x[2]); });
 }
 
-TEST(DeviceKernels, SlideWindowsOverLargerImages) {
+TEST(DeviceKernels, ConvolveAndPoolLargerImages) {
   const Shape images{3, 4, 13, 11};
   expect_op_like_cpu({images}, [](Inputs x) { return max_pool2d(x[0], 3, {2, 1}); });
   expect_op_like_cpu({images}, [](Inputs x) { return avg_pool2d(x[0], 2, {3, 1}); });

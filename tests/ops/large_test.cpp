@@ -20,7 +20,7 @@ struct Large {
   std::string name;
   std::vector<Shape> shapes;
   Op op;
-  Op reference;  ///< The same by other kernels, or in parts too small to cross anything.
+  Op reference;  ///< The same by other kernels, or in parts that each fit one block.
   bool uses_gemm = false;
 };
 
@@ -104,7 +104,7 @@ Large convolution(std::string name, const Shape& images, const Shape& weight, in
           uses_gemm};
 }
 
-/// A group for each channel, and the same as a whole convolution with zeros between the channels.
+/// A depthwise convolution, and the same as a dense one with zeros between the channels.
 Large by_channels(std::string name, const Shape& images, const Shape& weight,
                   Conv2dOptions options) {
   const auto grouped = [=](const Tensors& x) {

@@ -115,7 +115,7 @@ TEST(DeviceLongSums, InRowsThatAreNormalised) {
   EXPECT_TRUE(accurate([](const Tensors& x) { return rms_norm(x[0] - 0.3, {n}, {}, 1e-6); }));
 }
 
-TEST(DeviceLongSums, AttentionInStretchesLosesNoTerm) {
+TEST(DeviceLongSums, AttentionInChunksLosesNoTerm) {
   EXPECT_TRUE(
       is_accurate(device(0), {{8300, 2}, {3, 2}, {3, 2}}, attention_of, 1e-5, seeded_noise));
   EXPECT_TRUE(
@@ -185,7 +185,7 @@ TEST(LongSums, InDepthwiseConvolution) {
 
 TEST(LongSums, GradientsOfFiltersLoseNoTerm) {
   const auto convolved = [](const Tensors& x) { return conv2d(x[0], x[1]); };
-  // Each image is unfolded apart, and there are more of them than a RunningSum adds in float32.
+  // im2col takes one image at a time, and there are more than a RunningSum adds in float32.
   EXPECT_TRUE(is_accurate({}, {{130, 1, 39, 39}, {1, 1, 18, 18}}, convolved, 1e-5, seeded_noise));
   // Winograd's kernel sums these in halves.
   EXPECT_TRUE(is_accurate({}, {{40, 8, 102, 102}, {8, 8, 3, 3}}, convolved, 1e-5, seeded_noise));

@@ -12,7 +12,7 @@ namespace cuda_host {
 /// The work of one stream. It outlives the stream until that work has run.
 class Queue : public std::enable_shared_from_this<Queue> {
  public:
-  /// The moment when a queue has run so many operations. With no queue, it has passed.
+  /// An event: the point at which a queue has run so many operations. With no queue, it is past.
   struct Point {
     std::shared_ptr<Queue> queue;
     std::uint64_t operations = 0;
