@@ -15,7 +15,7 @@ struct Section::State {
 Section::Section(std::string name) {
   using namespace detail::watchdog;
   if (name.empty()) detail::fail("Section: the name is empty");
-  state_ = std::make_unique<State>(State{std::move(name), put_up(Mark::section)});
+  state_ = std::make_unique<State>(State{std::move(name), raise_flag(ProcessFlag::section)});
   begin_section(state_->name);
 }
 

@@ -36,7 +36,7 @@ ActivitySource::~ActivitySource() {
 
 void publish_step(std::int64_t step) { activities().step = step; }
 
-void add_activity(Report& report) {
+void add_activity(Heartbeat& report) {
   const std::scoped_lock lock(activities().mutex);
   for (const ActivitySource* source : activities().sources) {
     report.reducers.push_back(source->describe_());

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <functional>
 
-#include <lockstep/comm/watchdog/report.h>
+#include <lockstep/comm/control/heartbeat.h>
 
 namespace lockstep::detail::watchdog {
 
@@ -18,7 +18,7 @@ class ActivitySource {
   ~ActivitySource();
 
  private:
-  friend void add_activity(Report&);
+  friend void add_activity(Heartbeat&);
 
   std::function<ReducerReport()> describe_;
 };
@@ -26,6 +26,6 @@ class ActivitySource {
 /// For a training loop that counts its steps. Otherwise synchronisations count as steps.
 void publish_step(std::int64_t);
 
-void add_activity(Report&);
+void add_activity(Heartbeat&);
 
 }  // namespace lockstep::detail::watchdog

@@ -19,17 +19,17 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Failure, rank, kind, text)
                           section, last_collective, waiting_share, groups, waits, reducers,       \
                           waits_in_another_job, is_stuck, missed, missed_in, verdict))
 
-inline void to_json(nlohmann::json& nlohmann_json_j, const Report& nlohmann_json_t) {
+inline void to_json(nlohmann::json& nlohmann_json_j, const Heartbeat& nlohmann_json_t) {
   LOCKSTEP_EACH_REPORT_FIELD(NLOHMANN_JSON_TO)
   NLOHMANN_JSON_TO(frozen_launcher)
 }
 
-inline void from_json(const nlohmann::json& nlohmann_json_j, Report& nlohmann_json_t) {
+inline void from_json(const nlohmann::json& nlohmann_json_j, Heartbeat& nlohmann_json_t) {
   LOCKSTEP_EACH_REPORT_FIELD(NLOHMANN_JSON_FROM)
   nlohmann_json_t.frozen_launcher = nlohmann_json_j.value("frozen_launcher", "");
 }
 
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Orders, answers, verdict, dismissed)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(HeartbeatReply, answers, verdict, dismissed)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankStatus, report, state, silent_seconds, waits_for, waits_in,
                                    waited_seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(JobStatus, job, program, seconds, ranks, holding_up, slowest,
@@ -49,13 +49,13 @@ std::optional<Message> decode(const std::string& text) {
   }
 }
 
-template std::string encode(const Report&);
-template std::string encode(const Orders&);
+template std::string encode(const Heartbeat&);
+template std::string encode(const HeartbeatReply&);
 template std::string encode(const JobStatus&);
 template std::string encode(const Failure&);
 template std::optional<Failure> decode(const std::string&);
-template std::optional<Report> decode(const std::string&);
-template std::optional<Orders> decode(const std::string&);
+template std::optional<Heartbeat> decode(const std::string&);
+template std::optional<HeartbeatReply> decode(const std::string&);
 template std::optional<JobStatus> decode(const std::string&);
 
 }  // namespace lockstep::detail::watchdog

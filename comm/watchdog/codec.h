@@ -4,12 +4,12 @@
 #include <optional>
 #include <string>
 
-#include <lockstep/comm/watchdog/failure_record.h>
-#include <lockstep/comm/watchdog/report.h>
+#include <lockstep/comm/control/failure.h>
+#include <lockstep/comm/control/heartbeat.h>
 
 namespace lockstep::detail::watchdog {
 
-// For Report, Orders, JobStatus and Failure.
+// For Heartbeat, HeartbeatReply, JobStatus and Failure.
 template <class Message>
 std::string encode(const Message&);
 /// Nothing if the text is malformed.

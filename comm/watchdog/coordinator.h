@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/comm/watchdog/judge.h>
-#include <lockstep/comm/watchdog/stream.h>
+#include <lockstep/comm/control/rpc.h>
+#include <lockstep/comm/watchdog/failure_detector.h>
 #include <lockstep/comm/watchdog/terms.h>
 
 namespace lockstep::detail::watchdog {
@@ -14,10 +14,10 @@ namespace lockstep::detail::watchdog {
 /// nothing for as long as it hears from rank 0.
 class Coordinator {
  public:
-  Coordinator(const Terms&, int rank, const AwakeClock&);
+  Coordinator(const JobConfig&, int rank, const AwakeClock&);
 
   void take_call(const std::string& method, const std::shared_ptr<Stream>&);
-  void record(const Report&);
+  void record(const Heartbeat&);
 
   /// Until then, ranks may not have connected yet.
   void begin_judging();
@@ -29,19 +29,19 @@ class Coordinator {
   bool is_sending() const;
 
  private:
-  bool take_report(const std::string& text, const std::shared_ptr<Stream>&, int& rank);
+  bool take_heartbeat(const std::string& text, const std::shared_ptr<Stream>&, int& rank);
   void judge();
   void send_orders(int rank);
 
-  const Terms terms_;
+  const JobConfig config_;
   const int rank_;
   const AwakeClock& clock_;
   Roster roster_;
-  Judge judge_;
+  FailureDetector detector_;
   std::vector<std::shared_ptr<Stream>> streams_;  ///< By rank.
   double next_judgement_ = never;
   bool wants_own_report_ = false;
-  Orders announced_;
+  HeartbeatReply announced_;
 };
 
 /// Pronounces a verdict, unless this rank has just woken from so long a pause that the others must

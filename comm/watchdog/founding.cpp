@@ -21,7 +21,7 @@ class Founding {
 
   std::optional<Founded> carry_out() {
     const auto size = static_cast<int>(arrivals_.size());
-    Terms terms{arrivals_[0].nonce, {}, Limits::from_environment(), size};
+    JobConfig terms{arrivals_[0].nonce, {}, Limits::from_environment(), size};
     attempt([&] { terms.secret = Secret::fresh(); });
     share(terms, 0);
 
@@ -30,10 +30,10 @@ class Founding {
     const int deputy = remote < size ? remote : 1;
     std::string own_addresses;
     attempt([&] { own_addresses = start(terms, rank_ == 0 || rank_ == deputy, remote < size); });
-    Listing listing{job_name(terms.job), terms.secret};
-    std::vector<Post> posts;
+    JobEntry listing{job_name(terms.job), terms.secret};
+    std::vector<CoordinatorAddress> posts;
     for (const int coordinator : {0, deputy}) {
-      const Post post = learn_post(coordinator, own_addresses);
+      const CoordinatorAddress post = learn_post(coordinator, own_addresses);
       listing.addresses.insert(listing.addresses.end(), post.addresses.begin(),
                                post.addresses.end());
       if (coordinator != rank_) posts.push_back(post);
@@ -72,7 +72,7 @@ class Founding {
   }
 
   /// A coordinator returns its addresses, with spaces between them.
-  std::string start(const Terms& terms, bool coordinates, bool spans_machines) {
+  std::string start(const JobConfig& terms, bool coordinates, bool spans_machines) {
     const Hosts hosts = coordinates && spans_machines ? hosts_for_other_machines() : Hosts();
     watchdog_ = std::make_unique<Watchdog>(
         terms, rank_, coordinates ? std::optional(hosts.to_listen_on) : std::nullopt);
@@ -83,11 +83,11 @@ class Founding {
     return addresses;
   }
 
-  Post learn_post(int coordinator, const std::string& own_addresses) {
+  CoordinatorAddress learn_post(int coordinator, const std::string& own_addresses) {
     std::array<char, 1024> text{};
     own_addresses.copy(text.data(), text.size() - 1);
     share(text, coordinator);
-    Post post{coordinator};
+    CoordinatorAddress post{coordinator};
     std::istringstream words(text.data());
     for (std::string address; words >> address;) post.addresses.push_back(address);
     if (!are_neighbours(coordinator, rank_)) attempt([&] { drop_own_addresses(post.addresses); });

@@ -6,8 +6,8 @@
 #include <optional>
 #include <vector>
 
+#include <lockstep/comm/control/registry.h>
 #include <lockstep/comm/watchdog/bootstrap.h>
-#include <lockstep/comm/watchdog/registry.h>
 #include <lockstep/comm/watchdog/watchdog.h>
 
 namespace lockstep::detail::watchdog {
@@ -22,7 +22,7 @@ struct Arrival {
 /// One rank's share of a new job.
 struct Founded {
   std::unique_ptr<Watchdog> watchdog;
-  Listing listing;
+  JobEntry listing;
   int rank = 0;
   bool is_first_on_machine = true;
 };

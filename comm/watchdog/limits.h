@@ -27,7 +27,7 @@ struct Limits {
   }
 
   /// Between two reports of a rank.
-  double beat() const { return std::clamp(std::min(wait, silence) / 4, 0.05, 0.5); }
+  double heartbeat_period() const { return std::clamp(std::min(wait, silence) / 4, 0.05, 0.5); }
   /// When a wait is first logged.
   double long_wait() const { return std::clamp(wait / 3, 0.5, 30.0); }
 };

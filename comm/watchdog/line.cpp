@@ -6,7 +6,8 @@
 
 namespace lockstep::detail::watchdog {
 
-Line::Line(EventLoop& loop, Post post, const Secret& secret, const AwakeClock& clock)
+CoordinatorLink::CoordinatorLink(EventLoop& loop, CoordinatorAddress post, const Secret& secret,
+                                 const AwakeClock& clock)
     : post_(std::move(post)),
       clock_(clock),
       attempts_left_(post_.addresses.size()),
@@ -19,16 +20,16 @@ Line::Line(EventLoop& loop, Post post, const Secret& secret, const AwakeClock& c
   }
 }
 
-void Line::send(const std::string& report) {
+void CoordinatorLink::send(const std::string& report) {
   if (stream_) return stream_->send(report);
   first_report_ = report;
 }
 
-void Line::hang_up() {
+void CoordinatorLink::hang_up() {
   if (stream_) stream_->cancel();
 }
 
-void Line::choose(std::size_t attempt) {
+void CoordinatorLink::choose(std::size_t attempt) {
   stream_ = attempts_[attempt];
   for (const auto& other : std::exchange(attempts_, {})) {
     if (other != stream_) other->cancel();
@@ -37,8 +38,8 @@ void Line::choose(std::size_t attempt) {
   if (!first_report_.empty()) stream_->send(first_report_);
 }
 
-void Line::take_orders(const std::string& text) {
-  const std::optional<Orders> orders = decode<Orders>(text);
+void CoordinatorLink::take_orders(const std::string& text) {
+  const std::optional<HeartbeatReply> orders = decode<HeartbeatReply>(text);
   if (!orders) return;
   heard_ = clock_.now();
   answered_ = orders->answers;

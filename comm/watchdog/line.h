@@ -5,28 +5,28 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/comm/watchdog/stream.h>
+#include <lockstep/comm/control/rpc.h>
 #include <lockstep/comm/watchdog/terms.h>
 
 namespace lockstep::detail::watchdog {
 
 /// Where a coordinator may be reached.
-struct Post {
+struct CoordinatorAddress {
   int rank = 0;
   std::vector<std::string> addresses;
 };
 
 /// A rank's connection to one coordinator, at whichever of its addresses answers first.
-class Line {
+class CoordinatorLink {
  public:
-  Line(EventLoop&, Post, const Secret&, const AwakeClock&);
-  Line(const Line&) = delete;
-  Line& operator=(const Line&) = delete;
+  CoordinatorLink(EventLoop&, CoordinatorAddress, const Secret&, const AwakeClock&);
+  CoordinatorLink(const CoordinatorLink&) = delete;
+  CoordinatorLink& operator=(const CoordinatorLink&) = delete;
 
   void send(const std::string& report);
   void hang_up();
 
-  const Post& post() const { return post_; }
+  const CoordinatorAddress& post() const { return post_; }
   bool is_closed() const { return attempts_left_ == 0; }
   bool is_dismissed() const { return is_dismissed_; }
   double silence() const { return clock_.now() - heard_; }
@@ -36,7 +36,7 @@ class Line {
   void choose(std::size_t attempt);
   void take_orders(const std::string& text);
 
-  Post post_;
+  CoordinatorAddress post_;
   const AwakeClock& clock_;
   std::vector<std::shared_ptr<Stream>> attempts_;
   std::size_t attempts_left_;

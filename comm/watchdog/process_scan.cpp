@@ -17,7 +17,7 @@
 namespace lockstep::detail::watchdog {
 namespace {
 
-const char* name_of(Mark mark) {
+const char* name_of(ProcessFlag mark) {
   constexpr std::array names{"lockstep-starting", "lockstep-section", "lockstep-verdict"};
   return names.at(static_cast<std::size_t>(mark));
 }
@@ -66,7 +66,7 @@ std::optional<int> rank_of(int pid) {
   return std::nullopt;
 }
 
-bool shows(int pid, Mark mark) {
+bool shows(int pid, ProcessFlag mark) {
   const std::string wanted = fmt::format("/memfd:{}", name_of(mark));
   bool found = false;
   for_each_in(proc_of(pid) / "fd", [&](const std::filesystem::path& descriptor) {
@@ -77,14 +77,14 @@ bool shows(int pid, Mark mark) {
   return found;
 }
 
-Sighting look_at(int pid) {
+RankProcess look_at(int pid) {
   const Lineage lineage = lineage_of(pid);
   return {.pid = pid,
           .is_stopped = lineage.is_stopped(),
           .is_loading = (lineage.state == 'R' || lineage.state == 'D') && lineage.cpu_seconds < 0.5,
-          .is_starting = shows(pid, Mark::starting),
-          .is_in_section = shows(pid, Mark::section),
-          .has_given_verdict = shows(pid, Mark::verdict)};
+          .is_starting = shows(pid, ProcessFlag::starting),
+          .is_in_section = shows(pid, ProcessFlag::section),
+          .has_given_verdict = shows(pid, ProcessFlag::verdict)};
 }
 
 /// A rank may be a script that starts the program, so this is the first process above with no rank.
@@ -96,16 +96,18 @@ int find_launcher() {
 
 }  // namespace
 
-Descriptor put_up(Mark mark) { return Descriptor(memfd_create(name_of(mark), MFD_CLOEXEC)); }
+Descriptor raise_flag(ProcessFlag mark) {
+  return Descriptor(memfd_create(name_of(mark), MFD_CLOEXEC));
+}
 
-std::map<int, Sighting> take_census() {
+std::map<int, RankProcess> scan_ranks() {
   std::multimap<int, int> children;
   for_each_in("/proc", [&](const std::filesystem::path& path) {
     const int pid = std::atoi(path.filename().c_str());
     if (pid > 0) children.emplace(lineage_of(pid).parent, pid);
   });
 
-  std::map<int, Sighting> census;
+  std::map<int, RankProcess> census;
   std::vector<int> family{find_launcher()};
   for (std::size_t next = 0; next < family.size(); ++next) {
     const auto [first, last] = children.equal_range(family[next]);
@@ -115,7 +117,7 @@ std::map<int, Sighting> take_census() {
       if (!rank) continue;
       family.push_back(pid);
       // Of the processes of one rank, the first that shows anything counts, or else the last.
-      Sighting& sighting = census[*rank];
+      RankProcess& sighting = census[*rank];
       if (!sighting.is_starting && !sighting.is_in_section && !sighting.is_stopped)
         sighting = look_at(pid);
     }
@@ -137,7 +139,7 @@ std::string LauncherProcess::describe_if_frozen(double now, double limit) {
   std::string name;
   std::getline(std::ifstream(proc_of(pid_) / "comm"), name);
   return for_terminal(fmt::format("{} is frozen, and has been stopped for {} s (host {}, pid {})",
-                                  name, limit, take_report(0).host, pid_));
+                                  name, limit, make_heartbeat(0).host, pid_));
 }
 
 }  // namespace lockstep::detail::watchdog

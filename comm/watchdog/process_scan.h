@@ -10,12 +10,12 @@
 
 namespace lockstep::detail::watchdog {
 
-enum class Mark { starting, section, verdict };
+enum class ProcessFlag { starting, section, verdict };
 
 /// Shows in a census for as long as it is open. Nothing is left of it when a process dies.
-[[nodiscard]] Descriptor put_up(Mark);
+[[nodiscard]] Descriptor raise_flag(ProcessFlag);
 
-struct Sighting {
+struct RankProcess {
   int pid = 0;
   bool is_stopped = false;
   bool is_loading = false;  ///< It wants to run, and has hardly had the chance yet.
@@ -25,7 +25,7 @@ struct Sighting {
 };
 
 /// The ranks that this process's launcher has started on this machine, itself included.
-std::map<int, Sighting> take_census();
+std::map<int, RankProcess> scan_ranks();
 
 /// When a process or thread was started, in clock ticks since boot. 0 if /proc does not show it.
 std::uint64_t start_ticks_of(int id);

@@ -15,7 +15,7 @@
 namespace lockstep::detail::watchdog {
 namespace {
 
-struct Vitals {
+struct RankState {
   ForkSafeMutex mutex;
   std::vector<const GroupProgress*> groups;
   std::vector<std::string> sections;
@@ -30,8 +30,8 @@ struct Vitals {
   std::atomic<int> waits_of_main = 0;
 };
 
-Vitals& vitals() {
-  static Immortal<Vitals> instance;
+RankState& rank_state() {
+  static Immortal<RankState> instance;
   return instance.value;
 }
 
@@ -49,25 +49,25 @@ std::string host_name() {
 }  // namespace
 
 GroupProgress::GroupProgress(std::uint64_t id, std::uint64_t job) : id_(id), job_(job) {
-  const std::scoped_lock lock(vitals().mutex);
-  vitals().groups.push_back(this);
+  const std::scoped_lock lock(rank_state().mutex);
+  rank_state().groups.push_back(this);
 }
 
 GroupProgress::~GroupProgress() {
-  const std::scoped_lock lock(vitals().mutex);
-  std::erase(vitals().groups, this);
+  const std::scoped_lock lock(rank_state().mutex);
+  std::erase(rank_state().groups, this);
 }
 
 void GroupProgress::enter(std::uint64_t sequence, const LazyText& call) {
-  const std::scoped_lock lock(vitals().mutex);
+  const std::scoped_lock lock(rank_state().mutex);
   entered_ = sequence;
-  vitals().last_call = call_ = call;
+  rank_state().last_call = call_ = call;
 }
 
 void GroupProgress::finish() {
-  const std::scoped_lock lock(vitals().mutex);
+  const std::scoped_lock lock(rank_state().mutex);
   finished_ = entered_;
-  ++vitals().now.collectives;
+  ++rank_state().now.collectives;
 }
 
 GroupProgress::Wait::Wait(GroupProgress& group)
@@ -85,12 +85,12 @@ void GroupProgress::Wait::goes_on(std::chrono::duration<double> waited, bool blo
   const double more = (waited - std::exchange(counted_, waited)).count();
   group_.blocks_.store(blocks, std::memory_order_relaxed);
   if (is_outermost_) group_.waited_.store(waited.count(), std::memory_order_relaxed);
-  if (blocks) vitals().blocked.fetch_add(more, std::memory_order_relaxed);
+  if (blocks) rank_state().blocked.fetch_add(more, std::memory_order_relaxed);
 }
 
 BusyScope::BusyScope(By by)
-    : count_(by == By::running_a_job ? &vitals().turns
-             : on_main_thread()      ? &vitals().waits_of_main
+    : count_(by == By::running_a_job ? &rank_state().turns
+             : on_main_thread()      ? &rank_state().waits_of_main
                                      : nullptr) {
   if (count_ != nullptr) ++*count_;
 }
@@ -100,42 +100,42 @@ BusyScope::~BusyScope() {
 }
 
 void note_missed(const PeerGone& gone) {
-  const std::scoped_lock lock(vitals().mutex);
-  vitals().missed = gone;
+  const std::scoped_lock lock(rank_state().mutex);
+  rank_state().missed = gone;
 }
 
 bool tells_of_missed_peer(std::string_view message) {
-  const std::scoped_lock lock(vitals().mutex);
-  return vitals().missed && message.find(vitals().missed->what()) != std::string_view::npos;
+  const std::scoped_lock lock(rank_state().mutex);
+  return rank_state().missed && message.find(rank_state().missed->what()) != std::string_view::npos;
 }
 
 ProgressStamp current_stamp() {
-  const std::scoped_lock lock(vitals().mutex);
-  return vitals().now;
+  const std::scoped_lock lock(rank_state().mutex);
+  return rank_state().now;
 }
 
 bool set_stage(Stage stage, const std::string& ending) {
-  const std::scoped_lock lock(vitals().mutex);
-  if (stage <= vitals().stage) return false;
-  vitals().stage = stage;
-  if (vitals().ending.empty()) vitals().ending = ending;
+  const std::scoped_lock lock(rank_state().mutex);
+  if (stage <= rank_state().stage) return false;
+  rank_state().stage = stage;
+  if (rank_state().ending.empty()) rank_state().ending = ending;
   return true;
 }
 
 void begin_section(const std::string& name) {
-  const std::scoped_lock lock(vitals().mutex);
-  vitals().sections.push_back(name);
+  const std::scoped_lock lock(rank_state().mutex);
+  rank_state().sections.push_back(name);
 }
 
 void end_section(const std::string& name) {
-  const std::scoped_lock lock(vitals().mutex);
-  std::vector<std::string>& sections = vitals().sections;
+  const std::scoped_lock lock(rank_state().mutex);
+  std::vector<std::string>& sections = rank_state().sections;
   sections.erase(std::next(std::find(sections.rbegin(), sections.rend(), name)).base());
 }
 
-Report take_report(std::uint64_t job) {
-  Report report{.job = job, .host = host_name(), .pid = getpid()};
-  Vitals& own = vitals();
+Heartbeat make_heartbeat(std::uint64_t job) {
+  Heartbeat report{.job = job, .host = host_name(), .pid = getpid()};
+  RankState& own = rank_state();
   const std::scoped_lock lock(own.mutex);
   add_activity(report);
   report.now = own.now;
@@ -167,9 +167,9 @@ Report take_report(std::uint64_t job) {
   return report;
 }
 
-double time_blocked() { return vitals().blocked; }
+double time_blocked() { return rank_state().blocked; }
 
-std::string whereabouts() { return whereabouts_of(take_report(0)); }
+std::string whereabouts() { return whereabouts_of(make_heartbeat(0)); }
 
 std::uint64_t random_id() {
   std::random_device source;

@@ -12,8 +12,8 @@
 #include <string_view>
 #include <type_traits>
 
+#include <lockstep/comm/control/heartbeat.h>
 #include <lockstep/comm/group.h>
-#include <lockstep/comm/watchdog/report.h>
 
 namespace lockstep::detail::watchdog {
 
@@ -78,7 +78,7 @@ class GroupProgress {
   };
 
  private:
-  friend Report take_report(std::uint64_t job);
+  friend Heartbeat make_heartbeat(std::uint64_t job);
 
   const std::uint64_t id_;
   const std::uint64_t job_;
@@ -120,7 +120,7 @@ void begin_section(const std::string& name);
 void end_section(const std::string& name);
 
 /// With the groups of that job alone. The watchdog fills in what it knows itself.
-Report take_report(std::uint64_t job);
+Heartbeat make_heartbeat(std::uint64_t job);
 /// The seconds for which the program has been held up by other ranks.
 double time_blocked();
 /// Of this process, as in "host a, pid 12, step 7, last collective barrier() as collective 3".

@@ -4,14 +4,14 @@
 
 namespace lockstep::detail::watchdog {
 
-void Roster::record(Report report, double now) {
+void Roster::record(Heartbeat report, double now) {
   Entry& entry = entries_.at(report.rank);
   const auto known = std::exchange(entry.waits_began, {});
   for (const WaitReport& wait : report.waits) {
     const auto found = known.find({wait.group, wait.serial});
     // The rank's own clock runs on through a pause, so it is trusted for one beat only.
     entry.waits_began[{wait.group, wait.serial}] =
-        found != known.end() ? found->second : now - std::min(wait.seconds, beat_);
+        found != known.end() ? found->second : now - std::min(wait.seconds, period_);
   }
   if (report.stage != entry.report.stage) entry.stage_began = now;
   entry.heard = now;
@@ -20,35 +20,35 @@ void Roster::record(Report report, double now) {
 
 bool Roster::is_silent(int rank, double now) const {
   const Entry& entry = entries_.at(rank);
-  return entry.hung_up || now - entry.heard > 3 * beat_;
+  return entry.hung_up || now - entry.heard > 3 * period_;
 }
 
-std::vector<Standstill> Roster::standstills(double now) const {
-  std::map<Standstill::Key, Standstill> by_key;
+std::vector<Stall> Roster::stalls(double now) const {
+  std::map<Stall::Key, Stall> by_key;
   for (int rank = 0; rank < std::ssize(entries_); ++rank) {
     if (is_silent(rank, now)) continue;
     const Entry& entry = entries_[rank];
     for (const WaitReport& wait : entry.report.waits) {
-      const Standstill::Key key{wait.group, wait.sequence};
-      Standstill& standstill = by_key.try_emplace(key, Standstill{key, wait.call}).first->second;
+      const Stall::Key key{wait.group, wait.sequence};
+      Stall& stall = by_key.try_emplace(key, Stall{key, wait.call}).first->second;
       const double began = entry.waits_began.at({wait.group, wait.serial});
-      standstill.seconds = std::max(standstill.seconds, entry.heard - began);
-      standstill.waiting.push_back(rank);
-      if (wait.blocks) standstill.blocked.push_back(rank);
+      stall.seconds = std::max(stall.seconds, entry.heard - began);
+      stall.waiting.push_back(rank);
+      if (wait.blocks) stall.blocked.push_back(rank);
     }
   }
-  std::vector<Standstill> lasting;
-  for (auto& [key, standstill] : by_key) {
-    if (standstill.seconds <= 1.5 * beat_) continue;
-    find_missing(standstill, now);
-    lasting.push_back(std::move(standstill));
+  std::vector<Stall> lasting;
+  for (auto& [key, stall] : by_key) {
+    if (stall.seconds <= 1.5 * period_) continue;
+    find_missing(stall, now);
+    lasting.push_back(std::move(stall));
   }
   return lasting;
 }
 
 // The members of a group are those that report it, so no report grows with the number of ranks.
-void Roster::find_missing(Standstill& standstill, double now) const {
-  const auto [id, sequence] = standstill.key;
+void Roster::find_missing(Stall& stall, double now) const {
+  const auto [id, sequence] = stall.key;
   std::vector<int> idle;
   std::vector<int> unheard;
   for (int rank = 0; rank < std::ssize(entries_); ++rank) {
@@ -57,23 +57,22 @@ void Roster::find_missing(Standstill& standstill, double now) const {
     if (group == groups.end()) {
       if (is_silent(rank, now)) unheard.push_back(rank);  // It may have joined since.
     } else if (group->entered < sequence) {
-      standstill.missing.push_back(rank);
-    } else if (group->finished < sequence &&
-               !std::ranges::binary_search(standstill.waiting, rank)) {
+      stall.missing.push_back(rank);
+    } else if (group->finished < sequence && !std::ranges::binary_search(stall.waiting, rank)) {
       idle.push_back(rank);
     }
   }
-  standstill.all_have_come = standstill.missing.empty() && !idle.empty();
-  if (standstill.missing.empty()) standstill.missing = idle.empty() ? unheard : idle;
+  stall.all_have_come = stall.missing.empty() && !idle.empty();
+  if (stall.missing.empty()) stall.missing = idle.empty() ? unheard : idle;
 }
 
-Chain follow(const Standstill& start, const std::vector<Standstill>& all) {
-  Chain chain{{&start}};
+WaitChain follow(const Stall& start, const std::vector<Stall>& all) {
+  WaitChain chain{{&start}};
   for (std::size_t next = 0; next < chain.links.size(); ++next) {
-    const Standstill* link = chain.links[next];
+    const Stall* link = chain.links[next];
     for (const int rank : link->missing) {
       bool is_blocked = false;
-      for (const Standstill& other : all) {
+      for (const Stall& other : all) {
         if (!std::ranges::binary_search(other.blocked, rank)) continue;
         is_blocked = true;
         if (std::ranges::count(chain.links, &other) == 0) chain.links.push_back(&other);

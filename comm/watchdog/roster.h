@@ -8,12 +8,12 @@
 #include <utility>
 #include <vector>
 
-#include <lockstep/comm/watchdog/report.h>
+#include <lockstep/comm/control/heartbeat.h>
 
 namespace lockstep::detail::watchdog {
 
 /// A collective in which some ranks have stood still for longer than reports take to arrive.
-struct Standstill {
+struct Stall {
   using Key = std::pair<std::uint64_t, std::uint64_t>;  ///< The group, and the sequence number.
 
   Key key;
@@ -26,16 +26,16 @@ struct Standstill {
 };
 
 /// Where the waits that start in one collective lead.
-struct Chain {
-  std::vector<const Standstill*> links;
+struct WaitChain {
+  std::vector<const Stall*> links;
   /// The ranks that are waited for and wait for nobody, each with the collective that misses it.
-  std::map<int, const Standstill*> roots;
+  std::map<int, const Stall*> roots;
 };
 
 class Roster {
  public:
   struct Entry {
-    Report report;
+    Heartbeat report;
     double heard = 0;
     double stage_began = 0;
     std::optional<double> hung_up;
@@ -43,26 +43,26 @@ class Roster {
         waits_began;  ///< By group and serial.
   };
 
-  Roster(int size, double beat) : entries_(size), beat_(beat) {}
+  Roster(int size, double beat) : entries_(size), period_(beat) {}
 
-  void record(Report, double now);
+  void record(Heartbeat, double now);
   void hang_up(int rank, double now) { entries_.at(rank).hung_up = now; }
 
   const std::vector<Entry>& entries() const { return entries_; }
-  const Report& report_of(int rank) const { return entries_.at(rank).report; }
+  const Heartbeat& report_of(int rank) const { return entries_.at(rank).report; }
   /// Whether its latest report is too old to say what it is doing.
   bool is_silent(int rank, double now) const;
 
-  std::vector<Standstill> standstills(double now) const;
+  std::vector<Stall> stalls(double now) const;
 
  private:
-  void find_missing(Standstill&, double now) const;
+  void find_missing(Stall&, double now) const;
 
   std::vector<Entry> entries_;
-  double beat_;
+  double period_;
 };
 
 /// `start` is one of `all`. With no roots, the ranks wait in a circle or for data that never comes.
-Chain follow(const Standstill& start, const std::vector<Standstill>& all);
+WaitChain follow(const Stall& start, const std::vector<Stall>& all);
 
 }  // namespace lockstep::detail::watchdog

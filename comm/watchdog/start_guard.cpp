@@ -26,7 +26,7 @@ int count_from(const char* variable) {
 Failure blame_newcomer(int rank, int pid, Failure::Kind kind, std::string_view what) {
   return {rank, kind,
           fmt::format("rank {} {} (host {}{}, step 0, no collective yet)", rank, what,
-                      take_report(0).host, pid > 0 ? fmt::format(", pid {}", pid) : "")};
+                      make_heartbeat(0).host, pid > 0 ? fmt::format(", pid {}", pid) : "")};
 }
 
 /// One failure that tells of them all, and blames the first.
@@ -59,7 +59,7 @@ void StartGuard::keep_watch(const std::future<void>& over) {
   AwakeClock clock(between_censuses.count());
   while (over.wait_for(between_censuses) == std::future_status::timeout && !standing_verdict()) {
     clock.advance();
-    std::map<int, Sighting> census = take_census();
+    std::map<int, RankProcess> census = scan_ranks();
     std::erase_if(census, [&](const auto& seen) {
       return !members_.empty() && std::ranges::count(members_, seen.first) == 0;
     });
@@ -72,7 +72,8 @@ void StartGuard::keep_watch(const std::future<void>& over) {
 
 bool StartGuard::all_are_here() const { return world_size_ > 0 && local_size_ == world_size_; }
 
-StartGuard::Absences StartGuard::find_absences(const std::map<int, Sighting>& census, double now) {
+StartGuard::Absences StartGuard::find_absences(const std::map<int, RankProcess>& census,
+                                               double now) {
   Absences absences;
   if (std::string text = launcher_.describe_if_frozen(now, limits_.silence); !text.empty()) {
     absences.frozen.push_back({.kind = Failure::Kind::frozen, .text = std::move(text)});
@@ -133,7 +134,7 @@ void StartGuard::examine(const Absences& absences, double now) {
 void StartGuard::conclude(const Failure& verdict, bool speaks, double now) {
   overdue_since_ = std::min(overdue_since_, now);
   if (!speaks && now - overdue_since_ < time_for_a_better_witness) return;
-  mark_of_verdict_ = put_up(Mark::verdict);
+  mark_of_verdict_ = raise_flag(ProcessFlag::verdict);
   pronounce_verdict(verdict);
 }
 

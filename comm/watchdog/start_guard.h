@@ -8,7 +8,7 @@
 #include <vector>
 
 #include <lockstep/base/launcher_environment.h>
-#include <lockstep/comm/watchdog/failure_record.h>
+#include <lockstep/comm/control/failure.h>
 #include <lockstep/comm/watchdog/limits.h>
 #include <lockstep/comm/watchdog/process_scan.h>
 
@@ -37,7 +37,7 @@ class StartGuard {
   };
 
   void keep_watch(const std::future<void>& over);
-  Absences find_absences(const std::map<int, Sighting>& census, double now);
+  Absences find_absences(const std::map<int, RankProcess>& census, double now);
   void examine(const Absences&, double now);
   void conclude(const Failure& verdict, bool speaks, double now);
   bool all_are_here() const;
@@ -47,7 +47,7 @@ class StartGuard {
   const int world_size_;
   const int local_size_;
   std::vector<int> members_;
-  const Descriptor mark_ = put_up(Mark::starting);
+  const Descriptor mark_ = raise_flag(ProcessFlag::starting);
   Descriptor mark_of_verdict_;
   LauncherProcess launcher_;
   std::map<int, History> histories_;

@@ -5,10 +5,10 @@
 #include <set>
 
 #include <lockstep/base/fail.h>
+#include <lockstep/comm/control/rpc.h>
 #include <lockstep/comm/watchdog/codec.h>
 #include <lockstep/comm/watchdog/roster.h>
 #include <lockstep/comm/watchdog/status.h>
-#include <lockstep/comm/watchdog/stream.h>
 #include <lockstep/comm/watchdog/verdict.h>
 
 namespace lockstep::detail::watchdog {
@@ -44,17 +44,16 @@ JobStatus status_of(const Roster& roster, double now) {
     status.ranks.back().report.rank = rank;
   }
 
-  const std::vector<Standstill> all = roster.standstills(now);
+  const std::vector<Stall> all = roster.stalls(now);
   std::set<int> roots;
-  for (const Standstill& standstill : all) {
-    for (const auto& [rank, link] : follow(standstill, all).roots) roots.insert(rank);
-    for (const int rank : standstill.waiting) {
+  for (const Stall& stall : all) {
+    for (const auto& [rank, link] : follow(stall, all).roots) roots.insert(rank);
+    for (const int rank : stall.waiting) {
       RankStatus& waiter = status.ranks[rank];
-      if (!waiter.waits_in.empty() && !std::ranges::binary_search(standstill.blocked, rank))
-        continue;
-      waiter.waits_for = standstill.missing;
-      waiter.waits_in = standstill.call;
-      waiter.waited_seconds = standstill.seconds;
+      if (!waiter.waits_in.empty() && !std::ranges::binary_search(stall.blocked, rank)) continue;
+      waiter.waits_for = stall.missing;
+      waiter.waits_in = stall.call;
+      waiter.waited_seconds = stall.seconds;
     }
   }
   status.holding_up.assign(roots.begin(), roots.end());

@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
+#include <lockstep/comm/control/heartbeat.h>
 #include <lockstep/comm/control/secret.h>
-#include <lockstep/comm/watchdog/report.h>
 
 namespace lockstep::detail::watchdog {
 

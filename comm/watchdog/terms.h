@@ -8,7 +8,7 @@
 namespace lockstep::detail::watchdog {
 
 /// What rank 0 lays down for a job. It is plain bytes, so it can be sent.
-struct Terms {
+struct JobConfig {
   std::uint64_t job = 0;
   Secret secret;
   Limits limits;

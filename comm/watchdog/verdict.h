@@ -4,7 +4,7 @@
 #include <optional>
 #include <string>
 
-#include <lockstep/comm/watchdog/failure_record.h>
+#include <lockstep/comm/control/failure.h>
 
 namespace lockstep::detail::watchdog {
 

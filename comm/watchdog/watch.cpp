@@ -22,8 +22,8 @@ namespace {
 /// A lone process that ends sooner is spared the cost of gRPC.
 constexpr Seconds time_before_watching_alone{1};
 
-struct Kennel {
-  Kennel();
+struct Registry {
+  Registry();
 
   const pid_t process = getpid();
   std::mutex mutex;
@@ -32,8 +32,8 @@ struct Kennel {
   bool is_closed = false;
 };
 
-Kennel& kennel() {
-  static Immortal<Kennel> instance;
+Registry& kennel() {
+  static Immortal<Registry> instance;
   return instance.value;
 }
 
@@ -49,7 +49,7 @@ void close_kennel(int status, void* /*unused*/) {
   _exit(EXIT_FAILURE);
 }
 
-Kennel::Kennel() {
+Registry::Registry() {
   // OpenSSL would free its tables at exit, under the feet of a watchdog that still reports.
   OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr);
   on_exit(close_kennel, nullptr);
@@ -80,7 +80,7 @@ void start_lone_watchdog() {
   const std::scoped_lock lock(kennel().mutex);
   if (kennel().is_closed || !kennel().watchdogs.empty()) return;
   try {
-    const Terms terms{random_id(), Secret::fresh(), {never, never}};
+    const JobConfig terms{random_id(), Secret::fresh(), {never, never}};
     auto watchdog = std::make_unique<Watchdog>(terms, 0, loopback);
     const std::string address = fmt::format("{}:{}", loopback, watchdog->port());
     keep({std::move(watchdog), {job_name(terms.job), terms.secret, {address}}});

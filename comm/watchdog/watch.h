@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <string>
 
+#include <lockstep/comm/control/heartbeat.h>
 #include <lockstep/comm/watchdog/bootstrap.h>
-#include <lockstep/comm/watchdog/report.h>
 
 namespace lockstep::detail::watchdog {
 

@@ -37,12 +37,15 @@ std::thread start_quiet_thread(std::function<void()> body) {
   });
 }
 
-Watchdog::Watchdog(const Terms& terms, int rank, const std::optional<std::string>& host)
-    : terms_(terms), rank_(rank), clock_(terms.limits.beat()), blocked_before_(time_blocked()) {
+Watchdog::Watchdog(const JobConfig& terms, int rank, const std::optional<std::string>& host)
+    : config_(terms),
+      rank_(rank),
+      clock_(terms.limits.heartbeat_period()),
+      blocked_before_(time_blocked()) {
   std::packaged_task open([&] {
     if (!host) return static_cast<void>(loop_.emplace());
-    coordinator_.emplace(terms_, rank_, clock_);
-    loop_.emplace(*host + ":0", terms_.secret,
+    coordinator_.emplace(config_, rank_, clock_);
+    loop_.emplace(*host + ":0", config_.secret,
                   std::bind_front(&Coordinator::take_call, &*coordinator_));
   });
   std::future<void> opened = open.get_future();
@@ -53,17 +56,18 @@ Watchdog::Watchdog(const Terms& terms, int rank, const std::optional<std::string
 
 Watchdog::~Watchdog() { stop(); }
 
-void Watchdog::connect(const std::vector<Post>& other_coordinators) {
+void Watchdog::connect(const std::vector<CoordinatorAddress>& other_coordinators) {
   on_thread([&] {
-    for (const Post& post : other_coordinators)
-      lines_.emplace_back(*loop_, post, terms_.secret, clock_);
+    for (const CoordinatorAddress& post : other_coordinators)
+      links_.emplace_back(*loop_, post, config_.secret, clock_);
     report(false);
     loop_->run_until(time_to_connect, [&] {
       clock_.advance();
-      return std::ranges::all_of(
-          lines_, [](const Line& line) { return line.answered() > 0 || line.is_closed(); });
+      return std::ranges::all_of(links_, [](const CoordinatorLink& line) {
+        return line.answered() > 0 || line.is_closed();
+      });
     });
-    for (const Line& line : lines_) {
+    for (const CoordinatorLink& line : links_) {
       if (line.answered() > 0) continue;
       const std::vector<std::string>& addresses = line.post().addresses;
       fail("cannot reach rank {} at {}", line.post().rank,
@@ -98,7 +102,7 @@ void Watchdog::stop() {
 
 void Watchdog::on_thread(std::function<void()> body) {
   std::unique_lock lock(mutex_);
-  std::future<void> done = errands_.emplace_back(std::move(body)).get_future();
+  std::future<void> done = tasks_.emplace_back(std::move(body)).get_future();
   lock.unlock();
   loop_->wake();
   done.get();
@@ -110,19 +114,19 @@ void Watchdog::serve() {
     run_errands();
     if (is_time_to_report()) report(false);
     const double next = std::min(next_report_, coordinator_ ? coordinator_->attend() : never);
-    check_lines();
+    check_links();
     if (is_stopping_) break;
     loop_->run_once(Seconds(next - clock_.now()));
   }
   // The sockets may outlive the process, in a child that it has forked.
-  for (Line& line : lines_) line.hang_up();
+  for (CoordinatorLink& line : links_) line.hang_up();
   loop_->run_until(time_for_last_words,
                    [&] { return !coordinator_ || !coordinator_->is_sending(); });
 }
 
 void Watchdog::run_errands() {
   std::unique_lock lock(mutex_);
-  auto errands = std::exchange(errands_, {});
+  auto errands = std::exchange(tasks_, {});
   lock.unlock();
   for (auto& errand : errands) errand();
 }
@@ -138,32 +142,32 @@ void Watchdog::report(bool urgent) {
   const double share = std::min(1.0, (blocked - std::exchange(blocked_before_, blocked)) / elapsed);
   const double weight = 1 - std::exp(-elapsed / std::min(memory_of_waiting, clock_.now() / 2));
 
-  const Report before = std::exchange(latest_, take_report(terms_.job));
+  const Heartbeat before = std::exchange(latest_, make_heartbeat(config_.job));
   latest_.rank = rank_;
   latest_.number = before.number + 1;
   latest_.urgent = urgent;
   latest_.waiting_share = std::lerp(before.waiting_share, share, weight);
   latest_.verdict = standing_verdict().value_or("");
-  latest_.frozen_launcher = launcher_.describe_if_frozen(clock_.now(), terms_.limits.silence);
+  latest_.frozen_launcher = launcher_.describe_if_frozen(clock_.now(), config_.limits.silence);
   if (coordinator_) coordinator_->record(latest_);
-  if (!lines_.empty()) {
+  if (!links_.empty()) {
     const std::string text = encode(latest_);
-    for (Line& line : lines_) line.send(text);
+    for (CoordinatorLink& line : links_) line.send(text);
   }
-  next_report_ = clock_.now() + terms_.limits.beat();
+  next_report_ = clock_.now() + config_.limits.heartbeat_period();
 }
 
-void Watchdog::check_lines() {
+void Watchdog::check_links() {
   std::uint64_t answered = latest_.number;
   std::vector<int> lost;
   bool any_is_left = coordinator_.has_value();
-  for (const Line& line : lines_) {
+  for (const CoordinatorLink& line : links_) {
     if (!line.is_closed()) answered = std::min(answered, line.answered());
     const double limit =
         line.is_closed()
             ? 0
-            : std::min(terms_.limits.silence, latest_.waits.empty() ? never : terms_.limits.wait);
-    if (line.silence() < limit + terms_.limits.beat() + time_for_coordinators) {
+            : std::min(config_.limits.silence, latest_.waits.empty() ? never : config_.limits.wait);
+    if (line.silence() < limit + config_.limits.heartbeat_period() + time_for_coordinators) {
       any_is_left = true;
     } else if (!line.is_dismissed()) {
       lost.push_back(line.post().rank);
@@ -174,7 +178,7 @@ void Watchdog::check_lines() {
   pronounce_unless_given_up({lost.front(), Failure::Kind::frozen,
                              fmt::format("{} went silent, unless it is rank {} that is cut off",
                                          name_ranks(lost), rank_)},
-                            rank_, terms_.limits, clock_);
+                            rank_, config_.limits, clock_);
 }
 
 }  // namespace lockstep::detail::watchdog

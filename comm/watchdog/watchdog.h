@@ -22,14 +22,14 @@ namespace lockstep::detail::watchdog {
 class Watchdog {
  public:
   /// A coordinator is given a host to listen on. Throws if it cannot.
-  Watchdog(const Terms&, int rank, const std::optional<std::string>& host);
+  Watchdog(const JobConfig&, int rank, const std::optional<std::string>& host);
   ~Watchdog();
 
-  std::uint64_t job() const { return terms_.job; }
+  std::uint64_t job() const { return config_.job; }
   int port() const { return loop_->port(); }
 
   /// Throws unless each has taken a report within a few seconds.
-  void connect(const std::vector<Post>& other_coordinators);
+  void connect(const std::vector<CoordinatorAddress>& other_coordinators);
   /// Once all ranks have connected.
   void begin_watching();
   /// Reports now, and waits a moment for the answers. A verdict that the report leads to stands.
@@ -43,26 +43,26 @@ class Watchdog {
   void run_errands();
   bool is_time_to_report() const;
   void report(bool urgent);
-  void check_lines();
+  void check_links();
 
-  const Terms terms_;
+  const JobConfig config_;
   const int rank_;
 
   // These are the thread's.
   AwakeClock clock_;
   LauncherProcess launcher_;
   std::optional<Coordinator> coordinator_;
-  std::list<Line> lines_;
+  std::list<CoordinatorLink> links_;
   std::optional<EventLoop> loop_;
   bool is_watching_ = false;
   bool is_stopping_ = false;
-  Report latest_;
+  Heartbeat latest_;
   double next_report_ = 0;
   double blocked_before_ = 0;
   Stopwatch since_report_;
 
   std::mutex mutex_;
-  std::deque<std::packaged_task<void()>> errands_;
+  std::deque<std::packaged_task<void()>> tasks_;
   std::atomic<std::uint64_t> answered_ = 0;  ///< By every coordinator that still can.
   std::thread thread_;
 };

@@ -16,14 +16,14 @@ std::string abridge(std::vector<std::string> items, std::size_t total, std::size
 
 }  // namespace
 
-const ReducerReport* reducer_at_work(const Report& report) {
+const ReducerReport* reducer_at_work(const Heartbeat& report) {
   for (const ReducerReport& reducer : report.reducers) {
     if (reducer.phase != "idle") return &reducer;
   }
   return report.reducers.empty() ? nullptr : &report.reducers.front();
 }
 
-std::string phase_of(const Report& report) {
+std::string phase_of(const Heartbeat& report) {
   if (report.stage != Stage::running) return "ended";
   if (!report.section.empty()) return "section";
   const ReducerReport* reducer = reducer_at_work(report);
@@ -38,7 +38,7 @@ std::string name_parameters(const ReducerReport& reducer) {
   return abridge(names, reducer.awaited_count, 4, ", ");
 }
 
-std::string whereabouts_of(const Report& report) {
+std::string whereabouts_of(const Heartbeat& report) {
   std::string text = fmt::format("host {}, pid {}, step {}", report.host, report.pid, report.step);
   if (!report.section.empty()) text += fmt::format(", in section '{}'", report.section);
   const ReducerReport* reducer = reducer_at_work(report);

@@ -8,9 +8,9 @@
 #include <lockstep/array/backend/gpu_loader.h>
 #include <lockstep/array/gpu.h>
 #include <lockstep/base/environment.h>
+#include <lockstep/comm/control/network.h>
 #include <lockstep/comm/nccl/access.h>
 #include <lockstep/launcher/doctor/doctor.h>
-#include <lockstep/launcher/run/system/addresses.h>
 
 namespace lockstep::launcher::doctor {
 namespace {

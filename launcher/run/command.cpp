@@ -9,7 +9,7 @@
 #include <lockstep/base/fail.h>
 #include <lockstep/launcher/commands.h>
 #include <lockstep/launcher/run/flags.h>
-#include <lockstep/launcher/run/job/job.h>
+#include <lockstep/launcher/run/job/launcher.h>
 #include <lockstep/launcher/run/job/stand_ins.h>
 
 namespace lockstep::launcher {

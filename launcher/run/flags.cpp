@@ -9,8 +9,8 @@
 #include <lockstep/base/environment.h>
 #include <lockstep/base/fail.h>
 #include <lockstep/base/launcher_environment.h>
+#include <lockstep/comm/control/network.h>
 #include <lockstep/launcher/run/flags.h>
-#include <lockstep/launcher/run/system/addresses.h>
 #include <lockstep/launcher/run/system/processes.h>
 #include <lockstep/launcher/run/system/text_files.h>
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include <lockstep/array/error.h>
-#include <lockstep/launcher/run/settings.h>
+#include <lockstep/launcher/run/job/settings.h>
 
 namespace lockstep::launcher {
 

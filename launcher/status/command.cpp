@@ -9,7 +9,7 @@
 #include <thread>
 
 #include <lockstep/base/environment.h>
-#include <lockstep/comm/watchdog/registry.h>
+#include <lockstep/comm/control/registry.h>
 #include <lockstep/comm/watchdog/status.h>
 #include <lockstep/launcher/commands.h>
 #include <lockstep/launcher/status/views.h>
@@ -17,7 +17,7 @@
 namespace lockstep::launcher {
 namespace {
 
-using detail::watchdog::Listing;
+using detail::watchdog::JobEntry;
 
 struct StatusFlags {
   std::string address;
@@ -43,8 +43,8 @@ detail::Secret read_job_secret(const std::string& path) {
   });
 }
 
-SeenJob look_at(const Listing& listing) {
-  SeenJob job{listing.job, listing.addresses, listing.file};
+QueriedJob look_at(const JobEntry& listing) {
+  QueriedJob job{listing.job, listing.addresses, listing.file};
   try {
     job.status = detail::watchdog::ask_for_status(listing.addresses, listing.secret);
     job.name = detail::watchdog::job_name(job.status->job);
@@ -56,13 +56,13 @@ SeenJob look_at(const Listing& listing) {
 }
 
 int show_status(const StatusFlags& flags) {
-  std::vector<Listing> named;
+  std::vector<JobEntry> named;
   if (!flags.address.empty()) {
     named.push_back({"", read_job_secret(flags.secret_file), {flags.address}, flags.secret_file});
   }
   while (true) {
-    std::vector<SeenJob> jobs;
-    for (const Listing& listing : named.empty() ? detail::watchdog::list_jobs() : named) {
+    std::vector<QueriedJob> jobs;
+    for (const JobEntry& listing : named.empty() ? detail::watchdog::list_jobs() : named) {
       jobs.push_back(look_at(listing));
     }
     if (flags.watch && !flags.json)
@@ -70,8 +70,9 @@ int show_status(const StatusFlags& flags) {
     std::fputs((flags.json ? as_json(jobs) : as_tables(jobs)).c_str(), stdout);
     if (std::fflush(stdout) != 0) detail::fail_with_errno("write the status");
     if (!flags.watch) {
-      return std::ranges::all_of(jobs, [](const SeenJob& job) { return job.problem.empty(); }) ? 0
-                                                                                               : 1;
+      return std::ranges::all_of(jobs, [](const QueriedJob& job) { return job.problem.empty(); })
+                 ? 0
+                 : 1;
     }
     std::this_thread::sleep_for(std::chrono::duration<double>(flags.interval));
   }

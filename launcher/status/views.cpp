@@ -32,7 +32,7 @@ std::string describe_wait(const RankStatus& rank) {
 }
 
 Row row_of(const RankStatus& rank) {
-  const watchdog::Report& report = rank.report;
+  const watchdog::Heartbeat& report = rank.report;
   const ReducerReport* reducer = reducer_at_work(report);
   const std::string phase = phase_of(report);
   return {
@@ -64,7 +64,7 @@ std::string align_columns(const std::vector<Row>& rows) {
   return text;
 }
 
-std::string table_of(const SeenJob& job) {
+std::string table_of(const QueriedJob& job) {
   if (!job.status) return fmt::format("job {}: {}\n", job.name, job.problem);
   const watchdog::JobStatus& status = *job.status;
   std::string text = fmt::format("job {}: {}, {} rank{}, up {:.0f} s, at {}\n", job.name,
@@ -88,7 +88,7 @@ std::string table_of(const SeenJob& job) {
 Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 Json json_of(const RankStatus& rank) {
-  const watchdog::Report& report = rank.report;
+  const watchdog::Heartbeat& report = rank.report;
   const ReducerReport* at_work = reducer_at_work(report);
   const ReducerReport reducer = at_work != nullptr ? *at_work : ReducerReport();
   return {{"rank", report.rank},
@@ -110,7 +110,7 @@ Json json_of(const RankStatus& rank) {
           {"waiting_share", report.waiting_share}};
 }
 
-Json json_of(const SeenJob& job) {
+Json json_of(const QueriedJob& job) {
   const watchdog::JobStatus status = job.status.value_or(watchdog::JobStatus());
   Json ranks = Json::array();
   for (const RankStatus& rank : status.ranks) ranks.push_back(json_of(rank));
@@ -128,17 +128,17 @@ Json json_of(const SeenJob& job) {
 
 }  // namespace
 
-std::string as_tables(const std::vector<SeenJob>& jobs) {
+std::string as_tables(const std::vector<QueriedJob>& jobs) {
   if (jobs.empty()) return "no job of yours is running on this machine\n";
   std::vector<std::string> tables;
   tables.reserve(jobs.size());
-  for (const SeenJob& job : jobs) tables.push_back(table_of(job));
+  for (const QueriedJob& job : jobs) tables.push_back(table_of(job));
   return fmt::format("{}", fmt::join(tables, "\n"));
 }
 
-std::string as_json(const std::vector<SeenJob>& jobs) {
+std::string as_json(const std::vector<QueriedJob>& jobs) {
   Json all = Json::array();
-  for (const SeenJob& job : jobs) all.push_back(json_of(job));
+  for (const QueriedJob& job : jobs) all.push_back(json_of(job));
   return Json{{"jobs", all}}.dump(-1, ' ', false, Json::error_handler_t::replace) + '\n';
 }
 

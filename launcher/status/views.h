@@ -6,11 +6,11 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/comm/watchdog/report.h>
+#include <lockstep/comm/control/heartbeat.h>
 
 namespace lockstep::launcher {
 
-struct SeenJob {
+struct QueriedJob {
   std::string name;
   std::vector<std::string> addresses;
   std::filesystem::path secret_file;
@@ -18,8 +18,8 @@ struct SeenJob {
   std::string problem;  ///< Why there is no status.
 };
 
-std::string as_tables(const std::vector<SeenJob>&);
+std::string as_tables(const std::vector<QueriedJob>&);
 /// On one line.
-std::string as_json(const std::vector<SeenJob>&);
+std::string as_json(const std::vector<QueriedJob>&);
 
 }  // namespace lockstep::launcher

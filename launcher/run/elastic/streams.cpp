@@ -65,8 +65,8 @@ grpc::Status Reception::Attend(grpc::ServerContext* context, Stream* stream) {
 
   const MemberId id = ++latest_id_;
   const auto loan = std::make_shared<Loan<Stream>>(context, stream);
-  const Line<launch::Order> line{[loan](const launch::Order& order) { loan->send(order); },
-                                 [loan] { loan->hang_up(); }};
+  const Connection<launch::Order> line{[loan](const launch::Order& order) { loan->send(order); },
+                                       [loan] { loan->hang_up(); }};
   loop_->post([=] { coordinator->join(id, line, report.join()); });
   while (stream->Read(&report)) loop_->post([=] { coordinator->receive(id, report); });
   loan->recall();
@@ -94,7 +94,7 @@ Call::~Call() {
   stream_->Finish();
 }
 
-Line<launch::Report> Call::line() {
+Connection<launch::Report> Call::line() {
   return {[this](const launch::Report& report) { stream_->Write(report); },
           [this] {
             *is_current_ = false;

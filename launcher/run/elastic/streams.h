@@ -43,7 +43,7 @@ class Call {
   ~Call();
 
   /// It must not be used once this object has gone.
-  Line<launch::Report> line();
+  Connection<launch::Report> line();
 
  private:
   grpc::ClientContext context_;

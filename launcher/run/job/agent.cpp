@@ -1,31 +1,32 @@
+#include <lockstep/comm/control/network.h>
 #include <lockstep/launcher/run/job/agent.h>
-#include <lockstep/launcher/run/system/addresses.h>
 
 namespace lockstep::launcher {
 
-void Agent::attend(Line<launch::Report> line, std::string coordinator_address, launch::Join join) {
-  line_ = std::move(line);
+void Agent::attend(Connection<launch::Report> line, std::string coordinator_address,
+                   launch::Join join) {
+  connection_ = std::move(line);
   coordinator_address_ = std::move(coordinator_address);
-  pulse_ = Pulse(site_.settings.heartbeat_timeout, site_.loop.now());
+  pulse_ = Pulse(context_.settings.heartbeat_timeout, context_.loop.now());
   launch::Report report;
   *report.mutable_join() = std::move(join);
   report.mutable_join()->set_address(source_towards(coordinator_address_));
-  line_->send(report);
+  connection_->send(report);
 }
 
 void Agent::receive(const launch::Order& order) {
-  if (!line_) return;
-  pulse_.heard(site_.loop.now());
+  if (!connection_) return;
+  pulse_.heard(context_.loop.now());
   switch (order.kind_case()) {
     case launch::Order::kWelcome: {
-      pulse_ = Pulse(Seconds(order.welcome().heartbeat_timeout()), site_.loop.now());
+      pulse_ = Pulse(Seconds(order.welcome().heartbeat_timeout()), context_.loop.now());
       Environment offered;
       for (const std::string& variable : order.welcome().variables()) assign(offered, variable);
       environment_.merge(offered);
       break;
     }
     case launch::Order::kNotice:
-      site_.console.say(order.notice());
+      context_.console.say(order.notice());
       break;
     case launch::Order::kOpen:
       open(order.open());
@@ -40,9 +41,9 @@ void Agent::receive(const launch::Order& order) {
       close();
       break;
     case launch::Order::kFinish:
-      if (!order.finish().text().empty()) site_.console.say(order.finish().text());
+      if (!order.finish().text().empty()) context_.console.say(order.finish().text());
       exit_code_ = order.finish().code();
-      std::exchange(line_, std::nullopt)->hang_up();
+      std::exchange(connection_, std::nullopt)->hang_up();
       break;
     default:
       break;
@@ -52,11 +53,11 @@ void Agent::receive(const launch::Order& order) {
 void Agent::open(const launch::World& world) {
   Environment environment = environment_;
   environment["LOCKSTEP_INTERFACE"] = choose_interface(world);
-  if (site_.settings.endpoint) {
-    site_.console.say(fmt::format("this is machine {}, on the interface {}", world.machine(),
-                                  environment["LOCKSTEP_INTERFACE"]));
+  if (context_.settings.endpoint) {
+    context_.console.say(fmt::format("this is machine {}, on the interface {}", world.machine(),
+                                     environment["LOCKSTEP_INTERFACE"]));
   }
-  ranks_.emplace(site_, world, environment, line_->send);
+  ranks_.emplace(context_, world, environment, connection_->send);
 }
 
 void Agent::close() {
@@ -64,11 +65,11 @@ void Agent::close() {
   ranks_.reset();
   launch::Report report;
   report.mutable_closed();
-  line_->send(report);
+  connection_->send(report);
 }
 
 std::string Agent::choose_interface(const launch::World& world) const {
-  if (!site_.settings.interface.empty()) return site_.settings.interface;
+  if (!context_.settings.interface.empty()) return context_.settings.interface;
   const std::string& peer =
       is_loopback(coordinator_address_) ? world.peer_address() : coordinator_address_;
   std::string interface = interface_towards(peer);
@@ -79,29 +80,29 @@ std::string Agent::choose_interface(const launch::World& world) const {
 }
 
 void Agent::lose_coordinator(const std::string& how) {
-  if (!line_) return;
-  std::exchange(line_, std::nullopt)->hang_up();
+  if (!connection_) return;
+  std::exchange(connection_, std::nullopt)->hang_up();
   const bool had_ranks = ranks_.has_value();
   ranks_.reset();
-  site_.console.say(fmt::format("lost the coordinator at {}: {}{}", coordinator_address_, how,
-                                had_ranks ? ". This machine's ranks have been ended" : ""));
+  context_.console.say(fmt::format("lost the coordinator at {}: {}{}", coordinator_address_, how,
+                                   had_ranks ? ". This machine's ranks have been ended" : ""));
   if (leave_signal_ != 0) exit_code_ = exit_code::after_signal(leave_signal_);
 }
 
 void Agent::leave(int signal) {
   if (leave_signal_ != 0 || exit_code_) return;
   leave_signal_ = signal;
-  if (!line_) {
+  if (!connection_) {
     exit_code_ = exit_code::after_signal(signal);
     return;
   }
   if (ranks_) {
-    site_.console.say(fmt::format("stopping on {}; Ctrl-C now kills the ranks without saving",
-                                  signal_name(signal)));
+    context_.console.say(fmt::format("stopping on {}; Ctrl-C now kills the ranks without saving",
+                                     signal_name(signal)));
   }
   launch::Report report;
   report.set_leave(signal);
-  line_->send(report);
+  connection_->send(report);
 }
 
 std::vector<int> Agent::descriptors() const {
@@ -109,14 +110,14 @@ std::vector<int> Agent::descriptors() const {
 }
 
 void Agent::tick() {
-  if (!line_) return;
+  if (!connection_) return;
   if (ranks_) ranks_->tick();
-  if (pulse_.beat(site_.loop.now())) {
+  if (pulse_.beat(context_.loop.now())) {
     launch::Report report;
     report.mutable_heartbeat();
-    line_->send(report);
+    connection_->send(report);
   }
-  if (pulse_.has_stopped(site_.loop.now())) {
+  if (pulse_.has_stopped(context_.loop.now())) {
     lose_coordinator(fmt::format("it has been silent for {} s", pulse_.timeout().count()));
   }
 }

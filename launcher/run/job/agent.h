@@ -2,17 +2,17 @@
 
 #include <optional>
 
+#include <lockstep/launcher/run/job/context.h>
 #include <lockstep/launcher/run/job/local_ranks.h>
-#include <lockstep/launcher/run/job/site.h>
 
 namespace lockstep::launcher {
 
 /// Does on this machine what the coordinator orders, and reports what happens.
 class Agent {
  public:
-  explicit Agent(Site site) : site_(site), environment_(current_environment()) {}
+  explicit Agent(Context context) : context_(context), environment_(current_environment()) {}
 
-  void attend(Line<launch::Report>, std::string coordinator_address, launch::Join);
+  void attend(Connection<launch::Report>, std::string coordinator_address, launch::Join);
   void receive(const launch::Order&);
   /// Ends the ranks, since without the coordinator they may be a world that has been replaced.
   void lose_coordinator(const std::string& how);
@@ -22,7 +22,7 @@ class Agent {
   std::vector<int> descriptors() const;
   void tick();
 
-  bool is_attending() const { return line_.has_value(); }
+  bool is_attending() const { return connection_.has_value(); }
   /// Set when this machine's part in the job is over.
   std::optional<int> exit_code() const { return exit_code_; }
 
@@ -31,9 +31,9 @@ class Agent {
   void close();
   std::string choose_interface(const launch::World&) const;
 
-  Site site_;
+  Context context_;
   Environment environment_;
-  std::optional<Line<launch::Report>> line_;
+  std::optional<Connection<launch::Report>> connection_;
   std::string coordinator_address_;
   Pulse pulse_{{}, {}};
   std::optional<LocalRanks> ranks_;

@@ -3,8 +3,8 @@
 #include <optional>
 #include <set>
 
-#include <lockstep/launcher/run/job/inquest.h>
-#include <lockstep/launcher/run/job/roster.h>
+#include <lockstep/launcher/run/job/exit_analysis.h>
+#include <lockstep/launcher/run/job/membership.h>
 
 namespace lockstep::launcher {
 
@@ -14,9 +14,9 @@ namespace lockstep::launcher {
 /// So ranks that fail because a machine has gone are never taken for a failure of the program.
 class Coordinator {
  public:
-  explicit Coordinator(Site site) : site_(site), roster_(site) {}
+  explicit Coordinator(Context context) : context_(context), membership_(context) {}
 
-  void join(MemberId, Line<launch::Order>, const launch::Join&);
+  void join(MemberId, Connection<launch::Order>, const launch::Join&);
   void receive(MemberId, const launch::Report&);
   void lose(MemberId, const std::string& how);
   void tick();
@@ -24,7 +24,7 @@ class Coordinator {
  private:
   struct World {
     std::vector<MemberId> machines;
-    Inquest inquest;
+    ExitAnalysis exits;
     std::optional<Seconds> stop_deadline;   ///< Set once the ranks are asked to stop.
     std::optional<Seconds> close_deadline;  ///< Set once the agents are told to close it.
     std::set<MemberId> unclosed;
@@ -43,10 +43,10 @@ class Coordinator {
   void finish(int code, const std::string& text);
   void send_to_world(const launch::Order&);
   bool is_in_world(MemberId) const;
-  Seconds now() const { return site_.loop.now(); }
+  Seconds now() const { return context_.loop.now(); }
 
-  Site site_;
-  Roster roster_;
+  Context context_;
+  Membership membership_;
   std::optional<World> world_;
   int worlds_ = 0;
   int failures_ = 0;

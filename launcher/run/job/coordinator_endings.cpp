@@ -32,32 +32,32 @@ std::string summary_of(const Outcome& outcome) {
 }  // namespace
 
 void Coordinator::supervise() {
-  const Settings& settings = site_.settings;
-  Inquest& inquest = world_->inquest;
+  const Settings& settings = context_.settings;
+  ExitAnalysis& exits = world_->exits;
   if (world_->stop_deadline && now() > *world_->stop_deadline) {
-    inquest.add_trouble(
+    exits.add_machine_error(
         exit_code::failure,
         fmt::format("the ranks had not stopped {} s after they were asked to; allow "
                     "more with --stop-timeout",
                     settings.stop_timeout.count()),
         now());
   }
-  if (inquest.is_complete(now())) return close();
-  if (const auto remark = inquest.remark(now())) roster_.announce(*remark);
+  if (exits.is_complete(now())) return close();
+  if (const auto remark = exits.remark(now())) membership_.announce(*remark);
 
-  const int wanted = std::min(roster_.size(), settings.max_machines);
+  const int wanted = std::min(membership_.size(), settings.max_machines);
   const bool has_settled =
       wanted == settings.max_machines || now() - latest_arrival_ > pause_before_growing;
-  if (wanted > std::ssize(world_->machines) && has_settled && !inquest.has_begun() &&
+  if (wanted > std::ssize(world_->machines) && has_settled && !exits.has_begun() &&
       !world_->stop_deadline) {
-    roster_.announce(fmt::format("saving, to grow to {} machines", wanted));
+    membership_.announce(fmt::format("saving, to grow to {} machines", wanted));
     stop(SIGTERM);
   }
 }
 
 void Coordinator::stop(int signal) {
   if (world_->stop_deadline || world_->close_deadline) return;
-  const Seconds timeout = site_.settings.stop_timeout;
+  const Seconds timeout = context_.settings.stop_timeout;
   world_->stop_deadline = timeout.count() > 0 ? now() + timeout : Seconds::max();
   launch::Order order;
   order.set_stop(signal);
@@ -68,7 +68,7 @@ void Coordinator::close() {
   if (world_->close_deadline) return;
   // Even where heartbeats never time out, one silent machine must not hold up all the others.
   world_->close_deadline =
-      now() + std::max(site_.settings.heartbeat_timeout, default_heartbeat_timeout);
+      now() + std::max(context_.settings.heartbeat_timeout, default_heartbeat_timeout);
   world_->unclosed = {world_->machines.begin(), world_->machines.end()};
   launch::Order order;
   order.mutable_close();
@@ -86,27 +86,27 @@ void Coordinator::await_closing() {
 
 void Coordinator::judge(const World& world) {
   using Kind = Outcome::Kind;
-  Outcome outcome = world.inquest.conclude();
+  Outcome outcome = world.exits.conclude();
   const bool was_cut_short =
-      world.lost_a_machine && (!world.inquest.has_heard_all() || outcome.kind == Kind::failed);
+      world.lost_a_machine && (!world.exits.has_heard_all() || outcome.kind == Kind::failed);
   if (was_cut_short) outcome = {Kind::failed, exit_code::failure, "a machine was lost"};
   if (outcome.kind == Kind::finished) return finish(0, "");
   latest_outcome_ = outcome;
   if (stop_signal_ != 0) return finish_on_request();
 
-  const int allowed = site_.settings.max_restarts;
+  const int allowed = context_.settings.max_restarts;
   if (outcome.kind == Kind::failed && !was_cut_short) {
     if (failures_ == allowed) return finish(outcome.code, summary_of(outcome));
-    roster_.announce(
+    membership_.announce(
         fmt::format("{}\nrestart {} of {}", summary_of(outcome), ++failures_, allowed));
   } else if (outcome.kind == Kind::saved && !world.stop_deadline) {
     return finish(outcome.code, summary_of(outcome));  // The request came from elsewhere.
   } else if (outcome.kind == Kind::interrupted) {
-    roster_.announce(summary_of(outcome));
+    membership_.announce(summary_of(outcome));
   }
-  for (const MemberId id : roster_.in_order()) {
-    if (const int signal = roster_.find(id)->leave_signal; signal != 0) {
-      roster_.dismiss(id, code_after_stop(outcome, signal), "this machine has left the job");
+  for (const MemberId id : membership_.in_order()) {
+    if (const int signal = membership_.find(id)->leave_signal; signal != 0) {
+      membership_.dismiss(id, code_after_stop(outcome, signal), "this machine has left the job");
     }
   }
 }
@@ -117,7 +117,7 @@ void Coordinator::finish_on_request() {
 }
 
 void Coordinator::finish(int code, const std::string& text) {
-  for (const MemberId id : roster_.in_order()) roster_.dismiss(id, code, text);
+  for (const MemberId id : membership_.in_order()) membership_.dismiss(id, code, text);
 }
 
 }  // namespace lockstep::launcher

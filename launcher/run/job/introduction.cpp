@@ -2,9 +2,9 @@
 #include <zlib.h>
 
 #include <lockstep/array/version.h>
+#include <lockstep/comm/control/network.h>
 #include <lockstep/launcher/run/job/introduction.h>
 #include <lockstep/launcher/run/job/open_mpi.h>
-#include <lockstep/launcher/run/system/addresses.h>
 #include <lockstep/launcher/run/system/text_files.h>
 
 namespace lockstep::launcher {

@@ -2,7 +2,7 @@
 
 #include <launch.pb.h>
 
-#include <lockstep/launcher/run/settings.h>
+#include <lockstep/launcher/run/job/settings.h>
 #include <lockstep/launcher/run/system/scratch.h>
 
 namespace lockstep::launcher {

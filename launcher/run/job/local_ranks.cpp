@@ -27,17 +27,18 @@ WorldFiles fresh_files(const Scratch& scratch) {
 
 }  // namespace
 
-LocalRanks::LocalRanks(Site site, const launch::World& world, const Environment& of_user,
-                       Reporter report)
-    : site_(site),
+LocalRanks::LocalRanks(Context context, const launch::World& world,
+                       const Environment& user_environment, Reporter report)
+    : context_(context),
       report_(std::move(report)),
-      files_(fresh_files(site.scratch)),
-      mpi_(world, site.scratch, of_user.at("LOCKSTEP_INTERFACE"), of_user),
+      files_(fresh_files(context.scratch)),
+      mpi_(world, context.scratch, user_environment.at("LOCKSTEP_INTERFACE"), user_environment),
       runs_mpirun_(world.machine() == 0),
       mailbox_(files_.open_mailbox()),
-      mpi_errors_(files_.mpi_errors(), site.console, {STDERR_FILENO, "[mpirun] "}),
-      start_deadline_(site.loop.now() + time_to_start) {
-  const launch::Plan plan = plan_ranks(site.settings, world, site.scratch, mpi_, of_user);
+      mpi_errors_(files_.mpi_errors(), context.console, {STDERR_FILENO, "[mpirun] "}),
+      start_deadline_(context.loop.now() + time_to_start) {
+  const launch::LaunchSpec plan =
+      make_launch_spec(context.settings, world, context.scratch, mpi_, user_environment);
   detail::write_all(open_file(files_.plan(), O_WRONLY | O_CREAT), plan.SerializeAsString());
   for (const auto& entry : plan.ranks()) add_rank(entry.first);
   // Rank 0 gets the launcher's input, but must not take a terminal from the shell.
@@ -53,13 +54,13 @@ LocalRanks::~LocalRanks() {
 }
 
 void LocalRanks::add_rank(int number) {
-  const Settings& settings = site_.settings;
+  const Settings& settings = context_.settings;
   const auto outlet = [&](int stream) {
-    Outlet::Options options{.stream = stream, .as_terminal = stream == STDOUT_FILENO};
+    OutputForwarder::Options options{.stream = stream, .as_terminal = stream == STDOUT_FILENO};
     if (settings.labels) options.label = fmt::format("[rank {}] ", number);
     if (settings.log_folder)
       options.log = *settings.log_folder / fmt::format("rank-{}.log", number);
-    return Outlet(files_.output(number, stream), site_.console, options);
+    return OutputForwarder(files_.output(number, stream), context_.console, options);
   };
   ranks_.emplace(number, Rank{outlet(STDOUT_FILENO), outlet(STDERR_FILENO)});
 }
@@ -79,8 +80,8 @@ void LocalRanks::start(Command command, bool with_input) {
 
 void LocalRanks::stop(int signal) {
   if (std::exchange(stop_signal_, signal) != 0) return;
-  read_notes();
-  kill_deadline_ = site_.loop.now() + time_to_end;
+  read_messages();
+  kill_deadline_ = context_.loop.now() + time_to_end;
   // All are looked at first, since one that has been asked may soon be gone with all the others.
   std::map<int, std::vector<pid_t>> savers;
   for (const auto& [number, rank] : ranks_) {
@@ -96,7 +97,7 @@ void LocalRanks::stop(int signal) {
 
 std::vector<int> LocalRanks::descriptors() const {
   std::vector<int> descriptors{mailbox_.number()};
-  if (site_.console.is_behind()) return descriptors;
+  if (context_.console.is_behind()) return descriptors;
   if (!have_all_ended()) descriptors.push_back(mpi_errors_.descriptor());
   for (const auto& [number, rank] : ranks_) {
     descriptors.insert(descriptors.end(), {rank.output.descriptor(), rank.errors.descriptor()});
@@ -105,8 +106,8 @@ std::vector<int> LocalRanks::descriptors() const {
 }
 
 void LocalRanks::tick() {
-  read_notes();
-  if (!site_.console.is_behind()) {
+  read_messages();
+  if (!context_.console.is_behind()) {
     for (auto& [number, rank] : ranks_) {
       rank.output.forward();
       rank.errors.forward();
@@ -118,8 +119,8 @@ void LocalRanks::tick() {
   enforce_deadlines();
 }
 
-void LocalRanks::read_notes() {
-  while (const auto note = take_note(mailbox_)) {
+void LocalRanks::read_messages() {
+  while (const auto note = take_message(mailbox_)) {
     if (note->has_started()) ranks_.at(note->started().rank()).process = note->started().process();
     if (note->has_ended()) end(note->ended());
     if (note->has_daemon()) {
@@ -159,19 +160,19 @@ void LocalRanks::reap() {
   for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG)) > 0;) {
     // A daemon may move to the background, and its first process then ends with 0.
     if (child != mpi_process_ || (!runs_mpirun_ && status == 0)) continue;
-    read_notes();
+    read_messages();
     const int code = exit_code_of(status);
     if (code == 0 && have_all_ended()) continue;
     mpi_errors_.drain();
-    report_trouble(std::max(code, exit_code::failure),
-                   fmt::format("{} ended with code {}; the lines marked [mpirun] may say why",
-                               runs_mpirun_ ? "mpirun" : "Open MPI's daemon", code));
+    report_machine_error(std::max(code, exit_code::failure),
+                         fmt::format("{} ended with code {}; the lines marked [mpirun] may say why",
+                                     runs_mpirun_ ? "mpirun" : "Open MPI's daemon", code));
   }
 }
 
 void LocalRanks::enforce_deadlines() {
   const auto has_passed = [&](std::optional<Seconds>& deadline) {
-    return deadline && site_.loop.now() > *deadline && std::exchange(deadline, std::nullopt);
+    return deadline && context_.loop.now() > *deadline && std::exchange(deadline, std::nullopt);
   };
   if (has_passed(kill_deadline_)) {
     for (const auto& [number, rank] : ranks_) {
@@ -182,7 +183,7 @@ void LocalRanks::enforce_deadlines() {
   if (std::ranges::none_of(ranks_, is_unborn)) return;
   watch_start();
   if (has_passed(start_deadline_)) {
-    report_trouble(
+    report_machine_error(
         exit_code::failure,
         fmt::format("Open MPI has not started the ranks in {} s. The machines must reach "
                     "each other on all TCP ports; try another --interface",
@@ -191,8 +192,8 @@ void LocalRanks::enforce_deadlines() {
 }
 
 void LocalRanks::watch_start() {
-  const Seconds now = site_.loop.now();
-  const Seconds limit = site_.settings.heartbeat_timeout;
+  const Seconds now = context_.loop.now();
+  const Seconds limit = context_.settings.heartbeat_timeout;
   if (mpi_process_ == 0 || limit.count() == 0 || now < next_look_at_start_) return;
   next_look_at_start_ = now + between_looks_at_start;
   // A shell may stand between this process and the daemon.
@@ -201,8 +202,8 @@ void LocalRanks::watch_start() {
     const std::string sentence = watched.describe_if_frozen(now.count(), limit.count());
     if (sentence.empty()) continue;
     next_look_at_start_ = Seconds::max();
-    return report_trouble(exit_code::failure,
-                          sentence + ". LOCKSTEP_HEARTBEAT_TIMEOUT sets the limit");
+    return report_machine_error(exit_code::failure,
+                                sentence + ". LOCKSTEP_HEARTBEAT_TIMEOUT sets the limit");
   }
 }
 
@@ -226,10 +227,10 @@ void LocalRanks::report_failures() {
   if (!report.verdict().empty() && !std::exchange(has_verdict_, true)) report_(report);
 }
 
-void LocalRanks::report_trouble(int code, const std::string& text) {
+void LocalRanks::report_machine_error(int code, const std::string& text) {
   launch::Report report;
-  report.mutable_trouble()->set_code(code);
-  report.mutable_trouble()->set_text(text);
+  report.mutable_machine_error()->set_code(code);
+  report.mutable_machine_error()->set_text(text);
   report_(report);
 }
 

@@ -4,10 +4,10 @@
 #include <optional>
 
 #include <lockstep/comm/watchdog/process_scan.h>
+#include <lockstep/launcher/run/job/context.h>
 #include <lockstep/launcher/run/job/open_mpi.h>
-#include <lockstep/launcher/run/job/site.h>
 #include <lockstep/launcher/run/job/world_files.h>
-#include <lockstep/launcher/run/system/outlet.h>
+#include <lockstep/launcher/run/system/output.h>
 
 namespace lockstep::launcher {
 
@@ -17,7 +17,7 @@ class LocalRanks {
   using Reporter = std::function<void(const launch::Report&)>;
 
   /// On machine 0 this starts mpirun. The others wait to be given their daemon.
-  LocalRanks(Site, const launch::World&, const Environment& of_user, Reporter);
+  LocalRanks(Context, const launch::World&, const Environment& user_environment, Reporter);
   LocalRanks(const LocalRanks&) = delete;
   /// Kills whatever still runs, and passes on the last of its output.
   ~LocalRanks();
@@ -35,8 +35,8 @@ class LocalRanks {
   struct Rank {
     bool is_running() const { return process != 0 && !has_ended; }
 
-    Outlet output;
-    Outlet errors;
+    OutputForwarder output;
+    OutputForwarder errors;
     pid_t process = 0;
     bool has_ended = false;
     launch::RankEnded::Request request = launch::RankEnded::NONE;
@@ -44,7 +44,7 @@ class LocalRanks {
 
   void add_rank(int number);
   void start(Command, bool with_input);
-  void read_notes();
+  void read_messages();
   void end(launch::RankEnded);
   /// Counts it as ended. It is killed with the rest, when the world closes.
   void give_up_on(int rank);
@@ -53,15 +53,15 @@ class LocalRanks {
   void enforce_deadlines();
   /// Until the ranks exist, no watchdog can notice that mpirun or its daemon is frozen.
   void watch_start();
-  void report_trouble(int code, const std::string& text);
+  void report_machine_error(int code, const std::string& text);
 
-  Site site_;
+  Context context_;
   Reporter report_;
   WorldFiles files_;
   OpenMpi mpi_;
   bool runs_mpirun_;
   detail::Descriptor mailbox_;
-  Outlet mpi_errors_;
+  OutputForwarder mpi_errors_;
   std::map<int, Rank> ranks_;
   pid_t mpi_process_ = 0;
   std::optional<Seconds> start_deadline_;

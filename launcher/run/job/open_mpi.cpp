@@ -71,12 +71,12 @@ std::string open_mpi_version(const Scratch& scratch) {
   return line.substr(line.rfind(' ') + 1);
 }
 
-Environment variables_without_mpirun(Environment of_user) {
-  std::erase_if(of_user, [](const auto& variable) {
+Environment variables_without_mpirun(Environment user_environment) {
+  std::erase_if(user_environment, [](const auto& variable) {
     return is_from_outer_launcher(variable.first) || variable.first.starts_with("SLURM_");
   });
-  of_user["OMPI_MCA_ess_singleton_isolated"] = "1";
-  return of_user;
+  user_environment["OMPI_MCA_ess_singleton_isolated"] = "1";
+  return user_environment;
 }
 
 int machine_of_alias(const std::string& alias) {
@@ -85,11 +85,11 @@ int machine_of_alias(const std::string& alias) {
 }
 
 OpenMpi::OpenMpi(launch::World world, const Scratch& scratch, std::string interface,
-                 Environment of_user)
+                 Environment user_environment)
     : world_(std::move(world)),
       scratch_(scratch),
       interface_(std::move(interface)),
-      user_(std::move(of_user)),
+      user_(std::move(user_environment)),
       set_in_files_(parameters_set_in_files()) {}
 
 Command OpenMpi::mpirun() const {

@@ -16,7 +16,7 @@ std::filesystem::path find_mpirun();
 /// As in "4.1.4".
 std::string open_mpi_version(const Scratch&);
 /// For a process that is to start MPI as a world of one, with no daemon.
-Environment variables_without_mpirun(Environment of_user);
+Environment variables_without_mpirun(Environment user_environment);
 
 /// Open MPI is given made-up names for the machines, so their real ones may be equal or unknown.
 int machine_of_alias(const std::string& alias);
@@ -24,7 +24,7 @@ int machine_of_alias(const std::string& alias);
 /// How to run one world on this machine.
 class OpenMpi {
  public:
-  OpenMpi(launch::World, const Scratch&, std::string interface, Environment of_user);
+  OpenMpi(launch::World, const Scratch&, std::string interface, Environment user_environment);
 
   Command mpirun() const;
   Command daemon(const std::string& command_from_mpirun) const;

@@ -22,10 +22,10 @@ bool may_be_lost_on_the_way(const std::string& name) {
 }
 
 Environment shared_variables(const launch::World& world, const Scratch& scratch, const OpenMpi& mpi,
-                             const Environment& of_user) {
+                             const Environment& user_environment) {
   Environment variables = mpi.rank_variables();
   const Environment for_daemons = mpi.daemon_variables();
-  for (const auto& [name, value] : of_user) {
+  for (const auto& [name, value] : user_environment) {
     if (for_daemons.contains(name) || may_be_lost_on_the_way(name)) variables[name] = value;
   }
   variables.erase("PMIX_HOSTNAME");
@@ -47,9 +47,10 @@ int first_rank(const launch::World& world, int machine) {
   return std::reduce(world.ranks().begin(), world.ranks().begin() + machine);
 }
 
-launch::Plan plan_ranks(const Settings& settings, const launch::World& world,
-                        const Scratch& scratch, const OpenMpi& mpi, const Environment& of_user) {
-  launch::Plan plan;
+launch::LaunchSpec make_launch_spec(const Settings& settings, const launch::World& world,
+                                    const Scratch& scratch, const OpenMpi& mpi,
+                                    const Environment& user_environment) {
+  launch::LaunchSpec plan;
   plan.mutable_words()->Add(settings.program.begin(), settings.program.end());
   plan.set_directory(std::filesystem::current_path());
   for (const char* name : {"TMPDIR", "PWD", WorldFiles::variable}) plan.add_unset(name);
@@ -62,7 +63,7 @@ launch::Plan plan_ranks(const Settings& settings, const launch::World& world,
     }
   }
 
-  Environment variables = shared_variables(world, scratch, mpi, of_user);
+  Environment variables = shared_variables(world, scratch, mpi, user_environment);
   const int fair_share = std::max(1, detail::allowed_cores() / settings.ranks);
   const auto threads = detail::environment_text("OMP_NUM_THREADS");
   if (!threads) variables["OMP_NUM_THREADS"] = std::to_string(fair_share);
@@ -74,7 +75,7 @@ launch::Plan plan_ranks(const Settings& settings, const launch::World& world,
   const auto shares = share_out_processors(settings.ranks);
   for (int local = 0; local < settings.ranks; ++local) {
     const int number = first_rank(world, world.machine()) + local;
-    launch::Plan::Rank& rank = (*plan.mutable_ranks())[number];
+    launch::LaunchSpec::Rank& rank = (*plan.mutable_ranks())[number];
     rank.add_variables(fmt::format("RANK={}", number));
     rank.add_variables(fmt::format("LOCAL_RANK={}", local));
     if (bind && !shares.empty()) {

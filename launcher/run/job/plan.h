@@ -3,7 +3,7 @@
 #include <launch.pb.h>
 
 #include <lockstep/launcher/run/job/open_mpi.h>
-#include <lockstep/launcher/run/settings.h>
+#include <lockstep/launcher/run/job/settings.h>
 
 namespace lockstep::launcher {
 
@@ -11,7 +11,7 @@ namespace lockstep::launcher {
 int first_rank(const launch::World&, int machine);
 
 /// The command, variables and processors of each rank of this machine.
-launch::Plan plan_ranks(const Settings&, const launch::World&, const Scratch&, const OpenMpi&,
-                        const Environment& of_user);
+launch::LaunchSpec make_launch_spec(const Settings&, const launch::World&, const Scratch&,
+                                    const OpenMpi&, const Environment& user_environment);
 
 }  // namespace lockstep::launcher

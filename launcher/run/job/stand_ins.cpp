@@ -8,9 +8,9 @@
 #include <lockstep/base/environment.h>
 #include <lockstep/base/launcher_environment.h>
 #include <lockstep/launcher/run/job/open_mpi.h>
+#include <lockstep/launcher/run/job/settings.h>
 #include <lockstep/launcher/run/job/stand_ins.h>
 #include <lockstep/launcher/run/job/world_files.h>
-#include <lockstep/launcher/run/settings.h>
 #include <lockstep/launcher/run/system/cores.h>
 #include <lockstep/launcher/run/system/processes.h>
 #include <lockstep/launcher/run/system/text_files.h>
@@ -24,7 +24,7 @@ WorldFiles files_from_agent() {
   return {*folder};
 }
 
-Command planned_command(const launch::Plan& plan, const launch::Plan::Rank& rank) {
+Command planned_command(const launch::LaunchSpec& plan, const launch::LaunchSpec::Rank& rank) {
   Command command{{plan.words().begin(), plan.words().end()}, current_environment()};
   for (const std::string& name : plan.unset()) command.environment.erase(name);
   for (const std::string& variable : plan.variables()) assign(command.environment, variable);
@@ -62,13 +62,13 @@ bool mpirun_is_ending_the_job(const sigset_t& blocked) {
   return false;
 }
 
-void run_rank(const WorldFiles& files, const launch::Plan& plan, launch::RankEnded& ending) {
-  const launch::Plan::Rank& rank = plan.ranks().at(ending.rank());
+void run_rank(const WorldFiles& files, const launch::LaunchSpec& plan, launch::RankEnded& ending) {
+  const launch::LaunchSpec::Rank& rank = plan.ranks().at(ending.rank());
   std::filesystem::current_path(plan.directory());
   if (!rank.processors().empty()) bind_to({rank.processors().begin(), rank.processors().end()});
   ending.set_process(spawn_as_a_shell_would(planned_command(plan, rank)));
 
-  launch::Note note;
+  launch::StandInMessage note;
   note.mutable_started()->set_rank(ending.rank());
   note.mutable_started()->set_process(ending.process());
   files.send(note);
@@ -85,7 +85,7 @@ int stand_in_for_rank() {
   const sigset_t blocked = block_requests_to_stop();
   const WorldFiles files = files_from_agent();
   const int rank = detail::launcher_rank().value_or(-1);
-  launch::Plan plan;
+  launch::LaunchSpec plan;
   if (!plan.ParseFromString(read_text(files.plan())) || plan.ranks().count(rank) == 0) {
     detail::fail("mpirun has put rank {} on the wrong machine; unset its mapping options", rank);
   }
@@ -93,7 +93,7 @@ int stand_in_for_rank() {
     dup2(open_file(files.output(rank, stream), O_WRONLY).number(), stream);
   }
 
-  launch::Note note;
+  launch::StandInMessage note;
   launch::RankEnded& ending = *note.mutable_ended();
   ending.set_rank(rank);
   try {
@@ -114,7 +114,7 @@ int stand_in_for_rank() {
 int stand_in_for_ssh(const std::vector<std::string>& words) {
   const WorldFiles files = files_from_agent();
   if (words.size() < 2) detail::fail("{} needs a host and a command", shell_command);
-  launch::Note note;
+  launch::StandInMessage note;
   note.mutable_daemon()->set_machine(machine_of_alias(words.front()));
   note.mutable_daemon()->set_command(
       fmt::format("{}", fmt::join(words.begin() + 1, words.end(), " ")));

@@ -25,13 +25,13 @@ detail::Descriptor WorldFiles::open_mailbox() const {
   return mailbox_socket(folder, SOCK_NONBLOCK, ::bind);
 }
 
-void WorldFiles::send(const launch::Note& note) const {
+void WorldFiles::send(const launch::StandInMessage& note) const {
   detail::write_all(mailbox_socket(folder, 0, ::connect), note.SerializeAsString());
 }
 
-std::optional<launch::Note> take_note(const detail::Descriptor& mailbox) {
+std::optional<launch::StandInMessage> take_message(const detail::Descriptor& mailbox) {
   const std::string bytes = read_some(mailbox);
-  launch::Note note;
+  launch::StandInMessage note;
   if (bytes.empty() || !note.ParseFromString(bytes)) return std::nullopt;
   return note;
 }

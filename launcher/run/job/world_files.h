@@ -24,12 +24,12 @@ struct WorldFiles {
   }
 
   detail::Descriptor open_mailbox() const;
-  void send(const launch::Note&) const;
+  void send(const launch::StandInMessage&) const;
 
   std::filesystem::path folder;
 };
 
 /// Nothing if no note is waiting.
-std::optional<launch::Note> take_note(const detail::Descriptor& mailbox);
+std::optional<launch::StandInMessage> take_message(const detail::Descriptor& mailbox);
 
 }  // namespace lockstep::launcher

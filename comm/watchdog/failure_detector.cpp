@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include <lockstep/comm/watchdog/judge.h>
+#include <lockstep/comm/watchdog/failure_detector.h>
 #include <lockstep/comm/watchdog/wording.h>
 
 namespace lockstep::detail::watchdog {
@@ -20,17 +20,16 @@ bool is_due(double seconds, double first, double& warned_at) {
   return true;
 }
 
-bool is_circle(const Chain& chain) {
-  return chain.roots.empty() && std::ranges::none_of(chain.links, [](const Standstill* link) {
-           return link->missing.empty();
-         });
+bool is_circle(const WaitChain& chain) {
+  return chain.roots.empty() &&
+         std::ranges::none_of(chain.links, [](const Stall* link) { return link->missing.empty(); });
 }
 
 }  // namespace
 
-Finding Judge::examine(double now) {
+Finding FailureDetector::examine(double now) {
   Finding finding{find_dead(now)};
-  if (!finding.verdict) finding.verdict = find_deserter();
+  if (!finding.verdict) finding.verdict = find_early_leaver();
   if (!finding.verdict) finding.verdict = find_frozen(now);
   if (!finding.verdict) examine_launchers(now, finding);
   if (!finding.verdict) examine_waits(now, finding);
@@ -38,13 +37,13 @@ Finding Judge::examine(double now) {
   return finding;
 }
 
-std::string Judge::say_of(int rank, const std::string& what) const {
+std::string FailureDetector::say_of(int rank, const std::string& what) const {
   return fmt::format("rank {} {} ({})", rank, what, whereabouts_of(roster_.report_of(rank)));
 }
 
-std::string Judge::say_of_silent(int rank, const std::string& what) const {
-  const Report& own = roster_.report_of(rank);
-  const Report& latest =
+std::string FailureDetector::say_of_silent(int rank, const std::string& what) const {
+  const Heartbeat& own = roster_.report_of(rank);
+  const Heartbeat& latest =
       std::ranges::max_element(roster_.entries(), {}, &Roster::Entry::heard)->report;
   if (latest.last_collective == own.last_collective) return say_of(rank, what);
   return fmt::format("rank {} {} ({}, as last reported; the job has since reached step {} and {})",
@@ -52,23 +51,23 @@ std::string Judge::say_of_silent(int rank, const std::string& what) const {
 }
 
 // Only the first is named, since others may have died of its death.
-std::optional<Failure> Judge::find_dead(double now) const {
+std::optional<Failure> FailureDetector::find_dead(double now) const {
   const Roster::Entry* first = nullptr;
   for (const Roster::Entry& entry : roster_.entries()) {
     if (!entry.hung_up || entry.report.stage >= Stage::parted) continue;
     if (first == nullptr || entry.hung_up < first->hung_up) first = &entry;
   }
   if (first == nullptr || now - *first->hung_up < time_to_confirm_death) return std::nullopt;
-  const Report& dead = first->report;
+  const Heartbeat& dead = first->report;
   // A rank that does not catch the error of a peer's leaving dies of it.
-  if (const Report* peer = missed_by(dead)) return blame_for_leaving(*peer, dead);
+  if (const Heartbeat* peer = missed_by(dead)) return blame_for_leaving(*peer, dead);
   return Failure{dead.rank, Failure::Kind::died, say_of_silent(dead.rank, "has died")};
 }
 
-std::optional<Failure> Judge::find_deserter() const {
+std::optional<Failure> FailureDetector::find_early_leaver() const {
   std::optional<Failure> verdict;
   for (const Roster::Entry& victim : roster_.entries()) {
-    const Report* peer = missed_by(victim.report);
+    const Heartbeat* peer = missed_by(victim.report);
     if (peer == nullptr || peer->stage == Stage::running) continue;
     verdict = blame_for_leaving(*peer, victim.report);
     if (peer->missed.process == 0) return verdict;  // Otherwise it may only have followed.
@@ -76,7 +75,7 @@ std::optional<Failure> Judge::find_deserter() const {
   return verdict;
 }
 
-const Report* Judge::missed_by(const Report& victim) const {
+const Heartbeat* FailureDetector::missed_by(const Heartbeat& victim) const {
   if (victim.missed.process == 0) return nullptr;
   for (const Roster::Entry& entry : roster_.entries()) {
     // One that made more collectives after it left that group did so on purpose. The report of one
@@ -89,18 +88,18 @@ const Report* Judge::missed_by(const Report& victim) const {
   return nullptr;
 }
 
-Failure Judge::blame_for_leaving(const Report& peer, const Report& victim) const {
+Failure FailureDetector::blame_for_leaving(const Heartbeat& peer, const Heartbeat& victim) const {
   const std::string deed = peer.stage == Stage::running ? "has left its group" : peer.ending;
   return {peer.rank, Failure::Kind::left,
           say_of(peer.rank, fmt::format("{}, but is still needed in {}", deed, victim.missed_in))};
 }
 
-std::optional<Failure> Judge::find_frozen(double now) const {
+std::optional<Failure> FailureDetector::find_frozen(double now) const {
   Failure failure{.kind = Failure::Kind::frozen};
   std::vector<std::string> sentences;
   for (const Roster::Entry& entry : roster_.entries()) {
     // It may have run for up to a beat after its last report.
-    if (entry.hung_up || now - entry.heard < limits_.silence + limits_.beat()) continue;
+    if (entry.hung_up || now - entry.heard < limits_.silence + limits_.heartbeat_period()) continue;
     if (sentences.empty()) failure.rank = entry.report.rank;
     sentences.push_back(say_of_silent(
         entry.report.rank,
@@ -113,7 +112,7 @@ std::optional<Failure> Judge::find_frozen(double now) const {
 
 // Ranks need their launcher only to pass on what they print, and to finalize MPI. Until they wait
 // for it, ending the job would only lose work.
-void Judge::examine_launchers(double now, Finding& finding) {
+void FailureDetector::examine_launchers(double now, Finding& finding) {
   const std::vector<Roster::Entry>& entries = roster_.entries();
   const auto below_frozen = std::ranges::find_if(
       entries, [](const Roster::Entry& entry) { return !entry.report.frozen_launcher.empty(); });
@@ -124,11 +123,11 @@ void Judge::examine_launchers(double now, Finding& finding) {
   const std::string& sentence = below_frozen->report.frozen_launcher;
   const bool all_finalize = std::ranges::all_of(
       entries, [](const Roster::Entry& entry) { return entry.report.stage == Stage::finalizing; });
-  const std::vector<Standstill> all = roster_.standstills(now);
-  const bool holds_up_a_collective = std::ranges::any_of(all, [&](const Standstill& standstill) {
-    return standstill.seconds >= limits_.silence &&
-           std::ranges::any_of(follow(standstill, all).roots, [&](const auto& root) {
-             const Report& late = roster_.report_of(root.first);
+  const std::vector<Stall> all = roster_.stalls(now);
+  const bool holds_up_a_collective = std::ranges::any_of(all, [&](const Stall& stall) {
+    return stall.seconds >= limits_.silence &&
+           std::ranges::any_of(follow(stall, all).roots, [&](const auto& root) {
+             const Heartbeat& late = roster_.report_of(root.first);
              return !late.frozen_launcher.empty() && late.section.empty();
            });
   });
@@ -140,12 +139,12 @@ void Judge::examine_launchers(double now, Finding& finding) {
   }
 }
 
-void Judge::examine_waits(double now, Finding& finding) {
-  const std::vector<Standstill> all = roster_.standstills(now);
-  auto earlier = std::exchange(cases_, {});
-  for (const Standstill& standstill : all) {
-    Case& record = cases_[standstill.key] = earlier[standstill.key];
-    const Chain chain = follow(standstill, all);
+void FailureDetector::examine_waits(double now, Finding& finding) {
+  const std::vector<Stall> all = roster_.stalls(now);
+  auto earlier = std::exchange(histories_, {});
+  for (const Stall& stall : all) {
+    StallHistory& record = histories_[stall.key] = earlier[stall.key];
+    const WaitChain chain = follow(stall, all);
     const bool is_excused =
         !chain.roots.empty() && std::ranges::all_of(chain.roots, [&](const auto& root) {
           return !roster_.report_of(root.first).section.empty();
@@ -153,23 +152,23 @@ void Judge::examine_waits(double now, Finding& finding) {
     if (is_excused) record.excused = now;
 
     const double limit = limit_for(chain);
-    if (std::min(standstill.seconds, now - record.excused) >= limit) {
+    if (std::min(stall.seconds, now - record.excused) >= limit) {
       Failure& verdict = finding.verdict.emplace(describe(chain, now));
       verdict.text = fmt::format("waited {} s: {}", limit, verdict.text);
       if (limit >= limits_.wait) verdict.text += ". LOCKSTEP_TIMEOUT sets the limit";
       return;
     }
-    if (is_due(standstill.seconds, limits_.long_wait(), record.warned_at)) {
-      finding.warnings.push_back(fmt::format("still waiting after {:.0f} s: {}", standstill.seconds,
+    if (is_due(stall.seconds, limits_.long_wait(), record.warned_at)) {
+      finding.warnings.push_back(fmt::format("still waiting after {:.0f} s: {}", stall.seconds,
                                              describe(chain, now).text));
     }
   }
 }
 
-double Judge::limit_for(const Chain& chain) const {
+double FailureDetector::limit_for(const WaitChain& chain) const {
   const auto is_stuck = [&](int rank) { return roster_.report_of(rank).is_stuck; };
   const bool is_deadlock =
-      is_circle(chain) && std::ranges::all_of(chain.links, [&](const Standstill* link) {
+      is_circle(chain) && std::ranges::all_of(chain.links, [&](const Stall* link) {
         return std::ranges::all_of(link->missing, is_stuck);
       });
   if (is_deadlock && limits_.wait != never) return std::min(limits_.wait, time_to_confirm_deadlock);
@@ -179,7 +178,7 @@ double Judge::limit_for(const Chain& chain) const {
   return limits_.wait + (leads_elsewhere ? time_for_another_job : 0);
 }
 
-Failure Judge::describe(const Chain& chain, double now) const {
+Failure FailureDetector::describe(const WaitChain& chain, double now) const {
   constexpr auto kind = Failure::Kind::stalled;
   int first_named = Failure::no_rank;
   std::vector<std::string> sentences;
@@ -195,9 +194,9 @@ Failure Judge::describe(const Chain& chain, double now) const {
     if (!sentences.empty()) return {first_named, kind, join_sentences(sentences)};
   }
   // The side with the fewest ranks is the likeliest to be wrong, so it comes first.
-  std::vector<const Standstill*> sides = chain.links;
-  std::ranges::sort(sides, {}, [](const Standstill* side) { return side->waiting.size(); });
-  for (const Standstill* link : sides) {
+  std::vector<const Stall*> sides = chain.links;
+  std::ranges::sort(sides, {}, [](const Stall* side) { return side->waiting.size(); });
+  for (const Stall* link : sides) {
     if (link->missing.empty()) {
       return {link->waiting.front(), kind,
               fmt::format("all ranks have joined {}, but its data does not reach {}", link->call,
@@ -212,7 +211,7 @@ Failure Judge::describe(const Chain& chain, double now) const {
               join_sentences(sentences)};
 }
 
-void Judge::examine_ending(double now, Finding& finding) {
+void FailureDetector::examine_ending(double now, Finding& finding) {
   std::vector<int> running;
   std::vector<int> finalizing;
   double first_ended = now;

@@ -11,7 +11,7 @@ namespace lockstep::launcher {
 
 /// One output stream of a process. The process opens it by its path, and what it writes goes to
 /// the console in whole lines, and to a log. Nothing is lost when the process is killed.
-class Outlet {
+class OutputForwarder {
  public:
   struct Options {
     int stream;  ///< Of the console.
@@ -21,7 +21,7 @@ class Outlet {
     std::optional<std::filesystem::path> log;
   };
 
-  Outlet(const std::filesystem::path&, Console&, Options);
+  OutputForwarder(const std::filesystem::path&, Console&, Options);
 
   int descriptor() const { return source_.number(); }
   /// Passes on some of what has been written, and says whether there was any.

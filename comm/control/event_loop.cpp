@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <utility>
 
-#include <lockstep/launcher/run/system/event_loop.h>
+#include <lockstep/comm/control/event_loop.h>
 
 namespace lockstep::launcher {
 

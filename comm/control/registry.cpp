@@ -9,7 +9,7 @@
 #include <map>
 
 #include <lockstep/base/environment.h>
-#include <lockstep/comm/watchdog/registry.h>
+#include <lockstep/comm/control/registry.h>
 
 namespace lockstep::detail::watchdog {
 namespace {
@@ -40,11 +40,11 @@ Descriptor open_private_folder(const std::filesystem::path& path) {
   });
 }
 
-Listing read_listing(const std::filesystem::path& path) {
+JobEntry read_listing(const std::filesystem::path& path) {
   std::ifstream file(path);
   std::string line;
   std::getline(file, line);
-  Listing listing{path.stem().stem(), Secret::from_hex(line), {}, path};
+  JobEntry listing{path.stem().stem(), Secret::from_hex(line), {}, path};
   while (std::getline(file, line)) listing.addresses.push_back(line);
   return listing;
 }
@@ -53,7 +53,7 @@ Listing read_listing(const std::filesystem::path& path) {
 
 std::string job_name(std::uint64_t job) { return fmt::format("{:012x}", job >> 16); }
 
-Registration::Registration(const Listing& listing, int rank)
+Registration::Registration(const JobEntry& listing, int rank)
     : name_(fmt::format("{}.{}{}", listing.job, rank, listing_suffix)) {
   const std::filesystem::path path = runtime_folder();
   naming_file(path, [&] {
@@ -75,10 +75,10 @@ Registration::Registration(const Listing& listing, int rank)
 
 Registration::~Registration() { unlinkat(folder_.number(), name_.c_str(), 0); }
 
-std::vector<Listing> list_jobs() {
+std::vector<JobEntry> list_jobs() {
   const std::filesystem::path folder = runtime_folder();
   if (!open_private_folder(folder).is_open()) return {};
-  std::map<std::string, Listing> by_job;
+  std::map<std::string, JobEntry> by_job;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
     const std::filesystem::path& path = entry.path();
@@ -90,13 +90,13 @@ std::vector<Listing> list_jobs() {
       continue;
     }
     try {
-      const Listing listing = read_listing(path);
+      const JobEntry listing = read_listing(path);
       by_job.try_emplace(listing.job, listing);
     } catch (const Error&) {
       continue;  // Its job has ended this very moment.
     }
   }
-  std::vector<Listing> listings;
+  std::vector<JobEntry> listings;
   listings.reserve(by_job.size());
   for (auto& [job, listing] : by_job) listings.push_back(std::move(listing));
   return listings;

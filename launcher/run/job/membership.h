@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/launcher/run/job/site.h>
+#include <lockstep/launcher/run/job/context.h>
 
 namespace lockstep::launcher {
 
@@ -14,7 +14,7 @@ using MemberId = int;
 inline constexpr MemberId own_agent = 0;
 
 struct Member {
-  Line<launch::Order> line;
+  Connection<launch::Order> line;
   launch::Join join;
   Pulse pulse;
   std::string name;      ///< For messages.
@@ -22,12 +22,12 @@ struct Member {
 };
 
 /// The machines that have joined the job, whether or not they are in its present world.
-class Roster {
+class Membership {
  public:
-  explicit Roster(Site site) : site_(site) {}
+  explicit Membership(Context context) : context_(context) {}
 
   /// Welcomes it, or tells it why it does not fit and returns false.
-  bool admit(MemberId, Line<launch::Order>, const launch::Join&);
+  bool admit(MemberId, Connection<launch::Order>, const launch::Join&);
   /// Null if it is not, or no longer, a member.
   Member* find(MemberId);
   void drop(MemberId);
@@ -45,7 +45,7 @@ class Roster {
   std::optional<std::string> objection_to(const launch::Join&) const;
   bool has_namesake(const launch::Join&) const;
 
-  Site site_;
+  Context context_;
   std::map<MemberId, Member> members_;
 };
 

@@ -12,7 +12,7 @@
 
 #include <lockstep/base/fail.h>
 #include <lockstep/comm/control/connection.h>
-#include <lockstep/comm/watchdog/stream.h>
+#include <lockstep/comm/control/rpc.h>
 
 namespace lockstep::detail::watchdog {
 

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include <lockstep/launcher/run/job/roster.h>
+#include <lockstep/launcher/run/job/membership.h>
 #include <lockstep/launcher/run/system/processes.h>
 
 namespace lockstep::launcher {
@@ -43,22 +43,22 @@ launch::Order finish_with(int code, const std::string& text) {
 
 }  // namespace
 
-bool Roster::admit(MemberId id, Line<launch::Order> line, const launch::Join& join) {
+bool Membership::admit(MemberId id, Connection<launch::Order> line, const launch::Join& join) {
   const std::string name =
       id == own_agent ? join.host() : fmt::format("{} at {}", join.host(), join.address());
   if (const auto objection = id == own_agent ? std::nullopt : objection_to(join)) {
-    site_.console.say(fmt::format("refused {}: {}", name, *objection));
+    context_.console.say(fmt::format("refused {}: {}", name, *objection));
     line.send(
         finish_with(exit_code::failure, "the coordinator refused this machine: " + *objection));
     return false;
   }
-  const Seconds timeout = id == own_agent ? Seconds(0) : site_.settings.heartbeat_timeout;
+  const Seconds timeout = id == own_agent ? Seconds(0) : context_.settings.heartbeat_timeout;
   line.send(welcome(timeout));
-  members_.emplace(id, Member{std::move(line), join, Pulse(timeout, site_.loop.now()), name});
+  members_.emplace(id, Member{std::move(line), join, Pulse(timeout, context_.loop.now()), name});
   return true;
 }
 
-std::optional<std::string> Roster::objection_to(const launch::Join& join) const {
+std::optional<std::string> Membership::objection_to(const launch::Join& join) const {
   if (join.protocol() != launch::VERSION) {
     return fmt::format(
         "its launcher speaks protocol {}, and the coordinator's {}; install the same "
@@ -79,14 +79,14 @@ std::optional<std::string> Roster::objection_to(const launch::Join& join) const 
         join.host(), mpi->second);
   }
   const std::string text = differences(join.builds(), own->second.join.builds());
-  if (text.empty() || site_.settings.builds_may_differ) return std::nullopt;
+  if (text.empty() || context_.settings.builds_may_differ) return std::nullopt;
   return fmt::format(
       "it has a different build: its {}. Copy one build to all machines, or give the "
       "coordinator --allow-different-builds",
       text);
 }
 
-bool Roster::has_namesake(const launch::Join& join) const {
+bool Membership::has_namesake(const launch::Join& join) const {
   return std::ranges::any_of(members_, [&](const auto& entry) {
     const auto& [id, member] = entry;
     // At the same address it is the same machine, back before its loss has been noticed.
@@ -95,18 +95,18 @@ bool Roster::has_namesake(const launch::Join& join) const {
   });
 }
 
-Member* Roster::find(MemberId id) {
+Member* Membership::find(MemberId id) {
   const auto found = members_.find(id);
   return found != members_.end() ? &found->second : nullptr;
 }
 
-void Roster::drop(MemberId id) { members_.extract(id).mapped().line.hang_up(); }
+void Membership::drop(MemberId id) { members_.extract(id).mapped().line.hang_up(); }
 
-void Roster::dismiss(MemberId id, int code, const std::string& text) {
+void Membership::dismiss(MemberId id, int code, const std::string& text) {
   members_.extract(id).mapped().line.send(finish_with(code, text));
 }
 
-std::vector<MemberId> Roster::in_order() const {
+std::vector<MemberId> Membership::in_order() const {
   std::vector<MemberId> ids;
   ids.reserve(members_.size());
   for (const auto& [id, member] : members_) ids.push_back(id);
@@ -116,19 +116,19 @@ std::vector<MemberId> Roster::in_order() const {
   return ids;
 }
 
-void Roster::announce(const std::string& text) {
+void Membership::announce(const std::string& text) {
   launch::Order order;
   order.set_notice(text);
   for (const auto& [id, member] : members_) member.line.send(order);
 }
 
-std::vector<MemberId> Roster::beat() {
+std::vector<MemberId> Membership::beat() {
   launch::Order order;
   order.mutable_heartbeat();
   std::vector<MemberId> silent;
   for (auto& [id, member] : members_) {
-    if (member.pulse.has_stopped(site_.loop.now())) silent.push_back(id);
-    if (member.pulse.beat(site_.loop.now())) member.line.send(order);
+    if (member.pulse.has_stopped(context_.loop.now())) silent.push_back(id);
+    if (member.pulse.beat(context_.loop.now())) member.line.send(order);
   }
   return silent;
 }

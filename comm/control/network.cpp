@@ -11,7 +11,7 @@
 #include <set>
 
 #include <lockstep/base/file.h>
-#include <lockstep/launcher/run/system/addresses.h>
+#include <lockstep/comm/control/network.h>
 
 namespace lockstep::launcher {
 namespace {

@@ -4,7 +4,7 @@
 #include <charconv>
 #include <csignal>
 
-#include <lockstep/launcher/run/job/inquest.h>
+#include <lockstep/launcher/run/job/exit_analysis.h>
 #include <lockstep/launcher/run/system/processes.h>
 
 namespace lockstep::launcher {
@@ -35,35 +35,35 @@ std::optional<int> first_rank_named(std::string_view text) {
 
 }  // namespace
 
-void Inquest::add(const launch::RankEnded& report, const std::string& machine, Seconds now) {
+void ExitAnalysis::add(const launch::RankEnded& report, const std::string& machine, Seconds now) {
   endings_.push_back({report, machine});
   if (is_failure(report)) {
-    if (!first_blow_ && spans_machines_) earliest_end_ = now + time_for_a_machine_to_die;
-    if (!first_blow_) {
-      first_blow_ = failure_of(endings_.back());
+    if (!first_event_ && spans_machines_) earliest_end_ = now + time_for_a_machine_to_die;
+    if (!first_event_) {
+      first_event_ = failure_of(endings_.back());
       first_failed_rank_ = report.rank();
     }
     wait_at_most(time_for_last_words, now);
   } else if (report.code() == exit_code::saved) {
     wait_at_most(time_to_follow, now);
   } else if (report.request() == launch::RankEnded::TO_END) {
-    if (!first_blow_) first_blow_ = {Outcome::Kind::interrupted};
+    if (!first_event_) first_event_ = {Outcome::Kind::interrupted};
     wait_at_most(2 * time_for_last_words, now);
   } else if (endings_.size() == 1) {
     remark_time_ = now + time_to_follow;
   }
 }
 
-void Inquest::add_trouble(int code, const std::string& text, Seconds now) {
-  if (!first_blow_) {
+void ExitAnalysis::add_machine_error(int code, const std::string& text, Seconds now) {
+  if (!first_event_) {
     const std::string before =
         endings_.empty() ? "" : describe(endings_.front()) + " before the others were done; then ";
-    first_blow_ = {Outcome::Kind::failed, code, before + text};
+    first_event_ = {Outcome::Kind::failed, code, before + text};
   }
   wait_at_most(time_for_a_machine_to_die, now);
 }
 
-void Inquest::add_failure(const launch::Failure& message) {
+void ExitAnalysis::add_failure(const launch::Failure& message) {
   const Failure failure{message.rank(), static_cast<Failure::Kind>(message.kind()), message.text()};
   if (failure.kind == Failure::Kind::uncaught || failure.kind == Failure::Kind::uncaught_echo) {
     uncaught_.try_emplace(failure.rank, failure);
@@ -72,20 +72,20 @@ void Inquest::add_failure(const launch::Failure& message) {
   }
 }
 
-void Inquest::add_verdict(const std::string& text) {
+void ExitAnalysis::add_verdict(const std::string& text) {
   if (verdict_) return;
   verdict_ = {.rank = first_rank_named(text).value_or(Failure::no_rank), .text = text};
 }
 
-void Inquest::wait_at_most(Seconds more, Seconds now) {
+void ExitAnalysis::wait_at_most(Seconds more, Seconds now) {
   deadline_ = std::min(deadline_, now + more);
 }
 
-bool Inquest::is_complete(Seconds now) const {
+bool ExitAnalysis::is_complete(Seconds now) const {
   return (has_heard_all() && now >= earliest_end_) || now > deadline_;
 }
 
-std::optional<std::string> Inquest::remark(Seconds now) {
+std::optional<std::string> ExitAnalysis::remark(Seconds now) {
   if (now < remark_time_) return std::nullopt;
   remark_time_ = Seconds::max();
   return fmt::format("{} {} s ago; still waiting for {} of the {} ranks",
@@ -93,41 +93,41 @@ std::optional<std::string> Inquest::remark(Seconds now) {
                      ranks_ - std::ssize(endings_), ranks_);
 }
 
-Outcome Inquest::conclude() const {
+Outcome ExitAnalysis::conclude() const {
   const auto any = [&](const auto& holds) {
     return std::ranges::any_of(endings_, holds, &Ending::report);
   };
-  if (!first_blow_) {
+  if (!first_event_) {
     if (any([](const auto& report) { return report.code() == exit_code::saved; })) {
       return {Outcome::Kind::saved, exit_code::saved};
     }
     const bool was_asked = any([](const auto& report) { return report.request() != 0; });
     return {was_asked ? Outcome::Kind::saved : Outcome::Kind::finished};
   }
-  if (first_blow_->kind == Outcome::Kind::interrupted) return *first_blow_;
+  if (first_event_->kind == Outcome::Kind::interrupted) return *first_event_;
 
   // The order of deaths decides only where no rank knows more than that.
   if (!verdict_ || verdict_->kind == Failure::Kind::died) {
     const Ending* cause = cause_of_echo(verdict_ ? verdict_->rank : first_failed_rank_);
     if (cause != nullptr) return failure_of(*cause);
   }
-  if (!verdict_) return *first_blow_;
+  if (!verdict_) return *first_event_;
   const Ending* culprit = failed_ending_of(verdict_->rank);
   // Where the rank at fault has not failed by itself, whichever one has is only an echo.
-  if (culprit == nullptr) return {Outcome::Kind::failed, first_blow_->code, verdict_->text};
+  if (culprit == nullptr) return {Outcome::Kind::failed, first_event_->code, verdict_->text};
   Outcome outcome = failure_of(*culprit);
   outcome.cause = fmt::format("{}\n{}", verdict_->text, outcome.cause);
   return outcome;
 }
 
-const Inquest::Ending* Inquest::failed_ending_of(int rank) const {
+const ExitAnalysis::Ending* ExitAnalysis::failed_ending_of(int rank) const {
   const auto found = std::ranges::find_if(endings_, [&](const Ending& ending) {
     return ending.report.rank() == rank && is_failure(ending.report);
   });
   return found != endings_.end() ? &*found : nullptr;
 }
 
-const Inquest::Ending* Inquest::cause_of_echo(int rank) const {
+const ExitAnalysis::Ending* ExitAnalysis::cause_of_echo(int rank) const {
   const auto own = uncaught_.find(rank);
   if (own == uncaught_.end() || own->second.kind != Failure::Kind::uncaught_echo) return nullptr;
   for (const auto& [other, exception] : uncaught_) {
@@ -136,7 +136,7 @@ const Inquest::Ending* Inquest::cause_of_echo(int rank) const {
   return nullptr;
 }
 
-std::string Inquest::describe(const Ending& ending) {
+std::string ExitAnalysis::describe(const Ending& ending) {
   const launch::RankEnded& report = ending.report;
   return fmt::format("rank {} (process {} on {}) {}", report.rank(), report.process(),
                      ending.machine,
@@ -144,7 +144,7 @@ std::string Inquest::describe(const Ending& ending) {
                                           : fmt::format("exited with code {}", report.code()));
 }
 
-Outcome Inquest::failure_of(const Ending& ending) const {
+Outcome ExitAnalysis::failure_of(const Ending& ending) const {
   const launch::RankEnded& report = ending.report;
   std::string cause = describe(ending);
   if (report.signal() == SIGKILL) cause += ", perhaps for lack of memory";

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/comm/watchdog/failure_record.h>
-#include <lockstep/launcher/run/settings.h>
+#include <lockstep/comm/control/failure.h>
+#include <lockstep/launcher/run/job/settings.h>
 
 namespace lockstep::launcher {
 
@@ -25,18 +25,18 @@ struct Outcome {
 };
 
 /// Hears how the ranks of one world end, and tells the first cause of a failure from its echoes.
-class Inquest {
+class ExitAnalysis {
  public:
-  Inquest(int ranks, bool spans_machines) : ranks_(ranks), spans_machines_(spans_machines) {}
+  ExitAnalysis(int ranks, bool spans_machines) : ranks_(ranks), spans_machines_(spans_machines) {}
 
   void add(const launch::RankEnded&, const std::string& machine, Seconds now);
-  void add_trouble(int code, const std::string& text, Seconds now);
+  void add_machine_error(int code, const std::string& text, Seconds now);
   void add_failure(const launch::Failure&);
   /// Text that a program has written to LOCKSTEP_VERDICT_FILE by itself.
   void add_verdict(const std::string& text);
 
   /// Whether anything has ended yet.
-  bool has_begun() const { return !endings_.empty() || first_blow_; }
+  bool has_begun() const { return !endings_.empty() || first_event_; }
   bool has_heard_all() const { return std::ssize(endings_) == ranks_; }
   /// Whether there is nothing more to wait for.
   bool is_complete(Seconds now) const;
@@ -63,7 +63,7 @@ class Inquest {
   int ranks_;
   bool spans_machines_;
   std::vector<Ending> endings_;
-  std::optional<Outcome> first_blow_;
+  std::optional<Outcome> first_event_;
   int first_failed_rank_ = Failure::no_rank;  ///< If the first blow was a rank's.
   std::optional<Failure> verdict_;
   std::map<int, Failure> uncaught_;  ///< By rank.

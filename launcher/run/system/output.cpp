@@ -5,18 +5,19 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include <lockstep/launcher/run/system/outlet.h>
+#include <lockstep/launcher/run/system/output.h>
 #include <lockstep/launcher/run/system/text_files.h>
 
 namespace lockstep::launcher {
 
-Outlet::Outlet(const std::filesystem::path& path, Console& console, Options options)
+OutputForwarder::OutputForwarder(const std::filesystem::path& path, Console& console,
+                                 Options options)
     : console_(console), options_(std::move(options)) {
   if (!options_.as_terminal || !make_terminal(path)) make_pipe(path);
   if (options_.log) log_ = open_file(*options_.log, O_WRONLY | O_CREAT | O_APPEND);
 }
 
-bool Outlet::make_terminal(const std::filesystem::path& path) {
+bool OutputForwarder::make_terminal(const std::filesystem::path& path) {
   source_ = detail::Descriptor(posix_openpt(O_RDWR | O_NOCTTY | O_CLOEXEC | O_NONBLOCK));
   std::array<char, 64> name{};
   if (!source_.is_open() || grantpt(descriptor()) != 0 || unlockpt(descriptor()) != 0 ||
@@ -35,7 +36,7 @@ bool Outlet::make_terminal(const std::filesystem::path& path) {
   return true;
 }
 
-void Outlet::make_pipe(const std::filesystem::path& path) {
+void OutputForwarder::make_pipe(const std::filesystem::path& path) {
   if (mkfifo(path.c_str(), 0600) != 0) {
     detail::naming_file(path, [] { detail::fail_with_errno("make a pipe"); });
   }
@@ -43,7 +44,7 @@ void Outlet::make_pipe(const std::filesystem::path& path) {
   writing_end_ = open_file(path, O_WRONLY);
 }
 
-bool Outlet::forward() {
+bool OutputForwarder::forward() {
   constexpr std::size_t longest_line = 1 << 20;
   const std::string text = read_some(source_);
   if (text.empty()) return false;
@@ -58,7 +59,7 @@ bool Outlet::forward() {
   return true;
 }
 
-void Outlet::drain() {
+void OutputForwarder::drain() {
   // More than a pipe holds. A child that the process has left behind may never stop writing.
   constexpr int most_reads = 64;
   for (int reads = 0; reads < most_reads && forward();) ++reads;
@@ -66,7 +67,7 @@ void Outlet::drain() {
   release(held_.size());
 }
 
-void Outlet::write_log(std::string_view text) {
+void OutputForwarder::write_log(std::string_view text) {
   try {
     if (log_.is_open()) detail::write_all(log_, text);
   } catch (const Error& error) {
@@ -75,7 +76,7 @@ void Outlet::write_log(std::string_view text) {
   }
 }
 
-void Outlet::remember(std::string_view line) {
+void OutputForwarder::remember(std::string_view line) {
   constexpr std::size_t longest_quote = 500;
   const std::string words = trimmed(line);
   if (words.ends_with("*** Process received signal ***")) is_in_backtrace_ = true;
@@ -83,7 +84,7 @@ void Outlet::remember(std::string_view line) {
   if (words.ends_with("*** End of error message ***")) is_in_backtrace_ = false;
 }
 
-void Outlet::release(std::size_t count) {
+void OutputForwarder::release(std::size_t count) {
   const std::string_view text(held_.data(), count);
   console_.write(options_.stream, options_.label, text);
   for (std::size_t start = 0; start < count;) {

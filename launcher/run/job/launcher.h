@@ -3,7 +3,7 @@
 // one machine has both, and no network between them.
 #pragma once
 
-#include <lockstep/launcher/run/settings.h>
+#include <lockstep/launcher/run/job/settings.h>
 
 namespace lockstep::launcher {
 

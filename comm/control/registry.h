@@ -12,7 +12,7 @@
 
 namespace lockstep::detail::watchdog {
 
-struct Listing {
+struct JobEntry {
   std::string job;  ///< As job_name() gives it.
   Secret secret;
   std::vector<std::string> addresses;
@@ -25,7 +25,7 @@ std::string job_name(std::uint64_t job);
 class Registration {
  public:
   /// Throws if the folder is not safe, or cannot be written.
-  Registration(const Listing&, int rank);
+  Registration(const JobEntry&, int rank);
   Registration(const Registration&) = delete;
   Registration& operator=(const Registration&) = delete;
   ~Registration();
@@ -37,6 +37,6 @@ class Registration {
 };
 
 /// One for each job. Stale files are removed.
-std::vector<Listing> list_jobs();
+std::vector<JobEntry> list_jobs();
 
 }  // namespace lockstep::detail::watchdog

@@ -8,7 +8,7 @@
 namespace lockstep::launcher {
 
 /// What one look at the endpoint has found.
-struct Sighting {
+struct Probe {
   std::unique_ptr<Reception> reception;    ///< It was this machine's to take.
   std::shared_ptr<grpc::Channel> channel;  ///< A holder of the token is there.
   std::string address;
@@ -19,6 +19,6 @@ struct Sighting {
 };
 
 /// It may take some seconds. `coordinates` is as in Settings.
-Sighting look_at(const Endpoint&, std::optional<bool> coordinates, const detail::Secret&);
+Probe look_at(const Endpoint&, std::optional<bool> coordinates, const detail::Secret&);
 
 }  // namespace lockstep::launcher

@@ -4,15 +4,15 @@
 
 #include <functional>
 
-#include <lockstep/launcher/run/settings.h>
+#include <lockstep/comm/control/event_loop.h>
+#include <lockstep/launcher/run/job/settings.h>
 #include <lockstep/launcher/run/system/console.h>
-#include <lockstep/launcher/run/system/event_loop.h>
 #include <lockstep/launcher/run/system/scratch.h>
 
 namespace lockstep::launcher {
 
 /// What the parts of one launcher share.
-struct Site {
+struct Context {
   const Settings& settings;
   const Scratch& scratch;
   EventLoop& loop;
@@ -21,7 +21,7 @@ struct Site {
 
 /// One end of the connection between an agent and the coordinator. Neither call waits for the peer.
 template <class Message>
-struct Line {
+struct Connection {
   std::function<void(const Message&)> send;
   std::function<void()> hang_up = [] {};
 };

@@ -8,7 +8,8 @@
 
 namespace lockstep::detail::watchdog {
 
-inline constexpr const char* watch_method = "/lockstep.Watchdog/Watch";    // Report to Orders.
+inline constexpr const char* watch_method =
+    "/lockstep.Watchdog/Watch";  // Heartbeat to HeartbeatReply.
 inline constexpr const char* status_method = "/lockstep.Watchdog/Status";  // {} to JobStatus.
 
 enum class Stage {
@@ -51,7 +52,7 @@ struct ReducerReport {
   std::uint64_t awaited_count = 0;
 };
 
-struct Report {
+struct Heartbeat {
   std::uint64_t job = 0;
   int rank = 0;
   std::uint64_t number = 0;  ///< Of this report.
@@ -79,14 +80,14 @@ struct Report {
   std::string frozen_launcher;
 };
 
-struct Orders {
+struct HeartbeatReply {
   std::uint64_t answers = 0;  ///< The number of the latest report.
   std::string verdict;
   bool dismissed = false;  ///< The coordinator's process may go.
 };
 
 struct RankStatus {
-  Report report;
+  Heartbeat report;
   std::string state;
   double silent_seconds = 0;
   std::vector<int> waits_for;

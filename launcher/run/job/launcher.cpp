@@ -5,12 +5,12 @@
 
 #include <lockstep/base/environment.h>
 #include <lockstep/base/launcher_environment.h>
-#include <lockstep/launcher/run/elastic/meeting.h>
+#include <lockstep/comm/control/network.h>
 #include <lockstep/launcher/run/job/agent.h>
 #include <lockstep/launcher/run/job/coordinator.h>
 #include <lockstep/launcher/run/job/introduction.h>
-#include <lockstep/launcher/run/job/job.h>
-#include <lockstep/launcher/run/system/addresses.h>
+#include <lockstep/launcher/run/job/launcher.h>
+#include <lockstep/launcher/run/job/rendezvous.h>
 #include <lockstep/launcher/run/system/guard.h>
 #include <lockstep/launcher/run/system/text_files.h>
 
@@ -21,15 +21,15 @@ namespace {
 class Launcher {
  public:
   Launcher(const Settings& settings, const Scratch& scratch, const detail::Descriptor& signals)
-      : site_{settings, scratch, loop_, console_}, signals_(signals) {}
+      : context_{settings, scratch, loop_, console_}, signals_(signals) {}
 
   int run(const std::optional<detail::Secret>& secret) {
     int code = exit_code::failure;
     try {
-      introduction_ = introduce(site_.settings, site_.scratch);
-      agent_.emplace(site_);
+      introduction_ = introduce(context_.settings, context_.scratch);
+      agent_.emplace(context_);
       if (secret) {
-        meeting_.emplace(site_, *secret);
+        rendezvous_.emplace(context_, *secret);
       } else {
         coordinate();
       }
@@ -38,7 +38,7 @@ class Launcher {
     } catch (const std::exception& error) {
       console_.say(error.what());
     }
-    if (meeting_) meeting_->close(/*gently=*/agent_->exit_code().has_value());
+    if (rendezvous_) rendezvous_->close(/*gently=*/agent_->exit_code().has_value());
     agent_.reset();
     while (!console_.is_flushed() && !guard_is_dead_) take_signal(/*wait_ms=*/1);
     return code;
@@ -65,23 +65,23 @@ class Launcher {
   }
 
   void meet() {
-    const std::optional<Meeting::Role> role = meeting_->search();
+    const std::optional<Rendezvous::Role> role = rendezvous_->search();
     if (!role) return;
     if (role->coordinates) {
       coordinate();
-      meeting_->admit_to(*coordinator_);
+      rendezvous_->admit_to(*coordinator_);
     } else {
-      agent_->attend(meeting_->call(*agent_), role->address, introduction_);
+      agent_->attend(rendezvous_->call(*agent_), role->address, introduction_);
     }
   }
 
   /// This machine's agent reaches the coordinator through the loop alone.
   void coordinate() {
-    coordinator_.emplace(site_);
-    const Line<launch::Order> to_agent{[this](const launch::Order& order) {
+    coordinator_.emplace(context_);
+    const Connection<launch::Order> to_agent{[this](const launch::Order& order) {
       loop_.post([this, order] { agent_->receive(order); });
     }};
-    const Line<launch::Report> to_coordinator{[this, to_agent](const launch::Report& report) {
+    const Connection<launch::Report> to_coordinator{[this, to_agent](const launch::Report& report) {
       if (report.has_join()) return coordinator_->join(own_agent, to_agent, report.join());
       loop_.post([this, report] { coordinator_->receive(own_agent, report); });
     }};
@@ -90,13 +90,13 @@ class Launcher {
 
   EventLoop loop_;
   Console console_;
-  Site site_;
+  Context context_;
   const detail::Descriptor& signals_;
   bool guard_is_dead_ = false;
   launch::Join introduction_;
   std::optional<Agent> agent_;
   std::optional<Coordinator> coordinator_;
-  std::optional<Meeting> meeting_;
+  std::optional<Rendezvous> rendezvous_;
 };
 
 }  // namespace

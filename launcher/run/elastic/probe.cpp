@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include <lockstep/launcher/run/elastic/sighting.h>
-#include <lockstep/launcher/run/system/addresses.h>
+#include <lockstep/comm/control/network.h>
+#include <lockstep/launcher/run/elastic/probe.h>
 
 namespace lockstep::launcher {
 namespace {
@@ -16,7 +16,7 @@ std::string listening_address(const Endpoint& endpoint, const std::vector<std::s
   return is_ours || is_told_to || endpoint.host == host_name() ? "::" : "";
 }
 
-void knock(const std::string& address, int port, const detail::Secret& secret, Sighting& sighting) {
+void knock(const std::string& address, int port, const detail::Secret& secret, Probe& probe) {
   const auto channel = detail::connect_rpc(with_port(address, port), secret);
   // The coordinator turns away a call with no Join. Any other end means that it is not there.
   grpc::ClientContext context;
@@ -24,39 +24,39 @@ void knock(const std::string& address, int port, const detail::Secret& secret, S
   const auto stream = launch::Rendezvous::NewStub(channel)->Attend(&context);
   stream->WritesDone();
   const grpc::Status status = stream->Finish();
-  sighting.address = address;
+  probe.address = address;
   if (status.error_code() == grpc::StatusCode::INVALID_ARGUMENT) {
-    sighting.channel = channel;
+    probe.channel = channel;
     return;
   }
   const std::string& message = status.error_message();
   const auto mentions = [&](const char* text) { return message.find(text) != std::string::npos; };
-  sighting.is_refused = mentions("Connection refused");
-  sighting.is_stranger = mentions("Ssl handshake failed") || mentions("Tls handshake failed") ||
-                         status.error_code() == grpc::StatusCode::UNIMPLEMENTED;
+  probe.is_refused = mentions("Connection refused");
+  probe.is_stranger = mentions("Ssl handshake failed") || mentions("Tls handshake failed") ||
+                      status.error_code() == grpc::StatusCode::UNIMPLEMENTED;
   const std::size_t colon = message.rfind(": ");
-  sighting.problem = colon == std::string::npos ? message : message.substr(colon + 2);
+  probe.problem = colon == std::string::npos ? message : message.substr(colon + 2);
 }
 
 }  // namespace
 
-Sighting look_at(const Endpoint& endpoint, std::optional<bool> coordinates,
-                 const detail::Secret& secret) {
-  Sighting sighting{.problem = "the name has no address"};
+Probe look_at(const Endpoint& endpoint, std::optional<bool> coordinates,
+              const detail::Secret& secret) {
+  Probe probe{.problem = "the name has no address"};
   std::vector<std::string> addresses = resolve(endpoint.host);
   const std::string own = listening_address(endpoint, addresses, coordinates.value_or(false));
   if (!own.empty() && addresses.empty()) addresses.emplace_back(loopback_address);
   if (!own.empty() && coordinates.value_or(true)) {
-    sighting.reception = Reception::open(with_port(own, endpoint.port), secret);
-    if (sighting.reception) return sighting;
-    sighting.port_is_taken = true;
-    if (coordinates) return sighting;
+    probe.reception = Reception::open(with_port(own, endpoint.port), secret);
+    if (probe.reception) return probe;
+    probe.port_is_taken = true;
+    if (coordinates) return probe;
   }
   for (const std::string& address : addresses) {
-    knock(address, endpoint.port, secret, sighting);
-    if (sighting.channel || sighting.is_stranger) break;
+    knock(address, endpoint.port, secret, probe);
+    if (probe.channel || probe.is_stranger) break;
   }
-  return sighting;
+  return probe;
 }
 
 }  // namespace lockstep::launcher
