@@ -22,6 +22,7 @@
 #include <lockstep/autograd/ops.h>
 #include <lockstep/autograd/scatter_gather.h>
 #include <lockstep/autograd/tensor.h>
+#include <lockstep/comm/failure.h>
 #include <lockstep/comm/group.h>
 #include <lockstep/comm/section.h>
 #include <lockstep/nn/clip.h>

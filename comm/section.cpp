@@ -9,7 +9,7 @@ namespace lockstep {
 
 struct Section::State {
   std::string name;
-  detail::Descriptor mark;  ///< For ranks that wait for this one to start.
+  detail::Descriptor flag;  ///< Shows the section to ranks that wait for this one at start-up.
 };
 
 Section::Section(std::string name) {

@@ -1,27 +1,25 @@
-// What a rank tells `lockstep run` about a failure, so that the launcher need not read prose.
+// How a rank tells `lockstep run` of a failure: through two files that the launcher names.
 #pragma once
 
-#include <cstdint>
+#include <optional>
 #include <string>
 
-namespace lockstep::detail::watchdog {
+#include <lockstep/comm/failure.h>
 
-struct Failure {
-  /// The numbers are written to files and sent between machines, so they never change.
-  enum class Kind : std::uint8_t {
-    error = 0,          ///< The program reported it, and is about to end.
-    died = 1,           ///< The process ended without running its exit handlers.
-    left = 2,           ///< It left while others still had collectives to make.
-    frozen = 3,         ///< It shows no sign of life.
-    stalled = 4,        ///< It is alive, but holds up the others past the timeout.
-    uncaught = 5,       ///< An exception is ending the process.
-    uncaught_echo = 6,  ///< The same, for a GroupError, which may follow from another's failure.
-  };
-  static constexpr int no_rank = -1;
+namespace lockstep::detail::control {
 
-  int rank = no_rank;  ///< The one at fault.
-  Kind kind = Kind::error;
-  std::string text;
-};
+using Failure = JobFailure;
 
-}  // namespace lockstep::detail::watchdog
+/// Appends a line of JSON to LOCKSTEP_FAILURE_FILE.
+void record_failure(const Failure&);
+/// Records the failure, and writes its text to LOCKSTEP_VERDICT_FILE, unless another process has
+/// already created that file.
+void record_first_cause(const Failure&);
+
+/// Reads one line of the failure file. Nothing if the line is malformed.
+std::optional<Failure> parse_failure_record(const std::string& line);
+/// Reads a verdict file that a script has written by hand, with no record. In that format the first
+/// "rank N" is the rank at fault.
+Failure parse_script_verdict(const std::string& text);
+
+}  // namespace lockstep::detail::control

@@ -1,46 +1,54 @@
-// What the ranks of a job tell its coordinators, and what those tell the ranks and `lockstep
-// status`.
+// The watchdog's protocol: the heartbeats that ranks send to their coordinators, the replies, and
+// the answer to `lockstep status`. Messages travel as JSON, since Protobuf would clash with the
+// copy that LibTorch brings into a process.
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
-namespace lockstep::detail::watchdog {
+#include <lockstep/comm/control/failure.h>
 
-inline constexpr const char* watch_method =
-    "/lockstep.Watchdog/Watch";  // Heartbeat to HeartbeatReply.
-inline constexpr const char* status_method = "/lockstep.Watchdog/Status";  // {} to JobStatus.
+namespace lockstep::detail::control {
 
+/// A stream of Heartbeat messages, each answered by a HeartbeatReply.
+inline constexpr const char* watch_method = "/lockstep.Watchdog/Watch";
+/// Any message is answered by a JobStatus.
+inline constexpr const char* status_method = "/lockstep.Watchdog/Status";
+
+/// How far a rank is on its way out of the job.
 enum class Stage {
   running,
-  ended,       ///< It has left main, and stays until the others have too.
-  parted,      ///< It owes the others nothing, so its process may go.
-  finalizing,  ///< The same, inside an MPI_Finalize that the library has called.
+  ended,       ///< It has left main, and stays until the other ranks have too.
+  parted,      ///< It owes the other ranks nothing, so its process may exit.
+  finalizing,  ///< As `parted`, inside an MPI_Finalize that the library has called.
 };
 
-/// A point in the life of one process.
+/// A logical timestamp of one process. Two of them show whether a rank that left one group has gone
+/// on to work in another, or is on its way out.
 struct ProgressStamp {
-  std::uint64_t process = 0;      ///< Random, and never 0 in a real one.
-  std::uint64_t collectives = 0;  ///< How many it had seen through, in all its groups.
+  std::uint64_t process = 0;      ///< A random id, or 0 for no process.
+  std::uint64_t collectives = 0;  ///< How many it had finished, in all its groups.
 
   bool operator==(const ProgressStamp&) const = default;
 };
 
 struct GroupReport {
   std::uint64_t id = 0;
-  std::uint64_t entered = 0;  ///< The number of its latest collective.
+  // The sequence numbers of the latest collectives that the rank has entered and finished.
+  std::uint64_t entered = 0;
   std::uint64_t finished = 0;
 };
 
-/// One wait inside a collective.
+/// One wait for peers, inside a collective.
 struct WaitReport {
   std::uint64_t group = 0;
   std::uint64_t sequence = 0;
   std::uint64_t serial = 0;  ///< Changes whenever the collective gets a step further.
   std::string call;
   double seconds = 0;
-  bool blocks = false;  ///< Whether a thread of the program is held up by it.
+  bool blocks = false;  ///< Whether the wait holds up a thread of the program.
 };
 
 struct ReducerReport {
@@ -48,15 +56,16 @@ struct ReducerReport {
   std::int64_t synchronisations = 0;
   std::uint64_t buckets = 0;
   std::uint64_t buckets_sent = 0;
-  std::vector<std::string> awaited_parameters;  ///< The first few.
+  std::vector<std::string> awaited_parameters;  ///< The first few that have no gradient yet.
   std::uint64_t awaited_count = 0;
 };
 
+/// A rank's whole state, so that a coordinator needs only the latest heartbeat.
 struct Heartbeat {
   std::uint64_t job = 0;
   int rank = 0;
-  std::uint64_t number = 0;  ///< Of this report.
-  bool urgent = false;       ///< It is to be judged before it is answered.
+  std::uint64_t number = 0;  ///< Counts this rank's heartbeats, from 1.
+  bool urgent = false;       ///< The coordinator is to look for failures before it replies.
 
   std::string host;
   int pid = 0;
@@ -66,24 +75,25 @@ struct Heartbeat {
   std::int64_t step = 0;
   std::string section;
   std::string last_collective;
-  double waiting_share = 0;  ///< Of the last few seconds.
+  double waiting_share = 0;  ///< The part of the last few seconds that it spent waiting for peers.
   std::vector<GroupReport> groups;
   std::vector<WaitReport> waits;
   std::vector<ReducerReport> reducers;
   bool waits_in_another_job = false;
-  bool is_stuck = false;  ///< Its main thread waits, and so does every job that it has under way.
+  bool is_stuck = false;  ///< Its main thread waits, and so does all its asynchronous work.
 
-  ProgressStamp missed;  ///< When a peer left, for want of which one of its collectives has failed.
-  std::string missed_in;
-  std::string verdict;
-  /// The mpirun or daemon above it, if that has been stopped for too long, as a sentence.
+  /// If a collective of this rank has failed because a peer left, the peer's stamp as it left.
+  ProgressStamp missed;
+  std::string missed_in;  ///< The name of that collective.
+  Failure verdict;        ///< Its text is empty if the rank knows of no verdict.
+  /// A sentence that names this rank's mpirun or MPI daemon, if that has been stopped for too long.
   std::string frozen_launcher;
 };
 
 struct HeartbeatReply {
-  std::uint64_t answers = 0;  ///< The number of the latest report.
-  std::string verdict;
-  bool dismissed = false;  ///< The coordinator's process may go.
+  std::uint64_t answers = 0;  ///< The number of the latest heartbeat that has arrived.
+  Failure verdict;
+  bool dismissed = false;  ///< The coordinator may exit now, so its silence is no failure.
 };
 
 struct RankStatus {
@@ -101,8 +111,32 @@ struct JobStatus {
   double seconds = 0;
   std::vector<RankStatus> ranks;
   std::vector<int> holding_up;  ///< The ranks at the end of every chain of waits.
-  int slowest = -1;
+  int slowest = -1;             ///< The straggler, if one rank stands out.
   std::string verdict;
 };
 
-}  // namespace lockstep::detail::watchdog
+/// Writes a Heartbeat, a HeartbeatReply or a JobStatus as JSON.
+template <class Message>
+std::string encode(const Message&);
+/// Nothing if the text is malformed.
+template <class Message>
+std::optional<Message> decode(const std::string& text);
+
+// Phrases that verdicts and `lockstep status` share.
+
+/// The Reducer that is at work, or else the oldest. Null if there is none.
+const ReducerReport* reducer_at_work(const Heartbeat&);
+/// "ended", "section", "backward", "synchronising", "collective" or "computing".
+std::string phase_of(const Heartbeat&);
+/// As in "'fc.weight', 'fc.bias' and 3 more".
+std::string name_parameters(const ReducerReport&);
+/// As in "host a, pid 12, step 7, last collective barrier() as collective 3".
+std::string whereabouts_of(const Heartbeat&);
+/// As in "rank 1, rank 4 and 30 more".
+std::string name_ranks(const std::vector<int>&);
+/// The first few sentences on one line, and the number of the others.
+std::string join_sentences(const std::vector<std::string>&);
+/// Replaces control characters, so that a name cannot steer a terminal or forge a line.
+std::string for_terminal(std::string text);
+
+}  // namespace lockstep::detail::control

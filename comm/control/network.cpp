@@ -6,14 +6,13 @@
 
 #include <algorithm>
 #include <array>
-#include <map>
 #include <memory>
 #include <set>
 
 #include <lockstep/base/file.h>
 #include <lockstep/comm/control/network.h>
 
-namespace lockstep::launcher {
+namespace lockstep::detail::control {
 namespace {
 
 std::string text_of(const sockaddr* address) {
@@ -30,24 +29,27 @@ auto look_up(const std::string& host, int flags) {
   return std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>(found, freeaddrinfo);
 }
 
-std::map<std::string, std::string> interfaces_by_address() {
-  ifaddrs* list = nullptr;
-  if (getifaddrs(&list) != 0) detail::fail_with_errno("list the network interfaces");
-  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
-  std::map<std::string, std::string> interfaces;
-  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
-    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
-    const int family = entry->ifa_addr->sa_family;
-    if (family == AF_INET || family == AF_INET6) {
-      interfaces[text_of(entry->ifa_addr)] = entry->ifa_name;
-    }
-  }
-  return interfaces;
-}
-
 bool is_ipv4(const std::string& address) { return address.find(':') == std::string::npos; }
 
 }  // namespace
+
+std::vector<InterfaceAddress> interface_addresses() {
+  ifaddrs* list = nullptr;
+  if (getifaddrs(&list) != 0) fail_with_errno("list the network interfaces");
+  const std::unique_ptr<ifaddrs, decltype(&freeifaddrs)> owner(list, freeifaddrs);
+  std::vector<InterfaceAddress> found;
+  for (const ifaddrs* entry = list; entry != nullptr; entry = entry->ifa_next) {
+    if (entry->ifa_addr == nullptr || (entry->ifa_flags & IFF_UP) == 0) continue;
+    const int family = entry->ifa_addr->sa_family;
+    if (family != AF_INET && family != AF_INET6) continue;
+    const auto* ipv6 = reinterpret_cast<const sockaddr_in6*>(entry->ifa_addr);
+    found.push_back({entry->ifa_name, text_of(entry->ifa_addr),
+                     (entry->ifa_flags & IFF_LOOPBACK) != 0,
+                     family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&ipv6->sin6_addr)});
+  }
+  std::ranges::stable_partition(found, is_ipv4, &InterfaceAddress::address);
+  return found;
+}
 
 std::string host_name() {
   std::array<char, 256> name{};
@@ -74,13 +76,14 @@ bool is_loopback(const std::string& address) {
 }
 
 bool is_own(const std::string& address) {
-  return is_loopback(address) || interfaces_by_address().contains(address);
+  return is_loopback(address) ||
+         std::ranges::count(interface_addresses(), address, &InterfaceAddress::address) > 0;
 }
 
 std::string source_towards(const std::string& address) {
   const auto target = look_up(address, AI_NUMERICHOST);
   if (!target) return {};
-  const detail::Descriptor probe(socket(target->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
+  const Descriptor probe(socket(target->ai_family, SOCK_DGRAM | SOCK_CLOEXEC, 0));
   sockaddr_storage storage{};
   auto* source = reinterpret_cast<sockaddr*>(&storage);
   socklen_t size = sizeof storage;
@@ -90,13 +93,15 @@ std::string source_towards(const std::string& address) {
 }
 
 std::string interface_towards(const std::string& address) {
-  return interfaces_by_address()[source_towards(address)];
+  const std::vector<InterfaceAddress> all = interface_addresses();
+  const auto found = std::ranges::find(all, source_towards(address), &InterfaceAddress::address);
+  return found != all.end() ? found->interface : "";
 }
 
 std::vector<std::string> interface_names() {
   std::set<std::string> names;
-  for (const auto& [address, name] : interfaces_by_address()) names.insert(name);
+  for (const InterfaceAddress& own : interface_addresses()) names.insert(own.interface);
   return {names.begin(), names.end()};
 }
 
-}  // namespace lockstep::launcher
+}  // namespace lockstep::detail::control

@@ -4,12 +4,23 @@
 #include <string>
 #include <vector>
 
-namespace lockstep::launcher {
+namespace lockstep::detail::control {
 
 inline constexpr const char* loopback_address = "127.0.0.1";
 
+/// One address of an interface that is up.
+struct InterfaceAddress {
+  std::string interface;
+  std::string address;
+  bool is_loopback = false;
+  bool is_link_local = false;
+};
+/// IPv4 addresses come first.
+std::vector<InterfaceAddress> interface_addresses();
+std::vector<std::string> interface_names();
+
 std::string host_name();
-/// IPv4 first, since that is all that most builds of Open MPI speak. Empty if it has none.
+/// The host's addresses, if any. IPv4 comes first, since most builds of Open MPI speak no other.
 std::vector<std::string> resolve(const std::string& host);
 /// "HOST:PORT", with brackets around an IPv6 address.
 std::string with_port(const std::string& host, int port);
@@ -20,7 +31,5 @@ bool is_own(const std::string& address);
 std::string source_towards(const std::string& address);
 /// The name of the interface that has that source address, or empty.
 std::string interface_towards(const std::string& address);
-/// Those that are up and have an address.
-std::vector<std::string> interface_names();
 
-}  // namespace lockstep::launcher
+}  // namespace lockstep::detail::control

@@ -10,11 +10,12 @@
 
 #include <lockstep/base/environment.h>
 #include <lockstep/comm/control/registry.h>
+#include <lockstep/comm/control/rpc.h>
 
-namespace lockstep::detail::watchdog {
+namespace lockstep::detail::control {
 namespace {
 
-constexpr std::string_view listing_suffix = ".lockstep-job";
+constexpr std::string_view entry_suffix = ".lockstep-job";
 
 // XDG_RUNTIME_DIR would not do: a rank that a scheduler started has another than the user's shell.
 std::filesystem::path runtime_folder() {
@@ -40,35 +41,34 @@ Descriptor open_private_folder(const std::filesystem::path& path) {
   });
 }
 
-JobEntry read_listing(const std::filesystem::path& path) {
+JobEntry read_entry(const std::filesystem::path& path) {
   std::ifstream file(path);
   std::string line;
   std::getline(file, line);
-  JobEntry listing{path.stem().stem(), Secret::from_hex(line), {}, path};
-  while (std::getline(file, line)) listing.addresses.push_back(line);
-  return listing;
+  JobEntry entry{path.stem().stem(), Secret::from_hex(line), {}, path};
+  while (std::getline(file, line)) entry.addresses.push_back(line);
+  return entry;
 }
 
 }  // namespace
 
 std::string job_name(std::uint64_t job) { return fmt::format("{:012x}", job >> 16); }
 
-Registration::Registration(const JobEntry& listing, int rank)
-    : name_(fmt::format("{}.{}{}", listing.job, rank, listing_suffix)) {
+Registration::Registration(const JobEntry& entry, int rank)
+    : name_(fmt::format("{}.{}{}", entry.job, rank, entry_suffix)) {
   const std::filesystem::path path = runtime_folder();
   naming_file(path, [&] {
     if (mkdir(path.c_str(), 0700) != 0 && errno != EEXIST) fail_with_errno("make the folder");
   });
   folder_ = open_private_folder(path);
   naming_file(path, [&] {
-    // It gets its name once it is whole and locked.
+    // The file gets its real name only once it is complete and locked.
     const std::string draft = name_ + ".draft";
     const int folder = folder_.number();
     file_ =
         Descriptor(openat(folder, draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
     if (!file_.is_open() || flock(file_.number(), LOCK_EX) != 0) fail_with_errno("write");
-    write_all(file_,
-              fmt::format("{}\n{}\n", listing.secret.hex(), fmt::join(listing.addresses, "\n")));
+    write_all(file_, fmt::format("{}\n{}\n", entry.secret.hex(), fmt::join(entry.addresses, "\n")));
     if (renameat(folder, draft.c_str(), folder, name_.c_str()) != 0) fail_with_errno("write");
   });
 }
@@ -80,9 +80,9 @@ std::vector<JobEntry> list_jobs() {
   if (!open_private_folder(folder).is_open()) return {};
   std::map<std::string, JobEntry> by_job;
   std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
-    const std::filesystem::path& path = entry.path();
-    if (path.extension() != listing_suffix) continue;
+  for (const auto& found : std::filesystem::directory_iterator(folder, ignored)) {
+    const std::filesystem::path& path = found.path();
+    if (path.extension() != entry_suffix) continue;
     const Descriptor file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
     if (!file.is_open()) continue;
     if (flock(file.number(), LOCK_SH | LOCK_NB) == 0) {
@@ -90,16 +90,38 @@ std::vector<JobEntry> list_jobs() {
       continue;
     }
     try {
-      const JobEntry listing = read_listing(path);
-      by_job.try_emplace(listing.job, listing);
+      const JobEntry entry = read_entry(path);
+      by_job.try_emplace(entry.job, entry);
     } catch (const Error&) {
       continue;  // Its job has ended this very moment.
     }
   }
-  std::vector<JobEntry> listings;
-  listings.reserve(by_job.size());
-  for (auto& [job, listing] : by_job) listings.push_back(std::move(listing));
-  return listings;
+  std::vector<JobEntry> entries;
+  entries.reserve(by_job.size());
+  for (auto& [job, entry] : by_job) entries.push_back(std::move(entry));
+  return entries;
 }
 
-}  // namespace lockstep::detail::watchdog
+JobStatus ask_for_status(const JobEntry& job) {
+  constexpr Seconds time_to_answer{4};
+  EventLoop loop(time_to_answer);
+  Rpc rpc(loop, job.secret);
+  std::optional<JobStatus> status;
+  std::size_t refusals = 0;
+  const auto take = [&](const std::string& text) {
+    if (!status) status = decode<JobStatus>(text);
+  };
+  for (const std::string& address : job.addresses) {
+    const auto stream = rpc.call(address, status_method);
+    stream->start({.on_message = take, .on_close = [&](const CallEnd&) { ++refusals; }});
+    stream->send("{}");
+  }
+  const auto all_refuse = [&] { return refusals == job.addresses.size(); };
+  loop.run_until(time_to_answer, [&] { return status || all_refuse(); });
+  if (status) return *status;
+  fail("{}: {}", fmt::format("{}", fmt::join(job.addresses, ", ")),
+       all_refuse() ? "no job is there, or the secret is not its own"
+                    : "the job does not answer; it may be stopped as a whole");
+}
+
+}  // namespace lockstep::detail::control

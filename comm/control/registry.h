@@ -8,9 +8,10 @@
 #include <vector>
 
 #include <lockstep/base/file.h>
+#include <lockstep/comm/control/heartbeat.h>
 #include <lockstep/comm/control/secret.h>
 
-namespace lockstep::detail::watchdog {
+namespace lockstep::detail::control {
 
 struct JobEntry {
   std::string job;  ///< As job_name() gives it.
@@ -21,7 +22,8 @@ struct JobEntry {
 
 std::string job_name(std::uint64_t job);
 
-/// A listing's file. It is locked while its process lives, which tells it from a stale one.
+/// One rank's file in the registry. It is locked while its process lives, so a file that is not
+/// locked is stale.
 class Registration {
  public:
   /// Throws if the folder is not safe, or cannot be written.
@@ -36,7 +38,10 @@ class Registration {
   Descriptor file_;
 };
 
-/// One for each job. Stale files are removed.
+/// One entry for each job. It removes stale files.
 std::vector<JobEntry> list_jobs();
 
-}  // namespace lockstep::detail::watchdog
+/// Asks all of a job's coordinators at once, and takes the first answer. Throws if none comes.
+JobStatus ask_for_status(const JobEntry&);
+
+}  // namespace lockstep::detail::control

@@ -6,7 +6,7 @@
 #include <lockstep/base/polling.h>
 #include <lockstep/comm/core/job_queue.h>
 #include <lockstep/comm/core/thread_check.h>
-#include <lockstep/comm/watchdog/process_scan.h>
+#include <lockstep/comm/control/procfs.h>
 
 namespace lockstep::detail {
 namespace {
@@ -28,7 +28,7 @@ constexpr std::size_t most_threads_remembered = 1024;
 }  // namespace
 
 ThreadIdentity this_thread_identity() {
-  thread_local const ThreadIdentity identity{watchdog::start_ticks_of(gettid()), gettid()};
+  thread_local const ThreadIdentity identity{control::process_stat(gettid()).start_ticks, gettid()};
   return identity;
 }
 

@@ -3,7 +3,7 @@
 #include <mpi.h>
 
 #include <lockstep/comm/mpi/calls.h>
-#include <lockstep/comm/watchdog/bootstrap.h>
+#include <lockstep/comm/watchdog/watch.h>
 
 namespace lockstep::detail {
 

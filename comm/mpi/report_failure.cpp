@@ -22,10 +22,10 @@ namespace {
 constexpr Seconds time_to_join{2};
 constexpr Seconds time_to_start_mpi{4};
 
-using watchdog::Failure;
+using control::Failure;
 
 void print(int culprit, const std::string& lines) {
-  watchdog::record_first_cause({culprit, Failure::Kind::error, lines});
+  control::record_first_cause({culprit, Failure::Kind::error, lines});
   std::fputs(fmt::format("{}\n", lines).c_str(), stderr);
 }
 
@@ -34,7 +34,7 @@ Notice notice_of(const std::string& message) {
           message};
 }
 
-/// Null if there is none to be had in time.
+/// The world's network, or null if it cannot be opened in time.
 std::shared_ptr<Network> reach_other_ranks() {
   if (auto network = world_network_if_open()) return network;
   // A program that runs MPI itself may be anywhere in its own order of collectives.
@@ -46,7 +46,8 @@ std::shared_ptr<Network> reach_other_ranks() {
   return started.wait_for(time_to_start_mpi) == std::future_status::ready ? started.get() : nullptr;
 }
 
-/// Echoes are left out, unless there is nothing else.
+/// An echo is an error that only follows from a peer's leaving. Echoes are left out, unless there is
+/// nothing else.
 void print_each_once(const std::map<int, Notice>& failures) {
   const auto is_echo = [](const auto& entry) { return entry.second.kind == Notice::Kind::echo; };
   const bool only_echoes = std::ranges::all_of(failures, is_echo);
@@ -66,7 +67,7 @@ void print_each_once(const std::map<int, Notice>& failures) {
   print(culprit, fmt::format("{}", fmt::join(lines, "\n")));
 }
 
-/// On rank 0. Whether it has printed every rank's message.
+/// Rank 0's side: it gathers every rank's message. Returns whether all came and were printed.
 bool print_for_all(Network& network, const std::string& own) {
   std::map<int, Notice> messages{{0, notice_of(own)}};
   const auto complete = [&] { return std::ssize(messages) == network.size(); };
@@ -89,7 +90,7 @@ bool print_for_all(Network& network, const std::string& own) {
   return true;
 }
 
-/// On the other ranks. Whether rank 0 has printed this one's message.
+/// The other ranks' side. Returns whether rank 0 has printed this rank's message.
 bool have_printed(Network& network, const std::string& own) {
   const Address printer = network.process_channel().members.front();
   network.post(printer, notice_of(own));
@@ -107,12 +108,12 @@ bool have_printed(Network& network, const std::string& own) {
   return printed;
 }
 
-/// Whether the watchdog has said it already, once for all ranks.
+/// Whether the message only repeats a verdict, which the watchdog has printed once for all ranks.
 bool echoes_verdict(const std::string& message) {
   const bool misses_peer = watchdog::tells_of_missed_peer(message);
   if (misses_peer) watchdog::report_now();
-  const std::optional<std::string> verdict = watchdog::standing_verdict();
-  return verdict && (misses_peer || message.find(*verdict) != std::string::npos);
+  const Failure* verdict = watchdog::standing_verdict();
+  return verdict != nullptr && (misses_peer || message.find(verdict->text) != std::string::npos);
 }
 
 void report(const std::string& message) {
@@ -144,11 +145,11 @@ void record_uncaught(const std::exception_ptr& exception) {
   } catch (...) {
     failure.text = "it is not a std::exception";
   }
-  watchdog::record_failure(failure);
+  control::record_failure(failure);
   if (!watchdog::tells_of_missed_peer(failure.text)) return;
   // The peer is probably on its way out. Dying first would have mpirun kill it and blame this rank.
   watchdog::report_now();
-  poll_for(time_to_join, [] { return watchdog::standing_verdict().has_value(); });
+  poll_for(time_to_join, [] { return watchdog::standing_verdict() != nullptr; });
 }
 
 }  // namespace

@@ -8,6 +8,8 @@
 
 namespace lockstep::detail::watchdog {
 
+using control::ReducerReport;
+
 /// While it lives, each heartbeat includes what `describe` returns. The watchdog's threads call
 /// that at any time, so it must not wait for the program.
 class ActivitySource {
@@ -17,15 +19,13 @@ class ActivitySource {
   ActivitySource& operator=(const ActivitySource&) = delete;
   ~ActivitySource();
 
- private:
-  friend void add_activity(Heartbeat&);
+  ReducerReport describe() const { return describe_(); }
 
+ private:
   std::function<ReducerReport()> describe_;
 };
 
 /// For a training loop that counts its steps. Otherwise synchronisations count as steps.
 void publish_step(std::int64_t);
-
-void add_activity(Heartbeat&);
 
 }  // namespace lockstep::detail::watchdog

@@ -1,15 +1,15 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cerrno>
 
-#include <lockstep/comm/watchdog/codec.h>
 #include <lockstep/comm/watchdog/coordinator.h>
-#include <lockstep/comm/watchdog/status.h>
-#include <lockstep/comm/watchdog/verdict.h>
 
 namespace lockstep::detail::watchdog {
 
-Coordinator::Coordinator(const JobConfig& terms, int rank, const AwakeClock& clock)
+using control::Stream;
+
+Coordinator::Coordinator(const JobConfig& terms, int rank, const control::AwakeClock& clock)
     : config_(terms),
       rank_(rank),
       clock_(clock),
@@ -19,24 +19,25 @@ Coordinator::Coordinator(const JobConfig& terms, int rank, const AwakeClock& clo
 
 void Coordinator::take_call(const std::string& method, const std::shared_ptr<Stream>& stream) {
   const std::weak_ptr<Stream> weak = stream;
-  if (method == status_method) {
+  if (method == control::status_method) {
     stream->start({.on_message = [this, weak](const std::string& /*question*/) {
-      JobStatus status = status_of(roster_, clock_.now());
+      control::JobStatus status = roster_.status(now());
       status.job = config_.job;
-      weak.lock()->send(encode(status));
+      status.program = program_invocation_short_name;
+      status.verdict = verdict_to_send().text;
+      weak.lock()->send_latest(encode(status));
     }});
-  } else if (method == watch_method) {
-    const auto rank = std::make_shared<int>(-1);  // Until its first report.
+  } else if (method == control::watch_method) {
+    const auto rank = std::make_shared<int>(-1);  // The first heartbeat says whose stream it is.
     const auto on_message = [this, weak, rank](const std::string& text) {
       if (!take_heartbeat(text, weak.lock(), *rank)) weak.lock()->cancel();
     };
-    const auto on_close = [this, rank] {
+    const auto on_close = [this, rank](const control::CallEnd&) {
       if (*rank < 0) return;
-      roster_.hang_up(*rank, clock_.now());
-      wants_own_report_ = true;
-      if (next_judgement_ == never) return;
-      next_judgement_ =
-          std::min(next_judgement_, clock_.now() + FailureDetector::time_to_confirm_death);
+      roster_.hang_up(*rank, now());
+      wants_own_heartbeat_ = true;
+      if (next_check_ == never) return;
+      next_check_ = std::min(next_check_, now() + FailureDetector::time_to_confirm_death);
     };
     stream->start({.on_message = on_message, .on_close = on_close});
   } else {
@@ -46,45 +47,46 @@ void Coordinator::take_call(const std::string& method, const std::shared_ptr<Str
 
 bool Coordinator::take_heartbeat(const std::string& text, const std::shared_ptr<Stream>& stream,
                                  int& rank) {
-  std::optional<Heartbeat> report = decode<Heartbeat>(text);
-  if (!report || report->job != config_.job || report->rank < 0 || report->rank >= config_.size) {
+  std::optional<Heartbeat> heartbeat = control::decode<Heartbeat>(text);
+  if (!heartbeat || heartbeat->job != config_.job || heartbeat->rank < 0 ||
+      heartbeat->rank >= config_.size) {
     return false;
   }
-  std::shared_ptr<Stream>& own_stream = streams_[report->rank];
-  if (rank < 0 && !own_stream && report->rank != rank_) own_stream = stream;
+  std::shared_ptr<Stream>& own_stream = streams_[heartbeat->rank];
+  if (rank < 0 && !own_stream && heartbeat->rank != rank_) own_stream = stream;
   if (own_stream != stream) return false;
 
-  rank = report->rank;
-  if (!report->verdict.empty()) accept_verdict(report->verdict);
-  record(*report);
-  send_orders(rank);
+  rank = heartbeat->rank;
+  if (!heartbeat->verdict.text.empty()) accept_verdict(heartbeat->verdict);
+  record(*heartbeat);
+  reply_to(rank);
   return true;
 }
 
-void Coordinator::record(const Heartbeat& report) {
-  roster_.record(report, clock_.now());
-  if (report.rank == rank_) wants_own_report_ = false;
-  // Only a rank that was missed, or has missed another, can change the finding at once.
+void Coordinator::record(const Heartbeat& heartbeat) {
+  roster_.record(heartbeat, now());
+  if (heartbeat.rank == rank_) wants_own_heartbeat_ = false;
+  // An urgent heartbeat can lead to a verdict at once only if some rank misses a peer that has
+  // left.
   const auto has_missed = [](const Roster::Entry& entry) {
     return entry.report.missed.process != 0;
   };
-  if (report.urgent && next_judgement_ != never &&
+  if (heartbeat.urgent && next_check_ != never &&
       std::ranges::any_of(roster_.entries(), has_missed)) {
-    judge();
+    detect();
   }
 }
 
-void Coordinator::begin_judging() { next_judgement_ = clock_.now(); }
-
-double Coordinator::attend() {
-  if (clock_.now() >= next_judgement_) judge();
-  const HeartbeatReply news{.verdict = standing_verdict().value_or(""),
-                            .dismissed = roster_.report_of(rank_).stage >= Stage::parted};
-  if (news.verdict != announced_.verdict || news.dismissed != announced_.dismissed) {
-    announced_ = news;
-    for (int rank = 0; rank < config_.size; ++rank) send_orders(rank);
+double Coordinator::tick() {
+  if (now() >= next_check_) detect();
+  const bool has_verdict = standing_verdict() != nullptr;
+  const bool is_dismissed = roster_.report_of(rank_).stage >= Stage::parted;
+  if (has_verdict != has_announced_verdict_ || is_dismissed != is_dismissed_) {
+    has_announced_verdict_ = has_verdict;
+    is_dismissed_ = is_dismissed;
+    for (int rank = 0; rank < config_.size; ++rank) reply_to(rank);
   }
-  return next_judgement_;
+  return next_check_;
 }
 
 bool Coordinator::is_sending() const {
@@ -92,11 +94,11 @@ bool Coordinator::is_sending() const {
                              [](const auto& stream) { return stream && stream->is_sending(); });
 }
 
-void Coordinator::judge() {
-  next_judgement_ = clock_.now() + config_.limits.heartbeat_period() / 2;
+void Coordinator::detect() {
+  next_check_ = now() + config_.limits.heartbeat_period() / 2;
   if (standing_verdict()) return;
-  const Finding finding = detector_.examine(clock_.now());
-  if (rank_ != 0 && !roster_.is_silent(0, clock_.now())) return;
+  const Finding finding = detector_.examine(now());
+  if (rank_ != 0 && !roster_.is_silent(0, now())) return;
   for (const std::string& warning : finding.warnings) warn(warning);
   if (!finding.verdict) return;
   const auto has_hung_up = [](const Roster::Entry& entry) { return entry.hung_up.has_value(); };
@@ -105,20 +107,26 @@ void Coordinator::judge() {
   pronounce_unless_given_up(*finding.verdict, rank_, config_.limits, clock_);
 }
 
-void Coordinator::send_orders(int rank) {
+void Coordinator::reply_to(int rank) {
   if (!streams_[rank]) return;
-  streams_[rank]->send(encode(HeartbeatReply{
-      roster_.report_of(rank).number, standing_verdict().value_or(""), announced_.dismissed}));
+  const control::HeartbeatReply reply{roster_.report_of(rank).number, verdict_to_send(),
+                                      is_dismissed_};
+  streams_[rank]->send_latest(encode(reply));
+}
+
+Failure verdict_to_send() {
+  const Failure* verdict = standing_verdict();
+  return verdict != nullptr ? *verdict : Failure();
 }
 
 void pronounce_unless_given_up(const Failure& verdict, int rank, const Limits& limits,
-                               const AwakeClock& clock) {
-  const double pause = clock.recent_pause();
+                               const control::AwakeClock& clock) {
+  const double pause = clock.recent_pause().count();
   if (pause < std::min(limits.wait, limits.silence)) return pronounce_verdict(verdict);
   const std::string echo =
       fmt::format("rank {} was stopped for {:.0f} s, and the job has ended meanwhile", rank, pause);
   warn(echo);
-  accept_verdict(echo);
+  accept_verdict({rank, Failure::Kind::frozen, echo});
 }
 
 }  // namespace lockstep::detail::watchdog

@@ -4,48 +4,56 @@
 #include <string>
 #include <vector>
 
+#include <lockstep/comm/control/event_loop.h>
 #include <lockstep/comm/control/rpc.h>
+#include <lockstep/comm/watchdog/config.h>
 #include <lockstep/comm/watchdog/failure_detector.h>
-#include <lockstep/comm/watchdog/terms.h>
 
 namespace lockstep::detail::watchdog {
 
-/// Takes every rank's reports, and judges them. A job has two: rank 0, and a deputy that says
-/// nothing for as long as it hears from rank 0.
+/// The server side of the watchdog: it takes every rank's heartbeats, runs the failure detector on
+/// them, and sends out the verdict. A job has two: rank 0, and a standby that gives no verdict for
+/// as long as it hears from rank 0.
 class Coordinator {
  public:
-  Coordinator(const JobConfig&, int rank, const AwakeClock&);
+  Coordinator(const JobConfig&, int rank, const control::AwakeClock&);
 
-  void take_call(const std::string& method, const std::shared_ptr<Stream>&);
+  void take_call(const std::string& method, const std::shared_ptr<control::Stream>&);
   void record(const Heartbeat&);
 
-  /// Until then, ranks may not have connected yet.
-  void begin_judging();
-  /// Judges if it is time, and passes on a verdict from wherever it came. Returns when to come
-  /// back.
-  double attend();
-  /// Whether a rank has hung up since this one last reported.
-  bool wants_own_report() const { return wants_own_report_; }
+  /// Call it once all ranks have connected. Until then, silence is no failure.
+  void start_detecting() { next_check_ = now(); }
+  /// Runs the detector if that is due, and passes on a verdict from any source. Returns when it is
+  /// to be called next.
+  double tick();
+  /// Whether a rank has hung up since this rank's last heartbeat, which may now be out of date.
+  bool wants_own_heartbeat() const { return wants_own_heartbeat_; }
   bool is_sending() const;
 
  private:
-  bool take_heartbeat(const std::string& text, const std::shared_ptr<Stream>&, int& rank);
-  void judge();
-  void send_orders(int rank);
+  bool take_heartbeat(const std::string& text, const std::shared_ptr<control::Stream>&, int& rank);
+  void detect();
+  void reply_to(int rank);
+  double now() const { return clock_.now().count(); }
 
   const JobConfig config_;
   const int rank_;
-  const AwakeClock& clock_;
+  const control::AwakeClock& clock_;
   Roster roster_;
   FailureDetector detector_;
-  std::vector<std::shared_ptr<Stream>> streams_;  ///< By rank.
-  double next_judgement_ = never;
-  bool wants_own_report_ = false;
-  HeartbeatReply announced_;
+  std::vector<std::shared_ptr<control::Stream>> streams_;  ///< By rank.
+  double next_check_ = never;
+  bool wants_own_heartbeat_ = false;
+  bool has_announced_verdict_ = false;
+  bool is_dismissed_ = false;
 };
 
+/// The standing verdict as heartbeats carry it, with an empty text if there is none.
+Failure verdict_to_send();
+
 /// Pronounces a verdict, unless this rank has just woken from so long a pause that the others must
-/// have given it up. Their going is then no fault of theirs.
-void pronounce_unless_given_up(const Failure& verdict, int rank, const Limits&, const AwakeClock&);
+/// have given it up. It is then the one at fault, and does not blame them for having gone.
+void pronounce_unless_given_up(const Failure& verdict, int rank, const Limits&,
+                               const control::AwakeClock&);
 
 }  // namespace lockstep::detail::watchdog

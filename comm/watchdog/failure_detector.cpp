@@ -3,24 +3,26 @@
 #include <algorithm>
 
 #include <lockstep/comm/watchdog/failure_detector.h>
-#include <lockstep/comm/watchdog/wording.h>
 
 namespace lockstep::detail::watchdog {
 namespace {
 
+using control::join_sentences;
+using control::name_ranks;
+
 constexpr double time_to_confirm_deadlock = 10;
-/// The watchdog of that other job knows more, and so speaks first.
+/// Extra time for a rank that waits in a group of another watchdog, which can name the real cause.
 constexpr double time_for_another_job = 2;
 constexpr double long_ending = 60;
 
-/// Whether it is time for another warning. They come ever more rarely.
+/// Whether it is time for another warning. The time between two doubles.
 bool is_due(double seconds, double first, double& warned_at) {
   if (seconds < std::max(first, 2 * warned_at)) return false;
   warned_at = seconds;
   return true;
 }
 
-bool is_circle(const WaitChain& chain) {
+bool is_cycle(const WaitChain& chain) {
   return chain.roots.empty() &&
          std::ranges::none_of(chain.links, [](const Stall* link) { return link->missing.empty(); });
 }
@@ -50,7 +52,7 @@ std::string FailureDetector::say_of_silent(int rank, const std::string& what) co
                      rank, what, whereabouts_of(own), latest.step, latest.last_collective);
 }
 
-// Only the first is named, since others may have died of its death.
+// Only the first rank to die is named, since its death may have killed the others.
 std::optional<Failure> FailureDetector::find_dead(double now) const {
   const Roster::Entry* first = nullptr;
   for (const Roster::Entry& entry : roster_.entries()) {
@@ -59,7 +61,7 @@ std::optional<Failure> FailureDetector::find_dead(double now) const {
   }
   if (first == nullptr || now - *first->hung_up < time_to_confirm_death) return std::nullopt;
   const Heartbeat& dead = first->report;
-  // A rank that does not catch the error of a peer's leaving dies of it.
+  // A rank may have died of the uncaught GroupError that a peer caused by leaving.
   if (const Heartbeat* peer = missed_by(dead)) return blame_for_leaving(*peer, dead);
   return Failure{dead.rank, Failure::Kind::died, say_of_silent(dead.rank, "has died")};
 }
@@ -70,7 +72,7 @@ std::optional<Failure> FailureDetector::find_early_leaver() const {
     const Heartbeat* peer = missed_by(victim.report);
     if (peer == nullptr || peer->stage == Stage::running) continue;
     verdict = blame_for_leaving(*peer, victim.report);
-    if (peer->missed.process == 0) return verdict;  // Otherwise it may only have followed.
+    if (peer->missed.process == 0) return verdict;  // Otherwise it is a victim too.
   }
   return verdict;
 }
@@ -78,9 +80,9 @@ std::optional<Failure> FailureDetector::find_early_leaver() const {
 const Heartbeat* FailureDetector::missed_by(const Heartbeat& victim) const {
   if (victim.missed.process == 0) return nullptr;
   for (const Roster::Entry& entry : roster_.entries()) {
-    // One that made more collectives after it left that group did so on purpose. The report of one
-    // that is still running may be older than its leaving.
-    const ProgressStamp seen = entry.report.now;
+    // A rank that made more collectives after it left that group did so on purpose. A smaller count
+    // only means that its last heartbeat was sent before it left.
+    const control::ProgressStamp seen = entry.report.now;
     if (seen.process == victim.missed.process && seen.collectives <= victim.missed.collectives) {
       return &entry.report;
     }
@@ -98,7 +100,7 @@ std::optional<Failure> FailureDetector::find_frozen(double now) const {
   Failure failure{.kind = Failure::Kind::frozen};
   std::vector<std::string> sentences;
   for (const Roster::Entry& entry : roster_.entries()) {
-    // It may have run for up to a beat after its last report.
+    // It may have run for up to one period after its last heartbeat.
     if (entry.hung_up || now - entry.heard < limits_.silence + limits_.heartbeat_period()) continue;
     if (sentences.empty()) failure.rank = entry.report.rank;
     sentences.push_back(say_of_silent(
@@ -168,7 +170,7 @@ void FailureDetector::examine_waits(double now, Finding& finding) {
 double FailureDetector::limit_for(const WaitChain& chain) const {
   const auto is_stuck = [&](int rank) { return roster_.report_of(rank).is_stuck; };
   const bool is_deadlock =
-      is_circle(chain) && std::ranges::all_of(chain.links, [&](const Stall* link) {
+      is_cycle(chain) && std::ranges::all_of(chain.links, [&](const Stall* link) {
         return std::ranges::all_of(link->missing, is_stuck);
       });
   if (is_deadlock && limits_.wait != never) return std::min(limits_.wait, time_to_confirm_deadlock);
@@ -187,7 +189,7 @@ Failure FailureDetector::describe(const WaitChain& chain, double now) const {
     for (const auto& [rank, link] : chain.roots) {
       if (roster_.report_of(rank).section.empty() == in_section) continue;
       const char* state = roster_.is_silent(rank, now) ? "is silent and" : "is alive but";
-      const char* lapse = link->all_have_come ? "does not do its part in" : "has not joined";
+      const char* lapse = link->all_have_entered ? "does not do its part in" : "has not joined";
       if (sentences.empty()) first_named = rank;
       sentences.push_back(say_of(rank, fmt::format("{} {} {}", state, lapse, link->call)));
     }

@@ -1,4 +1,8 @@
-// Holds a roster against the deadlines.
+// The failure detector. It tests a roster against the timeouts, the surest signs first: a closed
+// connection (a rank has died), a rank that left while it was needed, heartbeats that have stopped,
+// a frozen mpirun, a collective that has stalled, and a job that cannot finish. It names the cause
+// and not its victims, by following the wait-for graph to its end. It only reads the roster and the
+// time that it is given, so it can be tested without a job.
 #pragma once
 
 #include <map>
@@ -6,9 +10,9 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/comm/control/failure.h>
-#include <lockstep/comm/watchdog/limits.h>
+#include <lockstep/comm/watchdog/config.h>
 #include <lockstep/comm/watchdog/roster.h>
+#include <lockstep/comm/watchdog/verdict.h>
 
 namespace lockstep::detail::watchdog {
 
@@ -19,7 +23,7 @@ struct Finding {
 
 class FailureDetector {
  public:
-  /// A job that is being killed as a whole is gone by then, and so blames nobody.
+  /// A death is reported this late, so that a job which is being killed as a whole blames nobody.
   static constexpr double time_to_confirm_death = 0.1;
 
   FailureDetector(const Roster& roster, Limits limits) : roster_(roster), limits_(limits) {}
@@ -27,7 +31,6 @@ class FailureDetector {
   Finding examine(double now);
 
  private:
-  /// What is remembered of a stall while it lasts.
   struct StallHistory {
     double excused = -never;  ///< When it last waited for nothing but sections.
     double warned_at = 0;
@@ -35,7 +38,7 @@ class FailureDetector {
 
   std::optional<Failure> find_dead(double now) const;
   std::optional<Failure> find_early_leaver() const;
-  /// The rank whose leaving has failed a collective of `victim`, if it has made none since.
+  /// The rank whose leaving has failed a collective of `victim`, unless it has made more since.
   const Heartbeat* missed_by(const Heartbeat& victim) const;
   Failure blame_for_leaving(const Heartbeat& peer, const Heartbeat& victim) const;
   std::optional<Failure> find_frozen(double now) const;
@@ -44,8 +47,9 @@ class FailureDetector {
   void examine_ending(double now, Finding&);
   double limit_for(const WaitChain&) const;
   Failure describe(const WaitChain&, double now) const;
+  /// As in "rank 1 WHAT (host a, pid 12, ...)".
   std::string say_of(int rank, const std::string& what) const;
-  /// The same, of a rank that may have got further since its last report.
+  /// The same, for a rank that may have got further since its last heartbeat.
   std::string say_of_silent(int rank, const std::string& what) const;
 
   const Roster& roster_;

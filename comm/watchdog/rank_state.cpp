@@ -1,16 +1,17 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
+#include <atomic>
 #include <mutex>
 #include <random>
+#include <utility>
 #include <vector>
 
 #include <lockstep/base/fork.h>
 #include <lockstep/base/scoped.h>
+#include <lockstep/comm/control/network.h>
 #include <lockstep/comm/watchdog/activity.h>
 #include <lockstep/comm/watchdog/rank_state.h>
-#include <lockstep/comm/watchdog/wording.h>
 
 namespace lockstep::detail::watchdog {
 namespace {
@@ -26,7 +27,7 @@ struct RankState {
   std::optional<PeerGone> missed;
 
   std::atomic<double> blocked = 0;
-  std::atomic<int> turns = 0;
+  std::atomic<int> running_jobs = 0;
   std::atomic<int> waits_of_main = 0;
 };
 
@@ -40,13 +41,40 @@ bool on_main_thread() {
   return is_main;
 }
 
-std::string host_name() {
-  std::array<char, 256> name{};
-  gethostname(name.data(), name.size() - 1);
-  return name.data();
+struct Activities {
+  std::mutex mutex;
+  std::vector<const ActivitySource*> sources;
+  std::atomic<std::int64_t> step = -1;
+};
+
+Activities& activities() {
+  static Immortal<Activities> instance;
+  return instance.value;
+}
+
+void add_activity(Heartbeat& heartbeat) {
+  const std::scoped_lock lock(activities().mutex);
+  for (const ActivitySource* source : activities().sources) {
+    heartbeat.reducers.push_back(source->describe());
+    heartbeat.step = std::max(heartbeat.step, heartbeat.reducers.back().synchronisations);
+  }
+  if (const std::int64_t step = activities().step; step >= 0) heartbeat.step = step;
 }
 
 }  // namespace
+
+ActivitySource::ActivitySource(std::function<ReducerReport()> describe)
+    : describe_(std::move(describe)) {
+  const std::scoped_lock lock(activities().mutex);
+  activities().sources.push_back(this);
+}
+
+ActivitySource::~ActivitySource() {
+  const std::scoped_lock lock(activities().mutex);
+  std::erase(activities().sources, this);
+}
+
+void publish_step(std::int64_t step) { activities().step = step; }
 
 GroupProgress::GroupProgress(std::uint64_t id, std::uint64_t job) : id_(id), job_(job) {
   const std::scoped_lock lock(rank_state().mutex);
@@ -89,7 +117,7 @@ void GroupProgress::Wait::goes_on(std::chrono::duration<double> waited, bool blo
 }
 
 BusyScope::BusyScope(By by)
-    : count_(by == By::running_a_job ? &rank_state().turns
+    : count_(by == By::running_a_job ? &rank_state().running_jobs
              : on_main_thread()      ? &rank_state().waits_of_main
                                      : nullptr) {
   if (count_ != nullptr) ++*count_;
@@ -134,19 +162,19 @@ void end_section(const std::string& name) {
 }
 
 Heartbeat make_heartbeat(std::uint64_t job) {
-  Heartbeat report{.job = job, .host = host_name(), .pid = getpid()};
+  Heartbeat heartbeat{.job = job, .host = control::host_name(), .pid = getpid()};
   RankState& own = rank_state();
   const std::scoped_lock lock(own.mutex);
-  add_activity(report);
-  report.now = own.now;
-  report.stage = own.stage;
-  report.ending = own.ending;
-  if (!own.sections.empty()) report.section = own.sections.back();
-  report.last_collective = own.last_call.str();
+  add_activity(heartbeat);
+  heartbeat.now = own.now;
+  heartbeat.stage = own.stage;
+  heartbeat.ending = own.ending;
+  if (!own.sections.empty()) heartbeat.section = own.sections.back();
+  heartbeat.last_collective = own.last_call.str();
   if (own.missed) {
     const std::string_view message = own.missed->what();
-    report.missed = own.missed->left;
-    report.missed_in = message.substr(0, message.find(':'));
+    heartbeat.missed = own.missed->left;
+    heartbeat.missed_in = message.substr(0, message.find(':'));
   }
 
   int waits = 0;
@@ -155,16 +183,16 @@ Heartbeat make_heartbeat(std::uint64_t job) {
     const bool is_waiting = serial % 2 == 1;
     if (is_waiting) ++waits;
     if (group->job_ != job) {
-      report.waits_in_another_job |= is_waiting && group->blocks_;
+      heartbeat.waits_in_another_job |= is_waiting && group->blocks_;
       continue;
     }
-    report.groups.push_back({group->id_, group->entered_, group->finished_});
+    heartbeat.groups.push_back({group->id_, group->entered_, group->finished_});
     if (!is_waiting) continue;
-    report.waits.push_back(
+    heartbeat.waits.push_back(
         {group->id_, group->entered_, serial, group->call_.str(), group->waited_, group->blocks_});
   }
-  report.is_stuck = own.waits_of_main > 0 && own.turns <= waits;
-  return report;
+  heartbeat.is_stuck = own.waits_of_main > 0 && own.running_jobs <= waits;
+  return heartbeat;
 }
 
 double time_blocked() { return rank_state().blocked; }

@@ -1,4 +1,5 @@
-// What the rest of the library tells the watchdog about this process. Nothing here waits for it.
+// The state of this rank, as the rest of the library tells it to the watchdog. Each heartbeat is a
+// snapshot of it. Nothing here waits for the watchdog's thread or for the network.
 #pragma once
 
 #include <array>
@@ -16,6 +17,10 @@
 #include <lockstep/comm/group.h>
 
 namespace lockstep::detail::watchdog {
+
+using control::Heartbeat;
+using control::ProgressStamp;
+using control::Stage;
 
 /// A copy of a value, kept so that its `to_string` runs only if a heartbeat needs the text.
 class LazyText {
@@ -45,7 +50,7 @@ class LazyText {
 /// How far this rank has got in one group.
 class GroupProgress {
  public:
-  /// Both numbers are the same on all members. `job` is that of their watchdog.
+  /// All members of the group give the same `id`, and the same `job`, which names their watchdog.
   GroupProgress(std::uint64_t id, std::uint64_t job);
   GroupProgress(const GroupProgress&) = delete;
   GroupProgress& operator=(const GroupProgress&) = delete;
@@ -60,7 +65,7 @@ class GroupProgress {
   void enter(std::uint64_t sequence, const LazyText& call);
   void finish();
 
-  /// Lives while the group waits for its peers. One inside another counts as part of it.
+  /// Lives while the group waits for its peers. A nested wait is part of the outer one.
   class Wait {
    public:
     explicit Wait(GroupProgress&);
@@ -68,7 +73,7 @@ class GroupProgress {
     Wait& operator=(const Wait&) = delete;
     ~Wait();
 
-    /// After each poll. `blocks` says whether a thread of the program is held up.
+    /// Call it after each poll. `blocks` says whether the wait holds up a thread of the program.
     void goes_on(std::chrono::duration<double> waited, bool blocks);
 
    private:
@@ -90,7 +95,8 @@ class GroupProgress {
   std::atomic<bool> blocks_ = false;
 };
 
-/// Counts a thread while it does something that tells a deadlock from a delay.
+/// Counts what threads are doing, to tell a deadlock from a delay. A rank is stuck only if its main
+/// thread waits for a group, and every job that is running waits for peers.
 class BusyScope {
  public:
   enum class By { running_a_job, waiting_for_a_group };
@@ -108,25 +114,25 @@ struct PeerGone : GroupError {
   PeerGone(const std::string& message, ProgressStamp when) : GroupError(message), left(when) {}
   ProgressStamp left;
 };
-/// The program is being told. If the peer turns out to have been on its way out, the job fails.
+/// Call it as the error reaches the program. If the peer was on its way out, a verdict blames it.
 void note_missed(const PeerGone&);
-/// Whether a message only passes on such a loss.
+/// Whether an error message merely repeats the PeerGone that was noted.
 bool tells_of_missed_peer(std::string_view message);
 
 ProgressStamp current_stamp();
-/// Whether that is a step forward. The first ending stands.
+/// Stages only advance, and the first `ending` is kept. Returns whether the stage has changed.
 bool set_stage(Stage, const std::string& ending);
 void begin_section(const std::string& name);
 void end_section(const std::string& name);
 
-/// With the groups of that job alone. The watchdog fills in what it knows itself.
+/// Covers only the groups of that job. The watchdog's thread fills in the fields that are its own.
 Heartbeat make_heartbeat(std::uint64_t job);
 /// The seconds for which the program has been held up by other ranks.
 double time_blocked();
-/// Of this process, as in "host a, pid 12, step 7, last collective barrier() as collective 3".
+/// Where this rank is, as in "host a, pid 12, step 7, last collective barrier() as collective 3".
 std::string whereabouts();
 
-/// Never 0.
+/// A random number other than 0.
 std::uint64_t random_id();
 
 }  // namespace lockstep::detail::watchdog

@@ -1,15 +1,27 @@
 #include <algorithm>
+#include <set>
 
 #include <lockstep/comm/watchdog/roster.h>
 
 namespace lockstep::detail::watchdog {
+namespace {
+
+/// The straggler is the rank that waits least, since the others wait for it. -1 if none stands out.
+int find_straggler(const std::vector<control::RankStatus>& ranks) {
+  constexpr double clear_difference = 0.02;
+  const auto share = [](const control::RankStatus& rank) { return rank.report.waiting_share; };
+  const auto [least, most] = std::ranges::minmax_element(ranks, {}, share);
+  return share(*most) - share(*least) > clear_difference ? least->report.rank : -1;
+}
+
+}  // namespace
 
 void Roster::record(Heartbeat report, double now) {
   Entry& entry = entries_.at(report.rank);
   const auto known = std::exchange(entry.waits_began, {});
-  for (const WaitReport& wait : report.waits) {
+  for (const control::WaitReport& wait : report.waits) {
     const auto found = known.find({wait.group, wait.serial});
-    // The rank's own clock runs on through a pause, so it is trusted for one beat only.
+    // The rank's own clock runs on through a pause, so it is trusted for one period only.
     entry.waits_began[{wait.group, wait.serial}] =
         found != known.end() ? found->second : now - std::min(wait.seconds, period_);
   }
@@ -28,7 +40,7 @@ std::vector<Stall> Roster::stalls(double now) const {
   for (int rank = 0; rank < std::ssize(entries_); ++rank) {
     if (is_silent(rank, now)) continue;
     const Entry& entry = entries_[rank];
-    for (const WaitReport& wait : entry.report.waits) {
+    for (const control::WaitReport& wait : entry.report.waits) {
       const Stall::Key key{wait.group, wait.sequence};
       Stall& stall = by_key.try_emplace(key, Stall{key, wait.call}).first->second;
       const double began = entry.waits_began.at({wait.group, wait.serial});
@@ -46,24 +58,57 @@ std::vector<Stall> Roster::stalls(double now) const {
   return lasting;
 }
 
-// The members of a group are those that report it, so no report grows with the number of ranks.
+// The members of a group are the ranks that report it, so no heartbeat grows with the size of a
+// job.
 void Roster::find_missing(Stall& stall, double now) const {
   const auto [id, sequence] = stall.key;
   std::vector<int> idle;
   std::vector<int> unheard;
   for (int rank = 0; rank < std::ssize(entries_); ++rank) {
-    const std::vector<GroupReport>& groups = report_of(rank).groups;
-    const auto group = std::ranges::find(groups, id, &GroupReport::id);
+    const std::vector<control::GroupReport>& groups = report_of(rank).groups;
+    const auto group = std::ranges::find(groups, id, &control::GroupReport::id);
     if (group == groups.end()) {
-      if (is_silent(rank, now)) unheard.push_back(rank);  // It may have joined since.
+      if (is_silent(rank, now)) unheard.push_back(rank);  // It may have become a member since.
     } else if (group->entered < sequence) {
       stall.missing.push_back(rank);
     } else if (group->finished < sequence && !std::ranges::binary_search(stall.waiting, rank)) {
       idle.push_back(rank);
     }
   }
-  stall.all_have_come = stall.missing.empty() && !idle.empty();
+  stall.all_have_entered = stall.missing.empty() && !idle.empty();
   if (stall.missing.empty()) stall.missing = idle.empty() ? unheard : idle;
+}
+
+const char* Roster::state_of(int rank, double now) const {
+  const Entry& entry = entries_[rank];
+  if (entry.hung_up) return entry.report.stage >= Stage::parted ? "ended" : "dead";
+  if (is_silent(rank, now)) return "silent";
+  return entry.report.stage == Stage::running ? "running" : "ended";
+}
+
+control::JobStatus Roster::status(double now) const {
+  control::JobStatus status{.seconds = now};
+  for (const Entry& entry : entries_) {
+    const auto rank = static_cast<int>(status.ranks.size());
+    status.ranks.push_back({entry.report, state_of(rank, now), now - entry.heard});
+    status.ranks.back().report.rank = rank;
+  }
+
+  const std::vector<Stall> all = stalls(now);
+  std::set<int> roots;
+  for (const Stall& stall : all) {
+    for (const auto& [rank, link] : follow(stall, all).roots) roots.insert(rank);
+    for (const int rank : stall.waiting) {
+      control::RankStatus& waiter = status.ranks[rank];
+      if (!waiter.waits_in.empty() && !std::ranges::binary_search(stall.blocked, rank)) continue;
+      waiter.waits_for = stall.missing;
+      waiter.waits_in = stall.call;
+      waiter.waited_seconds = stall.seconds;
+    }
+  }
+  status.holding_up.assign(roots.begin(), roots.end());
+  status.slowest = roots.empty() ? find_straggler(status.ranks) : *roots.begin();
+  return status;
 }
 
 WaitChain follow(const Stall& start, const std::vector<Stall>& all) {

@@ -8,17 +8,20 @@
 #include <vector>
 
 #include <lockstep/base/launcher_environment.h>
-#include <lockstep/comm/control/failure.h>
-#include <lockstep/comm/watchdog/limits.h>
+#include <lockstep/comm/control/procfs.h>
+#include <lockstep/comm/watchdog/config.h>
 #include <lockstep/comm/watchdog/process_scan.h>
+#include <lockstep/comm/watchdog/verdict.h>
 
 namespace lockstep::detail::watchdog {
 
-/// Stands in for the watchdog while a thread is blocked in MPI on the way to a first group. Nothing
-/// can be thrown there, so at the deadline it ends the process.
+/// The failure detector for start-up, while a thread is blocked in MPI on the way to a first group
+/// and no heartbeat can be sent. It scans this machine's ranks in /proc twice a second, and gives a
+/// verdict at the deadline. Nothing can be thrown out of MPI, so only the failure policy ends that
+/// wait.
 class StartGuard {
  public:
-  /// The members are ranks of the world. None means all.
+  /// `members` are ranks of MPI_COMM_WORLD. An empty list means all of them.
   explicit StartGuard(std::vector<int> members = {});
   ~StartGuard();
 
@@ -28,16 +31,16 @@ class StartGuard {
     bool has_arrived = false;
     int times_missed = 0;
   };
-  /// One for each process that holds up the others.
+  /// The processes that hold up the others, with one Failure for each.
   struct Absences {
     std::vector<Failure> frozen;
     std::vector<Failure> late;
-    std::vector<Failure> excused;
-    bool speaks = true;  ///< No lower rank of this machine is waiting too.
+    std::vector<Failure> excused;  ///< These are late, but in a Section.
+    bool speaks = true;  ///< This is the lowest waiting rank of its machine, so it prints.
   };
 
   void keep_watch(const std::future<void>& over);
-  Absences find_absences(const std::map<int, RankProcess>& census, double now);
+  Absences find_absences(const std::map<int, RankProcess>& processes, double now);
   void examine(const Absences&, double now);
   void conclude(const Failure& verdict, bool speaks, double now);
   bool all_are_here() const;
@@ -47,11 +50,11 @@ class StartGuard {
   const int world_size_;
   const int local_size_;
   std::vector<int> members_;
-  const Descriptor mark_ = raise_flag(ProcessFlag::starting);
-  Descriptor mark_of_verdict_;
-  LauncherProcess launcher_;
+  const Descriptor starting_flag_ = raise_flag(ProcessFlag::starting);
+  Descriptor verdict_flag_;
+  control::FreezeWatch launcher_{find_launcher()};
   std::map<int, History> histories_;
-  double excused_ = 0;
+  double excused_ = 0;  ///< When it last waited for nothing but sections.
   double overdue_since_ = never;
   double next_warning_ = limits_.long_wait();
   std::promise<void> over_;

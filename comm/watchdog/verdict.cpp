@@ -1,91 +1,114 @@
-#include <fcntl.h>
+#include <fmt/core.h>
 #include <unistd.h>
 
 #include <atomic>
 #include <cstdio>
 #include <cstdlib>
+#include <exception>
+#include <memory>
+#include <mutex>
 #include <thread>
+#include <utility>
 
 #include <lockstep/base/environment.h>
-#include <lockstep/base/file.h>
 #include <lockstep/base/polling.h>
 #include <lockstep/base/scoped.h>
-#include <lockstep/comm/watchdog/codec.h>
 #include <lockstep/comm/watchdog/verdict.h>
 
 namespace lockstep::detail::watchdog {
 namespace {
 
-/// mpirun takes up to two seconds more to be rid of the other ranks.
+/// It is short, since mpirun takes up to two seconds more to end the other ranks.
 constexpr Seconds time_to_unwind{1.4};
 constexpr Seconds time_to_flush{0.1};
 
-struct Verdict {
-  std::atomic<bool> is_claimed = false;
-  std::string text;
+using FailureHandler = std::function<void(const Failure&)>;
+
+struct VerdictState {
+  std::mutex mutex;
+  FailureHandler handler;  ///< Empty for the default policy.
+  bool is_claimed = false;
+
+  // These two are written once, before `stands` is set.
+  Failure failure;
+  bool has_own_handler = false;
   std::atomic<bool> stands = false;
+  std::atomic<bool> handler_has_returned = false;
 };
 
-Verdict& the_verdict() {
-  static Immortal<Verdict> instance;
+VerdictState& verdict_state() {
+  static Immortal<VerdictState> instance;
   return instance.value;
 }
 
-void end_process_soon() {
-  std::thread([] {
-    std::this_thread::sleep_for(time_to_unwind);
-    // A stream may be locked for good, or its pipe full.
-    std::thread([] { std::fflush(nullptr); }).detach();
-    std::this_thread::sleep_for(time_to_flush);
-    _exit(EXIT_FAILURE);
+/// The default policy, and the only place where the library ends a process.
+[[noreturn]] void end_process() {
+  // The flush has a thread of its own, since a stream may be locked for good, or its pipe full.
+  const auto is_flushed = std::make_shared<std::atomic<bool>>(false);
+  std::thread([is_flushed] {
+    std::fflush(nullptr);
+    *is_flushed = true;
   }).detach();
+  poll_for(time_to_flush, [&] { return is_flushed->load(); });
+  _exit(EXIT_FAILURE);
 }
 
-void give_verdict(const Failure& failure, bool aloud) {
-  Verdict& verdict = the_verdict();
-  if (verdict.is_claimed.exchange(true)) return;
-  end_process_soon();
-  if (aloud) {
-    record_first_cause(failure);
+void run_policy(const FailureHandler& handler) {
+  if (!handler) {
+    std::this_thread::sleep_for(time_to_unwind);
+    end_process();
+  }
+  VerdictState& state = verdict_state();
+  poll_for(time_to_unwind, [&] { return state.stands.load(); });
+  try {
+    handler(state.failure);
+  } catch (const std::exception& error) {
+    warn(fmt::format("the failure handler has thrown: {}", error.what()));
+  }
+  state.handler_has_returned = true;
+}
+
+void give_verdict(const Failure& failure, bool is_own_finding) {
+  VerdictState& state = verdict_state();
+  std::unique_lock lock(state.mutex);
+  if (std::exchange(state.is_claimed, true)) return;
+  state.failure = failure;
+  state.has_own_handler = state.handler != nullptr;
+  // The policy starts first, since printing may block for ever on a full pipe.
+  std::thread(run_policy, std::exchange(state.handler, nullptr)).detach();
+  lock.unlock();
+  if (is_own_finding) {
+    control::record_first_cause(failure);
     std::fputs(fmt::format("lockstep: {}\n", failure.text).c_str(), stderr);
   }
-  verdict.text = failure.text;
-  verdict.stands = true;
-}
-
-void write_line(const Descriptor& file, const std::string& path, const std::string& line) {
-  try {
-    write_all(file, line + '\n');
-  } catch (const Error& error) {
-    warn(fmt::format("{}: {}", path, error.what()));
-  }
+  state.stands = true;
 }
 
 }  // namespace
 
-void accept_verdict(const std::string& text) { give_verdict({.text = text}, false); }
+void accept_verdict(const Failure& failure) { give_verdict(failure, /*is_own_finding=*/false); }
 
-void pronounce_verdict(const Failure& failure) { give_verdict(failure, true); }
+void pronounce_verdict(const Failure& failure) { give_verdict(failure, /*is_own_finding=*/true); }
 
-std::optional<std::string> standing_verdict() {
-  if (!the_verdict().stands) return std::nullopt;
-  return the_verdict().text;
+const Failure* standing_verdict() {
+  return verdict_state().stands ? &verdict_state().failure : nullptr;
 }
 
-void record_first_cause(const Failure& failure) {
-  const auto path = environment_text("LOCKSTEP_VERDICT_FILE");
-  if (!path) return;
-  const Descriptor file(open(path->c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600));
-  if (!file.is_open()) return;
-  record_failure(failure);  // First, so that a launcher which finds the text finds the value too.
-  write_line(file, *path, failure.text);
-}
-
-void record_failure(const Failure& failure) {
-  const auto path = environment_text("LOCKSTEP_FAILURE_FILE");
-  if (!path) return;
-  const Descriptor file(open(path->c_str(), O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600));
-  if (file.is_open()) write_line(file, *path, encode(failure));
+void apply_verdict_at_exit(int status) {
+  VerdictState& state = verdict_state();
+  if (!state.stands) return;
+  if (state.has_own_handler) {
+    poll_for(time_to_unwind, [&] { return state.handler_has_returned.load(); });
+  } else if (status == 0) {
+    std::fflush(nullptr);  // The policy's own thread ends the process if this blocks.
+    end_process();
+  }
 }
 
 }  // namespace lockstep::detail::watchdog
+
+void lockstep::set_failure_handler(std::function<void(const JobFailure&)> handler) {
+  auto& state = detail::watchdog::verdict_state();
+  const std::scoped_lock lock(state.mutex);
+  state.handler.swap(handler);
+}

@@ -1,25 +1,23 @@
-// The finding that a job cannot go on. The first one stands, and ends the process.
+// A verdict is the watchdog's finding that a job cannot go on. The first one in a process stands,
+// and starts the failure policy: by default the process is ended, unless set_failure_handler() was
+// used.
 #pragma once
-
-#include <optional>
-#include <string>
 
 #include <lockstep/comm/control/failure.h>
 
 namespace lockstep::detail::watchdog {
 
-/// From here on every collective throws it, and the process ends within two seconds, with
-/// status 1 unless it fails by itself.
-void accept_verdict(const std::string&);
-/// Also prints it, and records it as the first cause.
-void pronounce_verdict(const Failure&);
-/// It takes no lock.
-std::optional<std::string> standing_verdict();
+using control::Failure;
 
-/// Creates the file that LOCKSTEP_VERDICT_FILE names, unless another process has. If it does
-/// create it, it also records the failure.
-void record_first_cause(const Failure&);
-/// Appends a line of JSON to the file that LOCKSTEP_FAILURE_FILE names.
-void record_failure(const Failure&);
+/// Adopts a verdict that another process has given. From here on every collective throws it.
+void accept_verdict(const Failure&);
+/// Gives a verdict: as accept_verdict, but also prints it and records it as the first cause.
+void pronounce_verdict(const Failure&);
+/// Null if there is none. It takes no lock, so every collective can ask.
+const Failure* standing_verdict();
+
+/// For the last exit handler. After a verdict, the default policy turns a status of 0 into 1, and a
+/// program's own failure handler gets time to finish.
+void apply_verdict_at_exit(int status);
 
 }  // namespace lockstep::detail::watchdog

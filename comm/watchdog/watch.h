@@ -1,17 +1,30 @@
 // The watchdogs of this process, from its first group to its exit.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
 #include <string>
 
-#include <lockstep/comm/control/heartbeat.h>
-#include <lockstep/comm/watchdog/bootstrap.h>
+#include <lockstep/comm/watchdog/rank_state.h>
 
 namespace lockstep::detail::watchdog {
 
+/// The blocking collectives with which ranks set up a watchdog, before they have a group.
+class Bootstrap {
+ public:
+  virtual ~Bootstrap() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+  virtual void broadcast(std::span<std::byte>, int root) const = 0;
+  /// `all` has room for the bytes of every rank, in the order of the ranks.
+  virtual void all_gather(std::span<const std::byte> own, std::span<std::byte> all) const = 0;
+};
+
 struct Watch {
   std::uint64_t network = 0;  ///< The same on all ranks of one communicator, and on no others.
-  std::uint64_t job = 0;      ///< Of the watchdog, or 0 if there is none.
+  std::uint64_t job = 0;      ///< Names their watchdog. 0 if they have none.
 };
 
 /// A blocking collective. Ranks that already share a watchdog keep it. If one cannot be set up,
@@ -20,8 +33,9 @@ Watch watch_over(const Bootstrap&);
 /// Shows a process with no peers in `lockstep status`, if it lives for more than a moment.
 void watch_alone();
 
-/// Tells the coordinators how things stand. A verdict that follows from it stands on return.
+/// Sends a heartbeat at once. If it leads to a verdict, that stands when this returns.
 void report_now();
+/// Advances this rank's stage, and if that is news, reports it at once.
 void report_stage(Stage, const std::string& ending = "");
 
 }  // namespace lockstep::detail::watchdog

@@ -1,73 +1,78 @@
 #pragma once
 
 #include <atomic>
-#include <deque>
 #include <functional>
-#include <future>
 #include <list>
-#include <mutex>
+#include <memory>
 #include <optional>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include <lockstep/comm/control/event_loop.h>
+#include <lockstep/comm/control/procfs.h>
+#include <lockstep/comm/control/rpc.h>
 #include <lockstep/comm/watchdog/coordinator.h>
-#include <lockstep/comm/watchdog/line.h>
-#include <lockstep/comm/watchdog/process_scan.h>
 
 namespace lockstep::detail::watchdog {
 
-/// One rank's part in watching one job: a thread that reports to the coordinators, and on two ranks
-/// is one of them. It never calls MPI.
+/// Where a coordinator may be reached, as "HOST:PORT".
+struct CoordinatorAddress {
+  int rank = 0;
+  std::vector<std::string> addresses;
+};
+
+/// One rank's part in watching one job: a thread that sends heartbeats to both coordinators, and on
+/// two ranks also runs a Coordinator. It never calls MPI, so it works while MPI hangs.
 class Watchdog {
  public:
-  /// A coordinator is given a host to listen on. Throws if it cannot.
-  Watchdog(const JobConfig&, int rank, const std::optional<std::string>& host);
+  /// A coordinator is given the address to listen at. Throws if it cannot.
+  Watchdog(const JobConfig&, int rank, const std::optional<std::string>& address);
   ~Watchdog();
 
   std::uint64_t job() const { return config_.job; }
-  int port() const { return loop_->port(); }
+  int port() const { return rpc_->port(); }
 
-  /// Throws unless each has taken a report within a few seconds.
+  /// Throws unless each of them answers a heartbeat within a few seconds.
   void connect(const std::vector<CoordinatorAddress>& other_coordinators);
-  /// Once all ranks have connected.
+  /// Call it once all ranks have connected.
   void begin_watching();
-  /// Reports now, and waits a moment for the answers. A verdict that the report leads to stands.
+  /// Sends a heartbeat now, and waits a moment for the replies, which bring any verdict that it
+  /// leads to.
   void report_now();
-  /// Ends the thread, and leaves gRPC as it is, which is all that is safe while a process exits.
+  /// Ends the threads, for a process that is exiting.
   void stop();
 
  private:
+  class CoordinatorLink;
+
   void on_thread(std::function<void()>);
+  void stop_thread();
   void serve();
-  void run_errands();
-  bool is_time_to_report() const;
-  void report(bool urgent);
+  bool is_heartbeat_due() const;
+  void send_heartbeat(bool urgent);
   void check_links();
+  double now() const { return loop_.now().count(); }
 
   const JobConfig config_;
   const int rank_;
+  control::EventLoop loop_;
 
-  // These are the thread's.
-  AwakeClock clock_;
-  LauncherProcess launcher_;
+  // Only the loop's thread uses these.
+  control::FreezeWatch launcher_;
   std::optional<Coordinator> coordinator_;
   std::list<CoordinatorLink> links_;
-  std::optional<EventLoop> loop_;
+  std::optional<control::Rpc> rpc_;
   bool is_watching_ = false;
   bool is_stopping_ = false;
   Heartbeat latest_;
-  double next_report_ = 0;
+  double next_heartbeat_ = 0;
   double blocked_before_ = 0;
-  Stopwatch since_report_;
+  Stopwatch since_heartbeat_;
 
-  std::mutex mutex_;
-  std::deque<std::packaged_task<void()>> tasks_;
-  std::atomic<std::uint64_t> answered_ = 0;  ///< By every coordinator that still can.
+  /// The latest heartbeat that every coordinator which is still connected has answered.
+  std::atomic<std::uint64_t> answered_ = 0;
   std::thread thread_;
 };
-
-/// A thread that takes none of the program's signals, and nor do those that it starts.
-std::thread start_quiet_thread(std::function<void()>);
 
 }  // namespace lockstep::detail::watchdog
