@@ -14,22 +14,21 @@ target_link_options(lockstep_grpc INTERFACE LINKER:--as-needed)
 
 add_custom_target(lockstep_protocols)
 
-# Compiles the messages and services of NAME.proto, in the current folder, into `target`. Sources
-# that link lockstep_grpc include them as <NAME.grpc.pb.h>.
+# Compiles the messages of NAME.proto, in the current folder, into `target`, whose sources include
+# them as <NAME.pb.h>. Services need no stubs, since comm/control/rpc.h carries plain bytes.
 function(lockstep_add_protocol target name)
   set(stem ${LOCKSTEP_PROTOCOL_DIR}/${name})
   add_custom_command(
-    OUTPUT ${stem}.pb.cc ${stem}.pb.h ${stem}.grpc.pb.cc ${stem}.grpc.pb.h
+    OUTPUT ${stem}.pb.cc ${stem}.pb.h
     COMMAND protobuf::protoc --proto_path=${CMAKE_CURRENT_SOURCE_DIR}
-            --cpp_out=${LOCKSTEP_PROTOCOL_DIR} --grpc_out=${LOCKSTEP_PROTOCOL_DIR}
-            --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin> ${name}.proto
+            --cpp_out=${LOCKSTEP_PROTOCOL_DIR} ${name}.proto
     DEPENDS ${name}.proto
     VERBATIM)
-  add_custom_target(lockstep_protocol_${name} DEPENDS ${stem}.grpc.pb.h)
+  add_custom_target(lockstep_protocol_${name} DEPENDS ${stem}.pb.h)
   add_dependencies(lockstep_protocols lockstep_protocol_${name})
   add_dependencies(${target} lockstep_protocol_${name})
 
-  file(CONFIGURE OUTPUT ${stem}.cc CONTENT "#include <${name}.pb.cc>\n#include <${name}.grpc.pb.cc>\n")
+  file(CONFIGURE OUTPUT ${stem}.cc CONTENT "#include <${name}.pb.cc>\n")
   target_sources(${target} PRIVATE ${stem}.cc)
   set_source_files_properties(${stem}.cc TARGET_DIRECTORY ${target} PROPERTIES COMPILE_OPTIONS "-w;-O1")
   target_link_libraries(${target} PRIVATE lockstep_grpc protobuf::libprotobuf)

@@ -1,6 +1,6 @@
 lockstep_expose(launcher launcher_include)
 
-lockstep_sources_in(sources . bench doctor run run/elastic run/job run/system status)
+lockstep_sources_in(sources . bench doctor run run/job run/system status)
 add_executable(lockstep_command ${sources})
 lockstep_compile_by_folder(lockstep_command)
 file(RELATIVE_PATH libraries_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
@@ -12,9 +12,10 @@ set_target_properties(lockstep_command PROPERTIES
 target_include_directories(lockstep_command PRIVATE ${launcher_include})
 # It spends its time waiting, so optimising it further would only slow the build.
 target_compile_options(lockstep_command PRIVATE -O1)
+# It has its own copy of base and control, which are no part of the library's interface.
 target_link_libraries(lockstep_command PRIVATE
-  lockstep lockstep_grpc CLI11::CLI11 fmt::fmt MPI::MPI_CXX nlohmann_json::nlohmann_json
-  Threads::Threads ZLIB::ZLIB ${CMAKE_DL_LIBS})
+  lockstep_base lockstep_control lockstep
+  CLI11::CLI11 fmt::fmt MPI::MPI_CXX nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS lockstep_command)
 
 add_subdirectory(run)

@@ -247,8 +247,8 @@ Rpc::~Rpc() {
   }
   if (state_->server) state_->server->Shutdown(std::chrono::system_clock::now());
   state_->queue->Shutdown();
-  if (state_->poller.joinable()) return state_->poller.join();
-  void* tag = nullptr;
+  if (state_->poller.joinable()) state_->poller.join();
+  void* tag = nullptr;  // After stop_polling(), no other thread drains the queue.
   for (bool ok = false; state_->queue->Next(&tag, &ok);) continue;
 }
 

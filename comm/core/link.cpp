@@ -148,8 +148,8 @@ bool Link::broken() const {
 
 void Link::throw_if_broken() const {
   if (const auto* verdict = watchdog::standing_verdict()) {
- fail<GroupError>("{}: {}", op_, verdict->text);
-}
+    fail<GroupError>("{}: {}", op_, verdict->text);
+  }
   const std::scoped_lock lock(reason_mutex_);
   if (left_.process != 0 && left_.process != watchdog::current_stamp().process) {
     const watchdog::PeerGone gone(fmt::format("{}: {}", op_, *reason_), left_);

@@ -4,9 +4,9 @@
 
 #include <lockstep/base/fail.h>
 #include <lockstep/base/polling.h>
+#include <lockstep/comm/control/procfs.h>
 #include <lockstep/comm/core/job_queue.h>
 #include <lockstep/comm/core/thread_check.h>
-#include <lockstep/comm/control/procfs.h>
 
 namespace lockstep::detail {
 namespace {

@@ -46,8 +46,8 @@ std::shared_ptr<Network> reach_other_ranks() {
   return started.wait_for(time_to_start_mpi) == std::future_status::ready ? started.get() : nullptr;
 }
 
-/// An echo is an error that only follows from a peer's leaving. Echoes are left out, unless there is
-/// nothing else.
+/// An echo is an error that only follows from a peer's leaving. Echoes are left out, unless there
+/// is nothing else.
 void print_each_once(const std::map<int, Notice>& failures) {
   const auto is_echo = [](const auto& entry) { return entry.second.kind == Notice::Kind::echo; };
   const bool only_echoes = std::ranges::all_of(failures, is_echo);

@@ -9,13 +9,13 @@ namespace lockstep::detail::watchdog {
 
 using control::Stream;
 
-Coordinator::Coordinator(const JobConfig& terms, int rank, const control::AwakeClock& clock)
-    : config_(terms),
+Coordinator::Coordinator(const JobConfig& config, int rank, const control::AwakeClock& clock)
+    : config_(config),
       rank_(rank),
       clock_(clock),
-      roster_(terms.size, terms.limits.heartbeat_period()),
-      detector_(roster_, terms.limits),
-      streams_(terms.size) {}
+      roster_(config.size, config.limits.heartbeat_period()),
+      detector_(roster_, config.limits),
+      streams_(config.size) {}
 
 void Coordinator::take_call(const std::string& method, const std::shared_ptr<Stream>& stream) {
   const std::weak_ptr<Stream> weak = stream;
@@ -66,8 +66,7 @@ bool Coordinator::take_heartbeat(const std::string& text, const std::shared_ptr<
 void Coordinator::record(const Heartbeat& heartbeat) {
   roster_.record(heartbeat, now());
   if (heartbeat.rank == rank_) wants_own_heartbeat_ = false;
-  // An urgent heartbeat can lead to a verdict at once only if some rank misses a peer that has
-  // left.
+  // An urgent heartbeat can lead to a verdict at once only if a rank misses a departed peer.
   const auto has_missed = [](const Roster::Entry& entry) {
     return entry.report.missed.process != 0;
   };

@@ -58,8 +58,7 @@ std::vector<Stall> Roster::stalls(double now) const {
   return lasting;
 }
 
-// The members of a group are the ranks that report it, so no heartbeat grows with the size of a
-// job.
+// The members of a group are the ranks that report it, so no heartbeat grows with the job.
 void Roster::find_missing(Stall& stall, double now) const {
   const auto [id, sequence] = stall.key;
   std::vector<int> idle;

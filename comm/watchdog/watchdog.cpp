@@ -194,8 +194,7 @@ void Watchdog::send_heartbeat(bool urgent) {
   next_heartbeat_ = now() + config_.limits.heartbeat_period();
 }
 
-// A rank that has lost both coordinators gives a verdict itself, since nobody else can tell it to
-// end.
+// A rank that has lost both coordinators gives a verdict itself, since nobody else can tell it.
 void Watchdog::check_links() {
   const Limits& limits = config_.limits;
   const double patience = std::min(limits.silence, latest_.waits.empty() ? never : limits.wait);

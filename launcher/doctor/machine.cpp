@@ -38,7 +38,7 @@ Finding check_nccl() {
 }
 
 Finding check_interfaces() {
-  std::vector<std::string> names = interface_names();
+  std::vector<std::string> names = detail::control::interface_names();
   if (const auto chosen = detail::environment_text("LOCKSTEP_INTERFACE");
       chosen && std::ranges::find(names, *chosen) == names.end()) {
     return {Health::problem, "interfaces",

@@ -8,7 +8,9 @@
 //   seconds  the length of a nap, a section or the way out of `return`
 //   section  its name
 //   drag     the milliseconds by which the culprit is slower in every step
-//   caught   what follows a GroupError: report, hang or succeed. With nothing, no Error is caught
+//   caught   what follows a GroupError: report, hang, linger or succeed. With nothing, no Error is
+//            caught
+//   policy   default, or own: it sets a failure handler
 //   mpi      library, or program: it starts MPI itself, with one thread
 //   command  what the fault `system` runs, or the file that `await` waits for
 //   folder   for the saved state
@@ -47,7 +49,7 @@ constexpr Seconds for_ever{3600};
 std::map<std::string, std::string> settings{
     {"fault", "none"},  {"place", "between"},     {"culprit", "0"}, {"steps", "6"},
     {"seconds", "0"},   {"section", "long work"}, {"drag", "0"},    {"caught", "report"},
-    {"mpi", "library"}, {"folder", ""},           {"command", ""}};
+    {"mpi", "library"}, {"folder", ""},           {"command", ""},  {"policy", "default"}};
 
 double number(const char* name) { return std::stod(settings.at(name)); }
 bool is_culprit() { return detail::launcher_rank().value_or(0) == number("culprit"); }
@@ -191,6 +193,13 @@ void live() {
   if (owns_mpi) MPI_Finalize();
 }
 
+void set_own_policy() {
+  set_failure_handler([](const JobFailure& failure) {
+    fmt::print("handling rank {}, kind {}: {}\n", failure.rank, static_cast<int>(failure.kind),
+               failure.text);
+  });
+}
+
 int live_until_leaving() {
   try {
     live();
@@ -208,6 +217,9 @@ int main(int argc, char** argv) {
     settings.at(argument.substr(0, equals)) = argument.substr(equals + 1);
   }
   std::setvbuf(stdout, nullptr, _IOLBF, 0);
+  if (settings["policy"] == "own") set_own_policy();
+  // This runs after the library's own exit handlers, since it is registered before them.
+  if (settings["caught"] == "linger") std::atexit([] { std::puts("exited in order"); });
   if (settings["caught"] == "nothing") return live_until_leaving();
   try {
     return live_until_leaving();
@@ -218,6 +230,7 @@ int main(int argc, char** argv) {
     }
     fmt::print("caught {}\n", error.what());
     if (settings["caught"] == "hang") std::this_thread::sleep_for(for_ever);
+    if (settings["caught"] == "linger") std::this_thread::sleep_for(Seconds(3));
   }
   return EXIT_SUCCESS;
 }

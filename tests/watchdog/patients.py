@@ -73,6 +73,7 @@ class PatientTest(JobTest):
             LOCKSTEP_TIMEOUT=wait,
             LOCKSTEP_HEARTBEAT_TIMEOUT=silence,
             LOCKSTEP_VERDICT_FILE=home / "verdict",
+            LOCKSTEP_FAILURE_FILE=home / "failures",
             # Probing for other fabrics takes most of the start, and mpiruns race for one folder.
             OMPI_MCA_pml="ob1",
             OMPI_MCA_btl="self,vader",
@@ -83,6 +84,7 @@ class PatientTest(JobTest):
         job = Job(ThisMachine, home / "log", *launcher(ranks), PATIENT, *words, env=environment)
         job.runtime_dir = runtime_dir or home / "jobs"
         job.verdict_file = home / "verdict"
+        job.failure_file = home / "failures"
         try:
             yield job
         finally:

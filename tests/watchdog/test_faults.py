@@ -1,6 +1,7 @@
 """Every fault ends the job in time, and is laid at the door of the right rank."""
 
 import itertools
+import json
 import re
 import signal
 import socket
@@ -10,6 +11,7 @@ from patients import ENDLESS, LIMIT, PatientTest, signal_all
 
 # The others may have begun to wait a little before the fault.
 WAIT = LIMIT / 2
+STALLED = 4  # JobFailure::Kind::stalled
 HOST = re.escape(socket.gethostname())
 
 
@@ -25,6 +27,8 @@ class Faults(PatientTest):
         self.assertRegex(verdict, rf"rank {culprit} {deed}.* {where}")
         self.assertEqual(re.findall(r"rank \d+", verdict), [f"rank {culprit}"])
         self.assertNotIn("weights are changed", job.output())
+        records = map(json.loads, job.failure_file.read_text().splitlines())
+        self.assertIn((culprit, verdict), [(record["rank"], record["text"]) for record in records])
         return verdict
 
     def dies(self, place, culprit):
@@ -86,6 +90,19 @@ class Faults(PatientTest):
         # A frozen rank is woken to be ended, and may throw too.
         self.assertGreaterEqual(len(thrown), 2, job.output())
 
+    def the_policy_decides_who_ends_the_process(self, policy):
+        fault = {"fault": "stall", "culprit": 1, "caught": "linger", "policy": policy}
+        with self.patient(3, wait=LIMIT, **fault) as job:
+            job.finish()
+        handled = re.findall(r"^handling (.*)$", job.output(), re.MULTILINE)
+        if policy == "own":
+            self.assertEqual(handled, [f"rank 1, kind {STALLED}: {self.the_verdict(job)}"] * 3)
+            self.assertIn("exited in order", job.output())
+        else:
+            self.assertEqual(handled, [])
+            self.assertIn("caught ", job.output())
+            self.assertNotIn("exited in order", job.output())
+
     def a_deadlock_needs_no_timeout(self):
         with self.patient(3, wait=600, fault="barrier", culprit=1) as job:
             self.assert_fails_in_time(job, 9.5)
@@ -128,6 +145,10 @@ class Faults(PatientTest):
             (self.returns_and_its_peers_catch_nothing,),
             (self.mpirun_freezes,),
         )
+
+    def test_a_program_may_replace_the_failure_policy(self):
+        check = self.the_policy_decides_who_ends_the_process
+        self.side_by_side((check, "default"), (check, "own"))
 
     def test_faults(self):
         caught = itertools.product(["freeze", "stall", "leave"], ["hang", "succeed"])

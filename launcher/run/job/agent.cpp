@@ -3,23 +3,24 @@
 
 namespace lockstep::launcher {
 
-void Agent::attend(Connection<launch::Report> line, std::string coordinator_address,
-                   launch::Join join) {
-  connection_ = std::move(line);
+void Agent::join(Connection<launch::Report> connection, std::string coordinator_address,
+                 launch::Join introduction) {
+  connection_ = std::move(connection);
   coordinator_address_ = std::move(coordinator_address);
-  pulse_ = Pulse(context_.settings.heartbeat_timeout, context_.loop.now());
+  heartbeat_ = control::HeartbeatTimer(context_.loop, context_.settings.heartbeat_timeout);
   launch::Report report;
-  *report.mutable_join() = std::move(join);
-  report.mutable_join()->set_address(source_towards(coordinator_address_));
+  *report.mutable_join() = std::move(introduction);
+  report.mutable_join()->set_address(control::source_towards(coordinator_address_));
   connection_->send(report);
 }
 
 void Agent::receive(const launch::Order& order) {
   if (!connection_) return;
-  pulse_.heard(context_.loop.now());
+  heartbeat_.heard();
   switch (order.kind_case()) {
     case launch::Order::kWelcome: {
-      pulse_ = Pulse(Seconds(order.welcome().heartbeat_timeout()), context_.loop.now());
+      heartbeat_ =
+          control::HeartbeatTimer(context_.loop, Seconds(order.welcome().heartbeat_timeout()));
       Environment offered;
       for (const std::string& variable : order.welcome().variables()) assign(offered, variable);
       environment_.merge(offered);
@@ -71,8 +72,8 @@ void Agent::close() {
 std::string Agent::choose_interface(const launch::World& world) const {
   if (!context_.settings.interface.empty()) return context_.settings.interface;
   const std::string& peer =
-      is_loopback(coordinator_address_) ? world.peer_address() : coordinator_address_;
-  std::string interface = interface_towards(peer);
+      control::is_loopback(coordinator_address_) ? world.peer_address() : coordinator_address_;
+  std::string interface = control::interface_towards(peer);
   if (interface.empty()) {
     detail::fail("run: no interface that is up leads to {}; name one with --interface", peer);
   }
@@ -112,13 +113,13 @@ std::vector<int> Agent::descriptors() const {
 void Agent::tick() {
   if (!connection_) return;
   if (ranks_) ranks_->tick();
-  if (pulse_.beat(context_.loop.now())) {
+  if (heartbeat_.take_due()) {
     launch::Report report;
     report.mutable_heartbeat();
     connection_->send(report);
   }
-  if (pulse_.has_stopped(context_.loop.now())) {
-    lose_coordinator(fmt::format("it has been silent for {} s", pulse_.timeout().count()));
+  if (heartbeat_.has_timed_out()) {
+    lose_coordinator(fmt::format("it has been silent for {} s", heartbeat_.timeout().count()));
   }
 }
 

@@ -12,17 +12,17 @@ class Agent {
  public:
   explicit Agent(Context context) : context_(context), environment_(current_environment()) {}
 
-  void attend(Connection<launch::Report>, std::string coordinator_address, launch::Join);
+  void join(Connection<launch::Report>, std::string coordinator_address, launch::Join);
   void receive(const launch::Order&);
   /// Ends the ranks, since without the coordinator they may be a world that has been replaced.
   void lose_coordinator(const std::string& how);
-  /// The launcher has been asked to stop.
+  /// Call it when the launcher gets a signal to stop.
   void leave(int signal);
 
   std::vector<int> descriptors() const;
   void tick();
 
-  bool is_attending() const { return connection_.has_value(); }
+  bool is_connected() const { return connection_.has_value(); }
   /// Set when this machine's part in the job is over.
   std::optional<int> exit_code() const { return exit_code_; }
 
@@ -35,7 +35,7 @@ class Agent {
   Environment environment_;
   std::optional<Connection<launch::Report>> connection_;
   std::string coordinator_address_;
-  Pulse pulse_{{}, {}};
+  control::HeartbeatTimer heartbeat_{context_.loop};
   std::optional<LocalRanks> ranks_;
   int leave_signal_ = 0;
   std::optional<int> exit_code_;

@@ -8,10 +8,12 @@
 
 namespace lockstep::launcher {
 
-/// Gathers machines, opens a world on them, closes it, and decides whether there is another.
+/// The job's state machine. It gathers machines, opens a world on them, supervises it, closes it,
+/// and then either finishes the job or gathers machines for a restart.
 ///
-/// A world is judged only when each of its machines has confirmed that it is closed, or is lost.
-/// So ranks that fail because a machine has gone are never taken for a failure of the program.
+/// A world's outcome is decided only when each of its machines has confirmed that it is closed, or
+/// is lost. So ranks that fail because a machine has gone are never taken for a failure of the
+/// program.
 class Coordinator {
  public:
   explicit Coordinator(Context context) : context_(context), membership_(context) {}
@@ -38,7 +40,7 @@ class Coordinator {
   void stop(int signal);
   void close();
   void await_closing();
-  void judge(const World&);
+  void conclude(const World&);
   void finish_on_request();
   void finish(int code, const std::string& text);
   void send_to_world(const launch::Order&);

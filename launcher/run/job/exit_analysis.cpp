@@ -1,7 +1,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <charconv>
 #include <csignal>
 
 #include <lockstep/launcher/run/job/exit_analysis.h>
@@ -10,9 +9,9 @@
 namespace lockstep::launcher {
 namespace {
 
-/// How long the other ranks get, after one has failed, to say what they saw.
-constexpr Seconds time_for_last_words{1.5};
-/// And after one has stopped on request or finished, to do the same.
+/// How long the other ranks get, after one has failed, to report their own errors.
+constexpr Seconds time_to_report{1.5};
+/// How long they get, after one has stopped on request or finished, to do the same.
 constexpr Seconds time_to_follow{10};
 /// A machine that goes down may lose its ranks a moment before its agent.
 constexpr Seconds time_for_a_machine_to_die{0.5};
@@ -20,17 +19,6 @@ constexpr Seconds time_for_a_machine_to_die{0.5};
 bool is_failure(const launch::RankEnded& ending) {
   return ending.request() != launch::RankEnded::TO_END && ending.code() != 0 &&
          ending.code() != exit_code::saved;
-}
-
-/// For a script, which has no library to record a Failure: its text names the rank at fault first.
-std::optional<int> first_rank_named(std::string_view text) {
-  constexpr std::string_view word = "rank ";
-  for (std::size_t at = text.find(word); at != text.npos; at = text.find(word, at + 1)) {
-    int rank = 0;
-    const char* digits = text.data() + at + word.size();
-    if (std::from_chars(digits, text.data() + text.size(), rank).ptr != digits) return rank;
-  }
-  return std::nullopt;
 }
 
 }  // namespace
@@ -43,12 +31,12 @@ void ExitAnalysis::add(const launch::RankEnded& report, const std::string& machi
       first_event_ = failure_of(endings_.back());
       first_failed_rank_ = report.rank();
     }
-    wait_at_most(time_for_last_words, now);
+    wait_at_most(time_to_report, now);
   } else if (report.code() == exit_code::saved) {
     wait_at_most(time_to_follow, now);
   } else if (report.request() == launch::RankEnded::TO_END) {
     if (!first_event_) first_event_ = {Outcome::Kind::interrupted};
-    wait_at_most(2 * time_for_last_words, now);
+    wait_at_most(2 * time_to_report, now);
   } else if (endings_.size() == 1) {
     remark_time_ = now + time_to_follow;
   }
@@ -63,18 +51,12 @@ void ExitAnalysis::add_machine_error(int code, const std::string& text, Seconds 
   wait_at_most(time_for_a_machine_to_die, now);
 }
 
-void ExitAnalysis::add_failure(const launch::Failure& message) {
-  const Failure failure{message.rank(), static_cast<Failure::Kind>(message.kind()), message.text()};
+void ExitAnalysis::add_failure(const Failure& failure) {
   if (failure.kind == Failure::Kind::uncaught || failure.kind == Failure::Kind::uncaught_echo) {
     uncaught_.try_emplace(failure.rank, failure);
   } else if (!verdict_) {
     verdict_ = failure;
   }
-}
-
-void ExitAnalysis::add_verdict(const std::string& text) {
-  if (verdict_) return;
-  verdict_ = {.rank = first_rank_named(text).value_or(Failure::no_rank), .text = text};
 }
 
 void ExitAnalysis::wait_at_most(Seconds more, Seconds now) {

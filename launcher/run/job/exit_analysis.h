@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include <lockstep/comm/control/failure.h>
-#include <lockstep/launcher/run/job/settings.h>
+#include <lockstep/comm/failure.h>
+#include <lockstep/launcher/run/job/launcher.h>
 
 namespace lockstep::launcher {
 
@@ -21,31 +21,32 @@ struct Outcome {
   };
   Kind kind;
   int code = 0;
-  std::string cause;  ///< Of a failure.
+  std::string cause;  ///< The first cause, if the world has failed.
 };
 
-/// Hears how the ranks of one world end, and tells the first cause of a failure from its echoes.
+/// Root-cause analysis for one world. When a rank fails, its peers soon fail too, and those echoes
+/// may be reported first. So a recorded verdict or uncaught exception outranks the order of exits.
 class ExitAnalysis {
  public:
   ExitAnalysis(int ranks, bool spans_machines) : ranks_(ranks), spans_machines_(spans_machines) {}
 
   void add(const launch::RankEnded&, const std::string& machine, Seconds now);
   void add_machine_error(int code, const std::string& text, Seconds now);
-  void add_failure(const launch::Failure&);
-  /// Text that a program has written to LOCKSTEP_VERDICT_FILE by itself.
-  void add_verdict(const std::string& text);
+  /// The first verdict stands. Uncaught exceptions are kept for each rank.
+  void add_failure(const JobFailure&);
 
   /// Whether anything has ended yet.
   bool has_begun() const { return !endings_.empty() || first_event_; }
   bool has_heard_all() const { return std::ssize(endings_) == ranks_; }
   /// Whether there is nothing more to wait for.
   bool is_complete(Seconds now) const;
-  /// Once, if a rank has finished and others go on for long: they may be waiting for it.
+  /// A notice, given once, if a rank finished long ago and others go on. They may be waiting for
+  /// it.
   std::optional<std::string> remark(Seconds now);
   Outcome conclude() const;
 
  private:
-  using Failure = detail::watchdog::Failure;
+  using Failure = JobFailure;
 
   struct Ending {
     launch::RankEnded report;
@@ -64,7 +65,7 @@ class ExitAnalysis {
   bool spans_machines_;
   std::vector<Ending> endings_;
   std::optional<Outcome> first_event_;
-  int first_failed_rank_ = Failure::no_rank;  ///< If the first blow was a rank's.
+  int first_failed_rank_ = Failure::no_rank;  ///< Set if the first event was a rank's exit.
   std::optional<Failure> verdict_;
   std::map<int, Failure> uncaught_;  ///< By rank.
   Seconds remark_time_ = Seconds::max();

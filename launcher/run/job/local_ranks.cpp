@@ -2,20 +2,46 @@
 
 #include <algorithm>
 #include <csignal>
+#include <functional>
 #include <ranges>
 
-#include <lockstep/comm/watchdog/codec.h>
+#include <lockstep/comm/control/failure.h>
 #include <lockstep/launcher/run/job/local_ranks.h>
-#include <lockstep/launcher/run/job/plan.h>
-#include <lockstep/launcher/run/job/stopping.h>
+#include <lockstep/launcher/run/system/processes.h>
 #include <lockstep/launcher/run/system/text_files.h>
 
 namespace lockstep::launcher {
 namespace {
 
+/// A rank may be a script, with the program that trains somewhere below it.
+std::vector<pid_t> processes_of(pid_t rank) {
+  std::vector<pid_t> processes = descendants_of(rank);
+  processes.insert(processes.begin(), rank);
+  return processes;
+}
+
+/// With an EXIT trap, bash handles every fatal signal, only to run the trap and die of it.
+bool saves_on_request(pid_t process) {
+  std::error_code ignored;
+  const auto program = std::filesystem::read_symlink(fmt::format("/proc/{}/exe", process), ignored);
+  const bool handles_all = program.filename() == "bash" && has_handler(process, SIGXCPU);
+  return has_handler(process, SIGUSR1) && !handles_all;
+}
+
+/// The rank's processes that handle SIGUSR1.
+std::vector<pid_t> savers_of(pid_t rank) {
+  std::vector<pid_t> savers = processes_of(rank);
+  std::erase_if(savers, std::not_fn(saves_on_request));
+  return savers;
+}
+
+void signal_rank(pid_t rank, int signal) {
+  for (const pid_t process : processes_of(rank)) kill(process, signal);
+}
+
 constexpr Seconds time_to_start{60};
 constexpr Seconds time_to_end{2};
-constexpr Seconds between_looks_at_start{0.5};
+constexpr Seconds between_freeze_checks{0.5};
 constexpr std::size_t longest_report = 1 << 13;
 
 WorldFiles fresh_files(const Scratch& scratch) {
@@ -37,10 +63,10 @@ LocalRanks::LocalRanks(Context context, const launch::World& world,
       mailbox_(files_.open_mailbox()),
       mpi_errors_(files_.mpi_errors(), context.console, {STDERR_FILENO, "[mpirun] "}),
       start_deadline_(context.loop.now() + time_to_start) {
-  const launch::LaunchSpec plan =
+  const launch::LaunchSpec spec =
       make_launch_spec(context.settings, world, context.scratch, mpi_, user_environment);
-  detail::write_all(open_file(files_.plan(), O_WRONLY | O_CREAT), plan.SerializeAsString());
-  for (const auto& entry : plan.ranks()) add_rank(entry.first);
+  detail::write_all(open_file(files_.spec(), O_WRONLY | O_CREAT), spec.SerializeAsString());
+  for (const auto& entry : spec.ranks()) add_rank(entry.first);
   // Rank 0 gets the launcher's input, but must not take a terminal from the shell.
   if (runs_mpirun_) start(mpi_.mpirun(), /*with_input=*/isatty(STDIN_FILENO) == 0);
 }
@@ -55,14 +81,14 @@ LocalRanks::~LocalRanks() {
 
 void LocalRanks::add_rank(int number) {
   const Settings& settings = context_.settings;
-  const auto outlet = [&](int stream) {
+  const auto forwarder = [&](int stream) {
     OutputForwarder::Options options{.stream = stream, .as_terminal = stream == STDOUT_FILENO};
     if (settings.labels) options.label = fmt::format("[rank {}] ", number);
     if (settings.log_folder)
       options.log = *settings.log_folder / fmt::format("rank-{}.log", number);
     return OutputForwarder(files_.output(number, stream), context_.console, options);
   };
-  ranks_.emplace(number, Rank{outlet(STDOUT_FILENO), outlet(STDERR_FILENO)});
+  ranks_.emplace(number, Rank{forwarder(STDOUT_FILENO), forwarder(STDERR_FILENO)});
 }
 
 void LocalRanks::start_daemon(const std::string& command) {
@@ -82,7 +108,7 @@ void LocalRanks::stop(int signal) {
   if (std::exchange(stop_signal_, signal) != 0) return;
   read_messages();
   kill_deadline_ = context_.loop.now() + time_to_end;
-  // All are looked at first, since one that has been asked may soon be gone with all the others.
+  // All ranks are examined before any is signalled, since one that stops may soon end them all.
   std::map<int, std::vector<pid_t>> savers;
   for (const auto& [number, rank] : ranks_) {
     if (rank.is_running()) savers[number] = savers_of(rank.process);
@@ -120,12 +146,13 @@ void LocalRanks::tick() {
 }
 
 void LocalRanks::read_messages() {
-  while (const auto note = take_message(mailbox_)) {
-    if (note->has_started()) ranks_.at(note->started().rank()).process = note->started().process();
-    if (note->has_ended()) end(note->ended());
-    if (note->has_daemon()) {
+  while (const auto message = take_message(mailbox_)) {
+    if (message->has_started())
+      ranks_.at(message->started().rank()).process = message->started().process();
+    if (message->has_ended()) end(message->ended());
+    if (message->has_daemon()) {
       launch::Report report;
-      *report.mutable_daemon() = note->daemon();
+      *report.mutable_daemon() = message->daemon();
       report_(report);
     }
   }
@@ -179,8 +206,8 @@ void LocalRanks::enforce_deadlines() {
       if (rank.request == launch::RankEnded::TO_END) give_up_on(number);
     }
   }
-  const auto is_unborn = [](const auto& entry) { return entry.second.process == 0; };
-  if (std::ranges::none_of(ranks_, is_unborn)) return;
+  const auto is_unstarted = [](const auto& entry) { return entry.second.process == 0; };
+  if (std::ranges::none_of(ranks_, is_unstarted)) return;
   watch_start();
   if (has_passed(start_deadline_)) {
     report_machine_error(
@@ -194,27 +221,26 @@ void LocalRanks::enforce_deadlines() {
 void LocalRanks::watch_start() {
   const Seconds now = context_.loop.now();
   const Seconds limit = context_.settings.heartbeat_timeout;
-  if (mpi_process_ == 0 || limit.count() == 0 || now < next_look_at_start_) return;
-  next_look_at_start_ = now + between_looks_at_start;
+  if (mpi_process_ == 0 || limit.count() == 0 || now < next_freeze_check_) return;
+  next_freeze_check_ = now + between_freeze_checks;
   // A shell may stand between this process and the daemon.
   for (const pid_t process : descendants_of(getpid())) {
     auto& watched = watched_at_start_.try_emplace(process, process).first->second;
-    const std::string sentence = watched.describe_if_frozen(now.count(), limit.count());
+    const std::string sentence = watched.describe_if_frozen(now, limit);
     if (sentence.empty()) continue;
-    next_look_at_start_ = Seconds::max();
+    next_freeze_check_ = Seconds::max();
     return report_machine_error(exit_code::failure,
                                 sentence + ". LOCKSTEP_HEARTBEAT_TIMEOUT sets the limit");
   }
 }
 
 void LocalRanks::report_failures() {
-  // The verdict is read first, since the library writes it after the failure that it words.
+  // The verdict is read first, since the library writes it after the matching record.
   const std::string verdict = trimmed(read_text(files_.verdict()).substr(0, longest_report));
   const std::string lines = read_text(files_.failures());
   for (std::size_t end = 0; (end = lines.find('\n', failure_bytes_read_)) != lines.npos;) {
     const std::size_t start = std::exchange(failure_bytes_read_, end + 1);
-    const auto failure =
-        detail::watchdog::decode<detail::watchdog::Failure>(lines.substr(start, end - start));
+    const auto failure = control::parse_failure_record(lines.substr(start, end - start));
     if (!failure) continue;
     launch::Report report;
     report.mutable_failure()->set_rank(failure->rank);

@@ -3,10 +3,10 @@
 #include <map>
 #include <optional>
 
-#include <lockstep/comm/watchdog/process_scan.h>
+#include <lockstep/comm/control/procfs.h>
 #include <lockstep/launcher/run/job/context.h>
 #include <lockstep/launcher/run/job/open_mpi.h>
-#include <lockstep/launcher/run/job/world_files.h>
+#include <lockstep/launcher/run/job/stand_ins.h>
 #include <lockstep/launcher/run/system/output.h>
 
 namespace lockstep::launcher {
@@ -23,9 +23,10 @@ class LocalRanks {
   ~LocalRanks();
 
   void start_daemon(const std::string& command);
-  /// Asks ranks that can to save and stop. The others get `signal`, and a moment to end.
+  /// Asks the ranks that handle SIGUSR1 to save and stop. The others get `signal`, and a moment to
+  /// end.
   void stop(int signal);
-  /// Passes on what the ranks have written down since the last call.
+  /// Reports the failures that the ranks have recorded since the last call.
   void report_failures();
 
   std::vector<int> descriptors() const;
@@ -46,7 +47,7 @@ class LocalRanks {
   void start(Command, bool with_input);
   void read_messages();
   void end(launch::RankEnded);
-  /// Counts it as ended. It is killed with the rest, when the world closes.
+  /// Reports the rank as ended. It is killed with the rest when the world closes.
   void give_up_on(int rank);
   bool have_all_ended() const;
   void reap();
@@ -69,8 +70,8 @@ class LocalRanks {
   int stop_signal_ = 0;
   bool has_verdict_ = false;
   std::size_t failure_bytes_read_ = 0;
-  std::map<pid_t, detail::watchdog::LauncherProcess> watched_at_start_;
-  Seconds next_look_at_start_{0};
+  std::map<pid_t, control::FreezeWatch> watched_at_start_;
+  Seconds next_freeze_check_{0};
 };
 
 }  // namespace lockstep::launcher

@@ -8,7 +8,7 @@ namespace {
 
 using Facts = google::protobuf::Map<std::string, std::string>;
 
-/// Empty if they agree on all that both state.
+/// Describes the entries in which two machines differ. An entry that only one has is ignored.
 std::string differences(const Facts& theirs, const Facts& ours) {
   std::string text;
   for (const auto& [name, value] : std::map<std::string, std::string>(ours.begin(), ours.end())) {
@@ -43,18 +43,20 @@ launch::Order finish_with(int code, const std::string& text) {
 
 }  // namespace
 
-bool Membership::admit(MemberId id, Connection<launch::Order> line, const launch::Join& join) {
+bool Membership::admit(MemberId id, Connection<launch::Order> connection,
+                       const launch::Join& join) {
   const std::string name =
       id == own_agent ? join.host() : fmt::format("{} at {}", join.host(), join.address());
   if (const auto objection = id == own_agent ? std::nullopt : objection_to(join)) {
     context_.console.say(fmt::format("refused {}: {}", name, *objection));
-    line.send(
+    connection.send(
         finish_with(exit_code::failure, "the coordinator refused this machine: " + *objection));
     return false;
   }
   const Seconds timeout = id == own_agent ? Seconds(0) : context_.settings.heartbeat_timeout;
-  line.send(welcome(timeout));
-  members_.emplace(id, Member{std::move(line), join, Pulse(timeout, context_.loop.now()), name});
+  connection.send(welcome(timeout));
+  members_.emplace(id, Member{std::move(connection), join,
+                              control::HeartbeatTimer(context_.loop, timeout), name});
   return true;
 }
 
@@ -100,10 +102,10 @@ Member* Membership::find(MemberId id) {
   return found != members_.end() ? &found->second : nullptr;
 }
 
-void Membership::drop(MemberId id) { members_.extract(id).mapped().line.hang_up(); }
+void Membership::drop(MemberId id) { members_.extract(id).mapped().connection.hang_up(); }
 
 void Membership::dismiss(MemberId id, int code, const std::string& text) {
-  members_.extract(id).mapped().line.send(finish_with(code, text));
+  members_.extract(id).mapped().connection.send(finish_with(code, text));
 }
 
 std::vector<MemberId> Membership::in_order() const {
@@ -119,16 +121,16 @@ std::vector<MemberId> Membership::in_order() const {
 void Membership::announce(const std::string& text) {
   launch::Order order;
   order.set_notice(text);
-  for (const auto& [id, member] : members_) member.line.send(order);
+  for (const auto& [id, member] : members_) member.connection.send(order);
 }
 
-std::vector<MemberId> Membership::beat() {
+std::vector<MemberId> Membership::exchange_heartbeats() {
   launch::Order order;
   order.mutable_heartbeat();
   std::vector<MemberId> silent;
   for (auto& [id, member] : members_) {
-    if (member.pulse.has_stopped(context_.loop.now())) silent.push_back(id);
-    if (member.pulse.beat(context_.loop.now())) member.line.send(order);
+    if (member.heartbeat.has_timed_out()) silent.push_back(id);
+    if (member.heartbeat.take_due()) member.connection.send(order);
   }
   return silent;
 }

@@ -14,11 +14,11 @@ using MemberId = int;
 inline constexpr MemberId own_agent = 0;
 
 struct Member {
-  Connection<launch::Order> line;
+  Connection<launch::Order> connection;
   launch::Join join;
-  Pulse pulse;
-  std::string name;      ///< For messages.
-  int leave_signal = 0;  ///< If it has asked to leave.
+  control::HeartbeatTimer heartbeat;
+  std::string name;      ///< How messages name it.
+  int leave_signal = 0;  ///< Not 0 if it has asked to leave.
 };
 
 /// The machines that have joined the job, whether or not they are in its present world.
@@ -26,12 +26,12 @@ class Membership {
  public:
   explicit Membership(Context context) : context_(context) {}
 
-  /// Welcomes it, or tells it why it does not fit and returns false.
+  /// Welcomes the machine, or tells it why it does not fit and returns false.
   bool admit(MemberId, Connection<launch::Order>, const launch::Join&);
-  /// Null if it is not, or no longer, a member.
+  /// Null if the machine is not, or no longer, a member.
   Member* find(MemberId);
   void drop(MemberId);
-  /// Gives it its exit code and its last message.
+  /// Removes the member, and sends it its exit code and a last message.
   void dismiss(MemberId, int code, const std::string& text);
 
   int size() const { return static_cast<int>(members_.size()); }
@@ -39,7 +39,7 @@ class Membership {
   std::vector<MemberId> in_order() const;
   void announce(const std::string& text);
   /// Sends the heartbeats that are due, and returns the members whose own have stopped.
-  std::vector<MemberId> beat();
+  std::vector<MemberId> exchange_heartbeats();
 
  private:
   std::optional<std::string> objection_to(const launch::Join&) const;

@@ -10,7 +10,6 @@
 #include <lockstep/base/launcher_environment.h>
 #include <lockstep/launcher/run/job/open_mpi.h>
 #include <lockstep/launcher/run/job/stand_ins.h>
-#include <lockstep/launcher/run/job/world_files.h>
 #include <lockstep/launcher/run/system/text_files.h>
 
 namespace lockstep::launcher {
@@ -22,7 +21,8 @@ std::string alias_of(int machine) {
   return machine == 0 ? "localhost" : fmt::format("{}{}", alias_prefix, machine);
 }
 
-/// Named as their variables would be. Of the site's, only the choice of interface outranks ours.
+/// The MCA parameters set in files, named as their variables would be. All of the user's count.
+/// From the site's file, only the choice of interface outranks our defaults.
 std::set<std::string> parameters_set_in_files() {
   std::set<std::string> names;
   const auto read = [&](const std::filesystem::path& file, std::string_view topic) {
@@ -45,7 +45,7 @@ std::string shell_for_daemons() {
   return shell.ends_with("csh") ? shell : "/bin/sh";
 }
 
-/// What an outer mpirun or srun has told this process of its own place.
+/// Whether the variable is one by which an outer mpirun or srun has given this process a rank.
 bool is_from_outer_launcher(const std::string& name) {
   for (const char* prefix :
        {"OMPI_COMM_WORLD_", "OMPI_UNIVERSE_SIZE", "PMI_", "PMIX_RANK", "PMIX_NAMESPACE",

@@ -11,11 +11,11 @@
 
 namespace lockstep::launcher {
 
-/// It is an error if there is none.
+/// Throws if there is no mpirun on the PATH.
 std::filesystem::path find_mpirun();
 /// As in "4.1.4".
 std::string open_mpi_version(const Scratch&);
-/// For a process that is to start MPI as a world of one, with no daemon.
+/// The environment for a process that starts MPI as a singleton, with no daemon.
 Environment variables_without_mpirun(Environment user_environment);
 
 /// Open MPI is given made-up names for the machines, so their real ones may be equal or unknown.
@@ -36,7 +36,7 @@ class OpenMpi {
 
  private:
   bool user_has_set(const std::string& variable) const;
-  /// Leaves out each that the user has set, or whose opposite they have.
+  /// Drops the defaults that the user has set, and any `include` whose `exclude` they have set.
   Environment unless_set(Environment defaults) const;
   Command command(std::vector<std::string> words) const;
   bool is_alone() const { return world_.ranks_size() == 1; }

@@ -1,91 +1,161 @@
+#include <algorithm>
+#include <thread>
+#include <utility>
+
 #include <lockstep/comm/control/network.h>
-#include <lockstep/launcher/run/elastic/probe.h>
 #include <lockstep/launcher/run/job/rendezvous.h>
 
 namespace lockstep::launcher {
 namespace {
 
+using control::CallEnd;
+using control::Stream;
+
+constexpr const char* attend_method = "/lockstep.launch.Rendezvous/Attend";
+constexpr const char* connection_closed = "its connection has closed";
 constexpr Seconds pause_between_attempts{0.25};
 /// A coordinator that is just starting or ending can look like a stranger, but not for long.
 constexpr Seconds time_to_be_sure{1};
+constexpr Seconds time_to_hang_up{2};
+
+/// The address to listen at. Empty if the endpoint is not this machine's.
+std::string listening_address(const Endpoint& endpoint, const std::vector<std::string>& addresses,
+                              bool is_told_to) {
+  const auto own = std::ranges::find_if(addresses, control::is_own);
+  const bool is_ours = own != addresses.end();
+  if (is_ours && (*own == endpoint.host || endpoint.host == "localhost")) return *own;
+  // Others may know the name by another address than this machine does, such as 127.0.1.1.
+  return is_ours || is_told_to || endpoint.host == control::host_name() ? "::" : "";
+}
+
+template <class Message>
+Connection<Message> connection_over(const std::shared_ptr<Stream>& stream) {
+  return {[stream](const Message& message) { stream->send(message.SerializeAsString()); },
+          [stream] { stream->cancel(); }};
+}
 
 }  // namespace
 
-Rendezvous::Rendezvous(Context context, const detail::Secret& secret)
-    : context_(context), secret_(secret) {}
-Rendezvous::~Rendezvous() = default;
+Rendezvous::Rendezvous(Context context, const control::Secret& secret, Agent& agent,
+                       launch::Join introduction)
+    : context_(context),
+      secret_(secret),
+      agent_(agent),
+      introduction_(std::move(introduction)),
+      client_(context.loop, secret) {}
 
-std::optional<Rendezvous::Role> Rendezvous::search() {
-  const Settings& settings = context_.settings;
-  const Seconds now = context_.loop.now();
+Rendezvous::Result Rendezvous::search() {
   if (!searching_since_) {
-    searching_since_ = now;
-    if (found_)
+    searching_since_ = now();
+    if (has_joined_before_) {
       context_.console.say(
-          fmt::format("trying to rejoin for {} s", settings.rejoin_timeout.count()));
-  }
-
-  if (attempt_.valid() && attempt_.wait_for(Seconds(0)) == std::future_status::ready) {
-    std::unique_ptr<Probe> probe = attempt_.get();
-    if (probe->reception || probe->channel) {
-      found_ = std::move(probe);
-      searching_since_.reset();
-      strange_since_.reset();
-      latest_problem_.clear();
-      return Role{found_->reception != nullptr, found_->address};
+          fmt::format("trying to rejoin for {} s", context_.settings.rejoin_timeout.count()));
     }
-    weigh_failure(*probe);
-    next_attempt_ = now + pause_between_attempts;
   }
+  if (lookup_.valid() && lookup_.wait_for(Seconds(0)) == std::future_status::ready &&
+      start_attempt(lookup_.get()) == Result::hosts) {
+    return Result::hosts;
+  }
+  check_deadlines();
+  if (!lookup_.valid() && !attempt_ && now() >= next_attempt_) start_lookup();
+  return Result::searching;
+}
 
-  if (found_ && now - *searching_since_ >= settings.rejoin_timeout) {
+void Rendezvous::check_deadlines() const {
+  const Settings& settings = context_.settings;
+  const Seconds searched = now() - *searching_since_;
+  if (has_joined_before_ && searched >= settings.rejoin_timeout) {
     detail::fail(
         "the coordinator at {} has gone, or this machine is cut off from it. Start the "
         "same command again to rejoin, or on all machines to resume",
         endpoint_text());
   }
-  if (!found_ && now - *searching_since_ > settings.join_timeout) {
+  if (!has_joined_before_ && searched > settings.join_timeout) {
     detail::fail(
         "no coordinator has answered at {} in {} s ({}); start lockstep run on that "
         "machine, or wait longer with --rdzv-conf join_timeout=SECONDS",
         endpoint_text(), settings.join_timeout.count(),
         latest_problem_.empty() ? "no answer" : latest_problem_);
   }
-  if (!attempt_.valid() && now >= next_attempt_) start_attempt();
-  return std::nullopt;
 }
 
-void Rendezvous::start_attempt() {
-  // One that has been a member never takes the coordinator's place, and splits the job in two.
-  const std::optional<bool> coordinates = found_ ? false : context_.settings.coordinates;
-  // A name lookup cannot be given up, so the thread owns all that it uses and may be left behind.
-  std::packaged_task look([endpoint = *context_.settings.endpoint, coordinates, secret = secret_] {
-    return std::make_unique<Probe>(look_at(endpoint, coordinates, secret));
-  });
-  attempt_ = look.get_future();
-  std::thread(std::move(look)).detach();
+// A name lookup cannot be cancelled, so its thread owns all that it uses and may be left behind.
+void Rendezvous::start_lookup() {
+  std::packaged_task look_up(
+      [host = context_.settings.endpoint->host] { return control::resolve(host); });
+  lookup_ = look_up.get_future();
+  std::thread(std::move(look_up)).detach();
 }
 
-void Rendezvous::weigh_failure(const Probe& probe) {
-  if (found_ && probe.is_refused) {
+Rendezvous::Result Rendezvous::start_attempt(std::vector<std::string> addresses) {
+  const Endpoint& endpoint = *context_.settings.endpoint;
+  // A former member never takes the coordinator's place, which would split the job in two.
+  const std::optional<bool> hosts = has_joined_before_ ? false : context_.settings.coordinates;
+  const std::string own = listening_address(endpoint, addresses, hosts.value_or(false));
+  if (!own.empty() && addresses.empty()) addresses.emplace_back(control::loopback_address);
+  const bool tries_to_host = !own.empty() && hosts.value_or(true);
+  if (tries_to_host) {
+    server_.emplace(context_.loop, secret_, control::with_port(own, endpoint.port),
+                    std::bind_front(&Rendezvous::take_call, this));
+    if (server_->port() != 0) return Result::hosts;
+    server_.reset();
+    if (hosts.has_value()) addresses.clear();  // It was told to host, so it joins no other.
+  }
+  attempt_ = {std::move(addresses), tries_to_host};
+  call_next_address({.reason = "the name has no address"});
+  return Result::searching;
+}
+
+void Rendezvous::call_next_address(const CallEnd& previous) {
+  std::vector<std::string>& addresses = attempt_->addresses_left;
+  if (addresses.empty() || previous.is_stranger) return end_attempt(previous);
+  const std::string address = addresses.front();
+  addresses.erase(addresses.begin());
+
+  const std::shared_ptr<Stream> stream =
+      client_.call(control::with_port(address, context_.settings.endpoint->port), attend_method);
+  const auto on_open = [this, weak = std::weak_ptr(stream), address] {
+    join_through(weak.lock(), address);
+  };
+  const auto on_message = [this](const std::string& bytes) {
+    if (launch::Order order; order.ParseFromString(bytes)) agent_.receive(order);
+  };
+  const auto on_close = [this](const CallEnd& end) {
+    attempt_ ? call_next_address(end) : agent_.lose_coordinator(connection_closed);
+  };
+  stream->start({on_open, on_message, on_close});
+}
+
+void Rendezvous::join_through(const std::shared_ptr<Stream>& stream, const std::string& address) {
+  has_joined_before_ = true;
+  attempt_.reset();
+  searching_since_.reset();
+  stranger_since_.reset();
+  latest_problem_.clear();
+  agent_.join(connection_over<launch::Report>(stream), address, introduction_);
+}
+
+void Rendezvous::end_attempt(const CallEnd& end) {
+  const bool port_is_taken = std::exchange(attempt_, std::nullopt)->port_is_taken;
+  next_attempt_ = now() + pause_between_attempts;
+  if (has_joined_before_ && end.was_refused) {
     detail::fail(
         "the coordinator at {} has gone, so the job has ended. Start it again on all machines to "
         "resume",
         endpoint_text());
   }
-  if (!probe.is_stranger && !probe.port_is_taken) {
-    strange_since_.reset();
-    if (std::exchange(latest_problem_, probe.problem) != probe.problem && !found_) {
-      const Seconds left =
-          context_.settings.join_timeout - (context_.loop.now() - *searching_since_);
+  if (!end.is_stranger && !port_is_taken) {
+    stranger_since_.reset();
+    if (std::exchange(latest_problem_, end.reason) != end.reason && !has_joined_before_) {
+      const Seconds left = context_.settings.join_timeout - (now() - *searching_since_);
       context_.console.say(fmt::format("waiting up to {:.0f} s for the coordinator at {} ({})",
-                                       left.count(), endpoint_text(), probe.problem));
+                                       left.count(), endpoint_text(), end.reason));
     }
     return;
   }
-  if (!strange_since_) strange_since_ = context_.loop.now();
-  if (context_.loop.now() - *strange_since_ < time_to_be_sure) return;
-  if (probe.port_is_taken) {
+  if (!stranger_since_) stranger_since_ = now();
+  if (now() - *stranger_since_ < time_to_be_sure) return;
+  if (port_is_taken) {
     detail::fail(
         "cannot listen at {}: the port is in use by another program, or by a job with "
         "another LOCKSTEP_TOKEN, or is not open to this user. Use that job's token, or "
@@ -98,23 +168,37 @@ void Rendezvous::weigh_failure(const Probe& probe) {
       endpoint_text());
 }
 
-std::string Rendezvous::endpoint_text() const {
-  return with_port(context_.settings.endpoint->host, context_.settings.endpoint->port);
-}
-
 void Rendezvous::admit_to(Coordinator& coordinator) {
   context_.console.say(fmt::format("this machine coordinates, at {}", endpoint_text()));
-  found_->reception->admit_to(coordinator, context_.loop);
+  coordinator_ = &coordinator;
 }
 
-Connection<launch::Report> Rendezvous::call(Agent& agent) {
-  call_ = std::make_unique<Call>(found_->channel, agent, context_.loop);
-  return call_->line();
+// An agent is a member for as long as its call lasts. Its first report must be a Join.
+void Rendezvous::take_call(const std::string& method, const std::shared_ptr<Stream>& stream) {
+  if (method != attend_method) return stream->cancel();
+  const MemberId id = ++latest_member_;
+  const auto on_message = [this, id, weak = std::weak_ptr(stream),
+                           is_first = true](const std::string& bytes) mutable {
+    launch::Report report;
+    const bool is_valid = report.ParseFromString(bytes);
+    if (!std::exchange(is_first, false)) {
+      if (is_valid) coordinator_->receive(id, report);
+    } else if (is_valid && report.has_join()) {
+      coordinator_->join(id, connection_over<launch::Order>(weak.lock()), report.join());
+    } else {
+      weak.lock()->cancel();
+    }
+  };
+  const auto on_close = [this, id](const CallEnd&) { coordinator_->lose(id, connection_closed); };
+  stream->start({.on_message = on_message, .on_close = on_close});
 }
 
-void Rendezvous::close(bool gently) {
-  call_.reset();
-  if (found_ && found_->reception) found_->reception->close(Seconds(gently ? 2 : 0));
+void Rendezvous::wait_for_hang_ups() {
+  if (server_) context_.loop.run_until(time_to_hang_up, [&] { return !server_->has_open_calls(); });
+}
+
+std::string Rendezvous::endpoint_text() const {
+  return control::with_port(context_.settings.endpoint->host, context_.settings.endpoint->port);
 }
 
 }  // namespace lockstep::launcher

@@ -1,55 +1,66 @@
+// Rendezvous: how the machines of a job find each other at the endpoint. A machine that owns the
+// endpoint's address tries to listen there, and the one that succeeds becomes the coordinator. All
+// others call it, and retry until it answers. The same stream then carries all reports and orders.
 #pragma once
 
 #include <future>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
-#include <lockstep/comm/control/secret.h>
-#include <lockstep/launcher/run/job/context.h>
+#include <lockstep/comm/control/rpc.h>
+#include <lockstep/launcher/run/job/agent.h>
+#include <lockstep/launcher/run/job/coordinator.h>
 
 namespace lockstep::launcher {
 
-class Agent;
-class Coordinator;
-class Call;
-struct Probe;
-
-/// How this machine finds the others at the endpoint, and its connections to them.
 class Rendezvous {
  public:
-  Rendezvous(Context, const detail::Secret&);
-  ~Rendezvous();
+  /// The agent joins with `introduction` as soon as a coordinator answers.
+  Rendezvous(Context, const control::Secret&, Agent&, launch::Join introduction);
 
-  struct Role {
-    bool coordinates;
-    std::string address;  ///< Of the coordinator.
-  };
-
-  /// Call it on each turn while the agent has no coordinator. It never waits, and throws when
-  /// there is no hope.
-  std::optional<Role> search();
-  /// After a search that ended with this machine coordinating.
+  enum class Result { searching, hosts };
+  /// Call it on each tick while the agent has no coordinator. It never waits, and throws when there
+  /// is no hope. If this machine turns out to host the job, call admit_to() before the next tick.
+  Result search();
   void admit_to(Coordinator&);
-  /// After one that did not.
-  Connection<launch::Report> call(Agent&);
-  /// If `gently`, the other machines first get a moment to read what they have been sent.
-  void close(bool gently);
+  /// Gives the other machines a moment to read their last orders.
+  void wait_for_hang_ups();
 
  private:
-  void start_attempt();
-  void weigh_failure(const Probe&);
+  /// One try at each address of the endpoint in turn.
+  struct Attempt {
+    std::vector<std::string> addresses_left;
+    bool port_is_taken = false;  ///< This machine would have listened there, and could not.
+  };
+
+  void check_deadlines() const;
+  void start_lookup();
+  Result start_attempt(std::vector<std::string> addresses);
+  void call_next_address(const control::CallEnd& previous);
+  void join_through(const std::shared_ptr<control::Stream>&, const std::string& address);
+  void end_attempt(const control::CallEnd&);
+  void take_call(const std::string& method, const std::shared_ptr<control::Stream>&);
   std::string endpoint_text() const;
+  Seconds now() const { return context_.loop.now(); }
 
   Context context_;
-  detail::Secret secret_;
-  std::future<std::unique_ptr<Probe>> attempt_;
+  control::Secret secret_;
+  Agent& agent_;
+  launch::Join introduction_;
+  control::Rpc client_;
+  std::optional<control::Rpc> server_;
+  Coordinator* coordinator_ = nullptr;
+  MemberId latest_member_ = own_agent;
+
+  bool has_joined_before_ = false;
   std::optional<Seconds> searching_since_;
+  std::future<std::vector<std::string>> lookup_;
+  std::optional<Attempt> attempt_;
   Seconds next_attempt_{0};
-  std::optional<Seconds> strange_since_;
+  std::optional<Seconds> stranger_since_;
   std::string latest_problem_;
-  std::unique_ptr<Probe> found_;  ///< The latest that succeeded.
-  std::unique_ptr<Call> call_;
 };
 
 }  // namespace lockstep::launcher

@@ -4,7 +4,6 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <cctype>
 #include <csignal>
 #include <sstream>
 #include <system_error>
@@ -13,6 +12,7 @@
 #include <lockstep/base/file.h>
 #include <lockstep/base/polling.h>
 #include <lockstep/base/scoped.h>
+#include <lockstep/comm/control/procfs.h>
 #include <lockstep/launcher/run/system/processes.h>
 #include <lockstep/launcher/run/system/text_files.h>
 
@@ -23,19 +23,6 @@ std::vector<char*> pointers_to(std::vector<std::string>& words) {
   std::vector<char*> pointers(words.size() + 1, nullptr);
   for (std::size_t index = 0; index < words.size(); ++index) pointers[index] = words[index].data();
   return pointers;
-}
-
-std::multimap<pid_t, pid_t> processes_by_parent() {
-  std::multimap<pid_t, pid_t> processes;
-  for (const auto& entry : std::filesystem::directory_iterator("/proc")) {
-    if (std::isdigit(entry.path().filename().string().front()) == 0) continue;
-    // "ID (NAME) STATE PARENT ...", where the name may hold anything.
-    const std::string line = read_text(entry.path() / "stat");
-    const std::size_t close = line.rfind(')');
-    if (close == std::string::npos) continue;  // It has just gone.
-    processes.emplace(std::stoi(line.substr(close + 4)), std::stoi(line));
-  }
-  return processes;
 }
 
 }  // namespace
@@ -128,7 +115,7 @@ std::string signal_name(int number) {
 }
 
 std::vector<pid_t> descendants_of(pid_t root, const std::set<pid_t>& spared) {
-  auto processes = processes_by_parent();
+  auto processes = detail::control::processes_by_parent();
   std::vector<pid_t> found;
   const auto add_children = [&](pid_t parent) {
     while (auto child = processes.extract(parent)) {
@@ -159,7 +146,7 @@ void adopt_orphans() {
 }
 
 void kill_descendants(const std::set<pid_t>& spared) {
-  // One that is stuck in a driver or a file system never goes, but never runs again either.
+  // A process that is stuck in a driver or a file system never goes, but never runs again either.
   constexpr detail::Seconds patience{10};
   detail::poll_for(patience, [&] {
     const std::vector<pid_t> left = descendants_of(getpid(), spared);

@@ -15,22 +15,22 @@ namespace lockstep::launcher {
 using Environment = std::map<std::string, std::string>;
 
 Environment current_environment();
-/// Between a map and words of the form NAME=VALUE.
+/// These two convert between a map and words of the form NAME=VALUE.
 std::vector<std::string> to_assignments(const Environment&);
 void assign(Environment&, const std::string& assignment);
 
 struct Command {
-  std::vector<std::string> words;  ///< The first is a path.
+  std::vector<std::string> words;  ///< The path of the program, and then its arguments.
   Environment environment;
   std::vector<int> blocked_signals;
 };
 
-/// Starts it with every signal at its default. `descriptors` maps its numbers to ours.
+/// Starts a child with default signal handlers. `descriptors` maps the child's numbers to ours.
 pid_t spawn(Command, const std::map<int, int>& descriptors = {});
-/// What it prints on standard output.
+/// Runs the command to its end, and returns its standard output.
 std::string output_of(Command, const std::filesystem::path& scratch_file);
 
-/// Where a shell would find it, whether or not it may be run.
+/// Searches PATH as a shell would. A name with a slash need only exist.
 std::optional<std::filesystem::path> find_program(const std::string& name);
 std::filesystem::path own_program();
 
@@ -43,9 +43,9 @@ std::string signal_name(int number);
 std::vector<pid_t> descendants_of(pid_t, const std::set<pid_t>& spared = {});
 bool has_handler(pid_t, int signal);
 
-/// From now on orphans below this process become its children, so that none can slip away.
+/// Makes this process a subreaper: orphans below it become its children, so none can slip away.
 void adopt_orphans();
-/// Kills and reaps them, whatever their process group or session.
+/// Kills and reaps all descendants, whatever their process group or session.
 void kill_descendants(const std::set<pid_t>& spared = {});
 
 }  // namespace lockstep::launcher
