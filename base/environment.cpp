@@ -1,9 +1,11 @@
 #include <sched.h>
+#include <unistd.h>
 
 #include <charconv>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <thread>
 
 #include <lockstep/base/environment.h>
@@ -38,5 +40,16 @@ int allowed_cores() {
   if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
   return static_cast<int>(std::thread::hardware_concurrency());
 }
+
+std::uint64_t process_status(int pid, std::string_view field, int base) {
+  const std::string label = fmt::format("{}:", field);
+  std::ifstream status(fmt::format("/proc/{}/status", pid));
+  for (std::string line; std::getline(status, line);) {
+    if (line.starts_with(label)) return std::stoull(line.substr(label.size()), nullptr, base);
+  }
+  return 0;
+}
+
+std::int64_t peak_rss_kib() { return static_cast<std::int64_t>(process_status(getpid(), "VmHWM")); }
 
 }  // namespace lockstep::detail

@@ -1,6 +1,7 @@
-// What a process inherits: its variables, its cores and its standard error.
+// The process and its surroundings: variables, cores, /proc and standard error.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,6 +15,11 @@ std::optional<double> environment_number(const char* name);
 
 /// The cores that this process may run on.
 int allowed_cores();
+
+/// The number in a field of /proc/PID/status, such as "PPid". 0 if it cannot be read.
+std::uint64_t process_status(int pid, std::string_view field, int base = 10);
+/// The peak resident memory of this process. Unlike getrusage(), it leaves out the parent's.
+std::int64_t peak_rss_kib();
 
 /// Prints "lockstep: warning: MESSAGE" on standard error, in one write.
 void warn(std::string_view message);

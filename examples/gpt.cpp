@@ -9,7 +9,7 @@
 namespace gpt {
 namespace {
 
-/// A young model writes any bytes at all. What is not printable UTF-8 becomes a question mark.
+/// An untrained model writes arbitrary bytes. What is not printable UTF-8 becomes a question mark.
 std::string printable(const std::string& bytes) {
   std::setlocale(LC_CTYPE, "C.UTF-8");
   std::string text;
@@ -32,7 +32,7 @@ std::string sample(Gpt& model, int length, const train::Options& options) {
   for (int drawn = 0; drawn < length; ++drawn) {
     const Tensor logits =
         model.forward(ids.slice(1, -model.sizes.context, ids.size(1))).select(1, -1);
-    // The largest logit after adding Gumbel noise is a draw from their softmax.
+    // The Gumbel-max trick: the largest logit after adding Gumbel noise is a draw from the softmax.
     const Tensor noise = -log(-log(rand(logits.shape(), generator, options_like(logits))));
     ids = cat({ids, (logits / temperature + noise).argmax(1, true)}, 1);
   }

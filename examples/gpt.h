@@ -78,7 +78,7 @@ struct Gpt : nn::Module {
   nn::Embedding& positions = add<nn::Embedding>("positions", sizes.context, sizes.width);
   std::vector<Block*> blocks;
   nn::LayerNorm* ln;
-  bool checkpoints_blocks = false;  ///< Trades a second forward pass for memory.
+  bool checkpoints_blocks = false;  ///< Activation checkpointing, which trades time for memory.
 };
 
 }  // namespace gpt

@@ -1,5 +1,6 @@
-// Lockstep as a guest. A solver of the heat equation on a ring owns MPI and its fields. While it
-// runs, its ranks train one surrogate that takes several of its steps at once: mpirun -np 2 heat
+// Lockstep inside an MPI program: mpirun -np 2 heat
+// A solver of the heat equation on a ring owns MPI and its fields. While it runs, its ranks train
+// one surrogate model that predicts several of its time steps at once.
 #include <mpi.h>
 
 #include <algorithm>
@@ -12,7 +13,7 @@
 
 namespace {
 
-constexpr int cells = 256;  // Of each rank. A field also has a halo cell at either end.
+constexpr int cells = 256;  // On each rank. A field also has a halo cell at either end.
 constexpr int leap = 4;     // Steps of the solver for one of the surrogate.
 using Field = std::vector<float>;
 

@@ -1,3 +1,2 @@
 lockstep_add_layer(nn
-  USES autograd
-  FOLDERS core)
+  USES autograd)

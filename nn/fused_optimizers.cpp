@@ -1,4 +1,4 @@
-// The built-in optimizers. Each updates a parameter in one pass over memory.
+// SGD, Adam and AdamW. Each updates a parameter with one fused kernel, in one pass over memory.
 #include <limits>
 
 #include <lockstep/array/backend/backend.h>
@@ -35,7 +35,7 @@ Options checked(const char* op, const Options& options) {
   return options;
 }
 
-/// As the kernels want it. For nearly every tensor that is the tensor's own memory.
+/// The values, contiguous and in the dtype that kernels compute in. That rarely takes a copy.
 Array plain(const Tensor& tensor) {
   return detail::array_of(tensor).to(detail::compute_dtype(tensor.dtype())).contiguous();
 }

@@ -23,7 +23,7 @@ Tensor uniform_of_deviation(const Tensor& tensor, double deviation, const Genera
   return uniform_(tensor, -bound, bound, generator);
 }
 
-/// How many weights meet in one output (`dim` 0) or leave one input (`dim` 1).
+/// The fan-in for `dim` 0, and the fan-out for `dim` 1.
 double fan(const Tensor& weight, std::size_t dim) {
   if (weight.dim() < 2) detail::fail("init: shape {} has no fan-in and fan-out", weight.shape());
   return static_cast<double>(weight.shape().erased(dim).numel());

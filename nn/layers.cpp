@@ -12,7 +12,7 @@ namespace {
 
 using detail::ModuleAccess;
 
-/// The channels in one group of `second`.
+/// `second` / `groups`, once both counts of channels are known to divide into the groups.
 std::int64_t per_group(const char* layer, std::int64_t first, std::int64_t second,
                        std::int64_t groups) {
   if (groups < 1 || first % groups != 0 || second % groups != 0) {

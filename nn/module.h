@@ -107,8 +107,8 @@ class Module {
   std::vector<NamedTensor> parameters_;
   std::vector<NamedTensor> buffers_;
   std::vector<Child> children_;
-  std::set<std::string> names_;                     ///< Of all three.
-  std::map<std::string, BufferSync> buffer_syncs_;  ///< Only those that were chosen.
+  std::set<std::string> names_;                     ///< The names in all three lists.
+  std::map<std::string, BufferSync> buffer_syncs_;  ///< Only those that the user chose.
   std::weak_ptr<detail::ModuleWrapper> wrapper_;
   bool training_ = true;
 };

@@ -13,8 +13,9 @@ namespace lockstep::optim {
 /// Holds parameters in groups, and what is remembered about each. To write an optimizer, derive
 /// from it and say in update() how one parameter takes one step.
 ///
-/// A 16-bit parameter is updated through float32 master weights, in which steps add up that are too
-/// small to change it. They are part of state_dict(), and follow any change to the parameter.
+/// Mixed precision: a 16-bit parameter is updated through float32 master weights, so that steps too
+/// small for 16 bits still add up. The master weights are part of state_dict(), and follow any
+/// change to the parameter.
 class Optimizer {
  public:
   virtual ~Optimizer();
@@ -76,7 +77,7 @@ class Optimizer {
   };
   struct Rate {
     double lr = 0;
-    double proportion = 1;  ///< To the reference rate, from when neither was 0.
+    double proportion = 1;  ///< lr / reference_lr_, as of the last time that neither was 0.
     bool is_frozen = true;
   };
 
@@ -117,7 +118,7 @@ struct AdamOptions {
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;
-  double weight_decay = 0;  ///< Added to the gradient.
+  double weight_decay = 0;  ///< An L2 penalty, which is added to the gradient.
 };
 
 class Adam : public Optimizer {
@@ -141,7 +142,7 @@ struct AdamWOptions {
   double beta1 = 0.9;
   double beta2 = 0.999;
   double eps = 1e-8;
-  double weight_decay = 0.01;  ///< Shrinks the weight, apart from the gradient.
+  double weight_decay = 0.01;  ///< Decoupled: it shrinks the weight directly.
 };
 
 class AdamW : public Optimizer {

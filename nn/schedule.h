@@ -15,7 +15,7 @@ struct CosineOptions {
   double final_fraction = 0.1;
 };
 
-/// Rises in a line to `lr`, then falls along half a cosine to a fraction of it at the last step.
+/// Linear warm-up to `lr`, then cosine decay to a fraction of it at the last step.
 Schedule cosine_schedule(double lr, std::int64_t total_steps, CosineOptions = {});
 
 }  // namespace lockstep::optim

@@ -2,7 +2,7 @@
 #include <utility>
 
 #include <lockstep/array/core/format.h>
-#include <lockstep/array/files/mapped_array.h>
+#include <lockstep/array/files/formats.h>
 #include <lockstep/train/arrays.h>
 
 namespace lockstep::train {

@@ -7,6 +7,7 @@
 namespace lockstep::train {
 namespace {
 
+/// Puts a model in evaluation mode, and later gives each submodule its own mode back.
 class EvaluationMode {
  public:
   explicit EvaluationMode(nn::Module& model)
@@ -18,7 +19,7 @@ class EvaluationMode {
 
  private:
   nn::Module& model_;
-  std::vector<bool> modes_;  ///< Each submodule has its own, as a frozen BatchNorm does.
+  std::vector<bool> modes_;  ///< They may differ, as with a frozen BatchNorm.
 };
 
 Evaluation sum_over_ranks(const Evaluation& own, const Group& group) {

@@ -12,7 +12,7 @@ namespace lockstep::train {
 struct Evaluation {
   double loss_sum = 0;
   std::int64_t correct = 0;
-  std::int64_t count = 0;  ///< The targets, one for each image or token, but for those of -100.
+  std::int64_t count = 0;  ///< The number of targets (images or tokens) other than -100.
 
   double loss() const { return loss_sum / static_cast<double>(count); }
   double accuracy() const { return static_cast<double>(correct) / static_cast<double>(count); }

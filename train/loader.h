@@ -33,8 +33,8 @@ class Loader {
 
   /// Steps count on through the epochs. The part is empty where the ranks outnumber the samples.
   Batch load(std::int64_t step);
-  /// Cuts the step's batch into contiguous shards, of which some may be empty, and gives this
-  /// rank's: from shards * rank / ranks up to but without shards * (rank + 1) / ranks.
+  /// Cuts the step's batch into contiguous shards (micro-batches), of which some may be empty, and
+  /// gives this rank's: from shards * rank / ranks up to but without shards * (rank + 1) / ranks.
   std::vector<Batch> load_shards(std::int64_t step, int shards);
 
  private:

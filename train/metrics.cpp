@@ -1,5 +1,5 @@
-// metrics.jsonl is the record. The event file is made anew from it at each start, so the two agree
-// wherever a run was killed.
+// metrics.jsonl is the source of truth. The event file is made anew from it at each start, so the
+// two agree wherever a run was killed.
 #include <fcntl.h>
 #include <nlohmann/json.hpp>
 
@@ -30,7 +30,7 @@ double wall_time() {
   return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
 }
 
-/// JSON has no such numbers. Python's float() and JavaScript's Number() read these words.
+/// JSON has no NaN or infinity. Python's float() and JavaScript's Number() read these words.
 nlohmann::ordered_json metric_value_to_json(double value) {
   if (std::isfinite(value)) return value;
   if (std::isnan(value)) return "NaN";
@@ -85,7 +85,7 @@ std::string_view take_line(std::string_view& text) {
   return line;
 }
 
-/// Whether it is the start of one of our lines, or the zeros that a power cut can leave of one.
+/// Whether `line` is an unfinished metric, or the zeros that a power cut can leave of one.
 bool is_torn(std::string_view line) {
   constexpr std::string_view start = R"({"step":)";
   if (line.ends_with('\n') || line.ends_with('\r')) return false;
@@ -95,10 +95,8 @@ bool is_torn(std::string_view line) {
 MetricHistory metrics_before(std::int64_t first_step, const fs::path& path) {
   std::error_code ignored;
   if (!fs::is_regular_file(path, ignored) || fs::is_empty(path, ignored)) return {};
-  const std::string contents = detail::naming_file(path, [&] {
-    detail::InputFile file(path);
-    return file.read_text(file.remaining(), "the metrics");
-  });
+  const std::string contents =
+      detail::naming_file(path, [&] { return detail::file_contents(path); });
 
   MetricHistory history;
   std::int64_t unknown_lines = 0;
@@ -124,7 +122,8 @@ MetricHistory metrics_before(std::int64_t first_step, const fs::path& path) {
   return history;
 }
 
-/// They are not removed, since TensorBoard's Python reader stalls on a file that has vanished.
+/// Old event files are emptied and not removed, since TensorBoard's Python reader stalls on a file
+/// that has vanished.
 void empty_own_event_files(const fs::path& folder) {
   for (const fs::path& path : fs::directory_iterator(folder)) {
     const std::string name = path.filename();

@@ -26,7 +26,7 @@ struct Options {
   bool shuffle = true;
   bool eval = true;
   std::optional<int> threads;                ///< For each rank.
-  std::vector<Device> devices = {Device()};  ///< Of each rank. Batches arrive on the first.
+  std::vector<Device> devices = {Device()};  ///< For each rank. Batches go to the first.
   std::filesystem::path init;
   std::filesystem::path save;
   std::filesystem::path report;
@@ -34,7 +34,8 @@ struct Options {
   std::filesystem::path checkpoint_dir;
   std::optional<std::int64_t> checkpoint_every;  ///< In steps. By default, each epoch.
   int checkpoint_keep = 3;
-  std::optional<int> shards;  ///< Gives the same bits on any number of ranks up to this.
+  /// Deterministic micro-batches in each batch: the same bits on any number of ranks up to this.
+  std::optional<int> shards;
   Wire wire = Wire::float32;  ///< For DdpOptions.
   std::filesystem::path trace;
 };

@@ -1,12 +1,9 @@
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <limits>
 #include <utility>
 
 #include <lockstep/array/files/safetensors.h>
-#include <lockstep/autograd/engine/tensor_impl.h>
-#include <lockstep/autograd/ops.h>
 #include <lockstep/base/environment.h>
 #include <lockstep/base/file.h>
 #include <lockstep/comm/core/segments.h>
@@ -14,12 +11,10 @@
 #include <lockstep/nn/schedule.h>
 #include <lockstep/reducer/ddp/synchronizer.h>
 #include <lockstep/reducer/deterministic/backward.h>
-#include <lockstep/train/cli/outputs.h>
-#include <lockstep/train/logging/process_status.h>
-#include <lockstep/train/logging/report.h>
+#include <lockstep/train/cli/checks.h>
 #include <lockstep/train/logging/run_log.h>
 #include <lockstep/train/run.h>
-#include <lockstep/train/state/finite_check.h>
+#include <lockstep/train/state/save_checks.h>
 #include <lockstep/train/trace.h>
 
 namespace lockstep::train {
@@ -27,43 +22,8 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// What all ranks must agree on. A path may differ, since a machine may keep its data anywhere.
-std::vector<std::string> shared_settings(const Options& options) {
-  const auto with_number = [](const char* flag, const auto& number) {
-    return number ? fmt::format("{} {}", flag, *number) : fmt::format("no {}", flag);
-  };
-  const auto given = [](const char* flag, bool is_given) {
-    return fmt::format("{}{}", is_given ? "" : "no ", flag);
-  };
-  return {with_number("--epochs", options.epochs),
-          with_number("--steps", options.steps),
-          fmt::format("--batch-size {}", options.batch_size),
-          fmt::format("--lr {}", options.lr),
-          options.schedule == ScheduleKind::cosine ? "--schedule cosine" : "--schedule constant",
-          fmt::format("--dropout {}", options.dropout),
-          fmt::format("--seed {}", options.seed),
-          options.shuffle ? "shuffling" : "--no-shuffle",
-          options.eval ? "evaluation" : "--no-eval",
-          with_number("--shards", options.shards),
-          with_number("--checkpoint-every", options.checkpoint_every),
-          given("--checkpoint-dir", !options.checkpoint_dir.empty()),
-          given("--init", !options.init.empty()),
-          given("--save", !options.save.empty()),
-          given("--report", !options.report.empty()),
-          given("--trace", !options.trace.empty())};
-}
-
 Options checked_options(const Options& options, const Group& group) {
-  detail::require_same_lines("Run", "settings", group, shared_settings(options));
-  if (options.checkpoint_every.value_or(1) < 1) {
-    detail::fail("Run: cannot save every {} steps", *options.checkpoint_every);
-  }
-  if (options.shards && *options.shards < group.size()) {
-    detail::fail("Run: {} shards are too few for {} ranks", *options.shards, group.size());
-  }
-  if (options.shards && options.devices.size() > 1) {
-    detail::fail("Run: shards need one device for each rank, not {}", options.devices.size());
-  }
+  detail::require_valid_settings(options, group);
   return options;
 }
 
@@ -87,38 +47,6 @@ void load_weights(nn::Module& model, const fs::path& path) {
   detail::naming_file(path, [&] { model.load_state_dict(weights); });
 }
 
-/// Tells a step that only accumulates gradients from one that also applies them.
-class AccumulationTracker {
- public:
-  explicit AccumulationTracker(const optim::Optimizer& optimizer) : optimizer_(optimizer) {}
-
-  void begin_step() {
-    versions_.clear();
-    for (const Tensor& parameter : optimizer_.parameters()) {
-      versions_.emplace_back(parameter, detail::array_of(parameter).version());
-    }
-  }
-
-  /// A collective: whether any rank holds a gradient that the latest step did not apply. Gradients
-  /// that are not finite belong to a step that was skipped.
-  bool is_unfinished(const Group& group) const {
-    std::array<bool, 2> flags{};
-    auto& [is_unapplied, is_not_finite] = flags;
-    for (const auto& [parameter, version] : versions_) {
-      const Tensor grad = parameter.grad();
-      if (!grad.defined() || detail::array_of(parameter).version() != version) continue;
-      is_unapplied = true;
-      is_not_finite = is_not_finite || logical_not(isfinite(grad.detach())).sum().item<bool>();
-    }
-    group.all_reduce(Array::wrap(flags.data(), {2}, Dtype::boolean));
-    return is_unapplied && !is_not_finite;
-  }
-
- private:
-  const optim::Optimizer& optimizer_;
-  std::vector<std::pair<Tensor, std::uint64_t>> versions_;  ///< At the start of the latest step.
-};
-
 }  // namespace
 
 class Run::State {
@@ -132,9 +60,9 @@ class Run::State {
         group_(group),
         loader_(data, {options.batch_size, options.shuffle, options.seed}, options.devices.at(0),
                 group),
-        plan_{total_steps(options, loader_.steps_per_epoch()), loader_.steps_per_epoch(),
-              data->size()},
-        schedule_(schedule_for(options, plan_.steps)),
+        length_{total_steps(options, loader_.steps_per_epoch()), loader_.steps_per_epoch(),
+                data->size()},
+        schedule_(schedule_for(options, length_.steps)),
         saved_(options.checkpoint_dir, {.keep = options.checkpoint_keep}, group),
         accumulation_(optimizer) {
     if (optimizer.reference_lr() != options.lr) {
@@ -150,7 +78,7 @@ class Run::State {
     saved_.add("optimizer", optimizer);
     saved_.add("reducer", wrapper);
     saved_.add("losses", saved_losses_);
-    // With these, the step is the position in the data.
+    // These settings turn a step number into a position in the data.
     saved_.require_same("seed", std::to_string(options.seed));
     saved_.require_same("batch size", std::to_string(options.batch_size));
     saved_.require_same("shuffling", options.shuffle ? "on" : "off");
@@ -169,10 +97,10 @@ class Run::State {
   bool next_step() {
     end_step();
     detail::watchdog::publish_step(step());
-    if (step() == plan_.steps) return false;
+    if (step() == length_.steps) return false;
     save_or_stop_if_due();
     if (has_just_ended(steps_between_finite_checks)) require_finite_weights();
-    if (has_just_ended(plan_.steps_per_epoch)) test();
+    if (has_just_ended(length_.steps_per_epoch)) test();
     if (!options_.checkpoint_dir.empty()) accumulation_.begin_step();
     log().begin_step();
     optimizer_.set_lr(schedule_(step()));
@@ -201,7 +129,7 @@ class Run::State {
 
   void finish() {
     end_step();
-    const std::vector<double>& losses = log().all_losses();
+    log().all_losses();  // Brings the metrics up to date, whatever fails below.
     require_sound_weights();
     if (!options_.checkpoint_dir.empty() && accumulation_.is_unfinished(group_)) {
       warn_once(fmt::format(
@@ -213,15 +141,16 @@ class Run::State {
       save_state();
       saved_.wait();
     } catch (const Error&) {
-      save_weights();  // They may be bound for another disk.
+      save_weights();  // The weights may be bound for a disk that still works.
       throw;
     }
     save_weights();
     save_trace();
-    // A device with a stream would count its own work as a wait.
-    const auto time = options_.devices[0] == Device() ? log().sum_up_time() : std::nullopt;
+    // On a device with a stream, waiting for the device would count as communication.
+    const auto time = options_.devices[0] == Device() ? log().summarise_time() : std::nullopt;
     const std::optional<Evaluation> result = test();
-    if (!options_.report.empty()) write_report(losses, time, result);
+    if (!options_.report.empty())
+      log().write_report(options_.report, time, result, model_.parameters());
   }
 
  private:
@@ -231,14 +160,14 @@ class Run::State {
   detail::RunLog& log() {
     if (log_) return *log_;
     saved_step_ = saved_.resume();
-    plan_.first_step = saved_step_.value_or(0);
-    if (plan_.first_step > plan_.steps) {
+    length_.first_step = saved_step_.value_or(0);
+    if (length_.first_step > length_.steps) {
       detail::fail("{}: the state is of step {}, but this run is to end after step {}",
-                   options_.checkpoint_dir.string(), plan_.first_step, plan_.steps);
+                   options_.checkpoint_dir.string(), length_.first_step, length_.steps);
     }
-    finite_.emplace(model_, group_, plan_.first_step);
+    finite_.emplace(model_, group_, length_.first_step);
     if (!options_.trace.empty()) trace_.emplace(group_);
-    return log_.emplace(group_, plan_, saved_losses_, options_.metrics);
+    return log_.emplace(group_, length_, saved_losses_, options_.metrics);
   }
 
   /// Every rank calls it, and rank 0 prints.
@@ -274,19 +203,19 @@ class Run::State {
                  options_.checkpoint_dir.string());
   }
 
-  /// Before anything is saved, since a new state pushes out an old one.
+  /// This runs before any save, since a new state pushes out an old one.
   void require_sound_weights() {
     require_finite_weights();
     detail::Reducer& reducer = synchronizer().reducer();
     if (reducer.options().checksum_interval > 0) reducer.replica_check().compare("Run");
   }
 
-  /// A state holds no gradients, so both wait for the end of an accumulation.
+  /// A state holds no gradients, so a save or a stop waits for gradient accumulation to end.
   void save_or_stop_if_due() {
     if (options_.checkpoint_dir.empty()) return;
     const bool was_asked_now = saved_.should_stop() && !std::exchange(stop_is_due_, true);
     save_is_due_ =
-        save_is_due_ || has_just_ended(options_.checkpoint_every.value_or(plan_.steps_per_epoch));
+        save_is_due_ || has_just_ended(options_.checkpoint_every.value_or(length_.steps_per_epoch));
     if (!stop_is_due_ && !save_is_due_) return;
     if (accumulation_.is_unfinished(group_)) {
       if (was_asked_now) warn_once("stopping once the accumulated gradients have been applied");
@@ -315,7 +244,7 @@ class Run::State {
           if (part.count > 0) checked_value(part.loss);
           return part;
         });
-    // It is the mean over all ranks already. The others add zeros, which leave its bits alone.
+    // `loss` is the mean over all ranks already. Other ranks add zeros, which leave its bits alone.
     if (group_.rank() == 0) log().add_loss(loss, 1);
   }
 
@@ -352,28 +281,13 @@ class Run::State {
     return result;
   }
 
-  void write_report(const std::vector<double>& losses, const std::optional<detail::TimeSplit>& time,
-                    const std::optional<Evaluation>& result) {
-    const auto of_each_rank = [&](std::int64_t own) {
-      return group_.all_gather(Array::wrap(&own, {1}, Dtype::int64)).to_vector<std::int64_t>();
-    };
-    const detail::Report report{
-        .losses = losses,
-        .step_seconds = log().step_seconds(),
-        .time = time,
-        .test = result,
-        .peak_rss_kib = of_each_rank(detail::peak_rss_kib()),
-        .parameter_checksums = of_each_rank(detail::checksum(model_.parameters()))};
-    detail::on_rank_zero(group_, [&] { detail::save_text(options_.report, to_json(report)); });
-  }
-
   Options options_;
   nn::Module& model_;
   DistributedDataParallel& wrapper_;
   optim::Optimizer& optimizer_;
   Group group_;
   Loader loader_;
-  detail::Progress::Plan plan_;
+  detail::RunLength length_;
   optim::Schedule schedule_;
 
   std::optional<Loader> test_loader_;
@@ -382,7 +296,7 @@ class Run::State {
   SavedState saved_;
   std::optional<std::int64_t> saved_step_;
   std::vector<double> saved_losses_;
-  AccumulationTracker accumulation_;
+  detail::AccumulationTracker accumulation_;
   bool save_is_due_ = false;
   bool stop_is_due_ = false;
 

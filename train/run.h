@@ -51,7 +51,7 @@ class Run {
 
   /// Adds to .grad the gradient of the mean loss over the step's whole batch, and records that
   /// loss. `loss_of` gives the mean over a batch's samples. It is called for this rank's part,
-  /// which may be empty, or with `shards` for each of this rank's shards that is not.
+  /// which may be empty, or with `shards` for each of this rank's micro-batches that is not.
   void backward(const std::function<Tensor(const Batch&)>& loss_of);
   /// For a mean over something else than samples, such as tokens that are not padding.
   void backward(const std::function<ShardLoss(const Batch&)>& loss_of);

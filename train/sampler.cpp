@@ -3,7 +3,7 @@
 
 #include <lockstep/array/backend/draw.h>
 #include <lockstep/base/fail.h>
-#include <lockstep/train/data/permutation.h>
+#include <lockstep/train/core/permutation.h>
 #include <lockstep/train/sampler.h>
 
 namespace lockstep::train {
@@ -35,9 +35,10 @@ DataPosition Sampler::position_at(std::int64_t step) const {
 
 std::span<const std::int64_t> Sampler::order(std::int64_t epoch, std::int64_t begin,
                                              std::int64_t end) {
-  // To change this would change the order of runs that are resumed.
+  // Up to this many samples, the order is a shuffled list. Changing the limit would change the
+  // order in runs that are resumed.
   constexpr std::int64_t most_listed = 1 << 22;
-  // Epochs take streams from the top, since ranks take theirs from the bottom.
+  // Epochs number their random streams down from 2^64 - 1, clear of the ranks' streams from 0 up.
   const auto stream = ~static_cast<std::uint64_t>(epoch);
 
   if (options_.shuffle && samples_ <= most_listed) {

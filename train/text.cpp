@@ -5,7 +5,7 @@
 #include <utility>
 #include <vector>
 
-#include <lockstep/array/files/mapped_array.h>
+#include <lockstep/array/files/formats.h>
 #include <lockstep/train/text.h>
 
 namespace lockstep::train {
@@ -69,11 +69,6 @@ class TokenWindows final : public Dataset {
   std::int64_t size_ = 0;
 };
 
-std::string first_bytes(const fs::path& path, std::uint64_t count) {
-  detail::InputFile file(path);
-  return file.read_text(std::min<std::uint64_t>(file.remaining(), count), "the start");
-}
-
 /// Any bytes can be trained on, so only a format that announces itself is known to be a mistake.
 void refuse_other_formats(const fs::path& path) {
   using namespace std::string_view_literals;
@@ -100,7 +95,7 @@ void refuse_other_formats(const fs::path& path) {
       {0, "%PDF-", "a PDF"},
       {0, "version https://git-lfs", "a Git LFS pointer"},
   });
-  const std::string start = first_bytes(path, 512);
+  const std::string start = detail::file_contents(path, 512);
   for (const auto& [offset, bytes, kind] : signatures) {
     if (offset < start.size() && start.compare(offset, bytes.size(), bytes) == 0) {
       fail("this looks like {}, not text; unpack or convert it first", kind);
@@ -130,9 +125,9 @@ detail::MappedArray map_npy_ids(const fs::path& path) {
 }
 
 detail::MappedArray map_ids(const fs::path& path, std::optional<int> bits) {
-  const std::string start = first_bytes(path, 8);
+  const std::string start = detail::file_contents(path, 8);
   if (start.starts_with(detail::npy_magic) || path.extension() == ".npy") return map_npy_ids(path);
-  // On their own, the first two bytes of a web page are a likely id.
+  // "<!" alone does not show a web page, since those two bytes are also a likely id.
   if (!start.starts_with("<!") || start.starts_with("<!DOC") || start.starts_with("<!doc")) {
     detail::refuse_known_impostors(start, "token ids");
   }

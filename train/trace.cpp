@@ -1,3 +1,4 @@
+// Writes Chrome's Trace Event Format, with a process for each rank.
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
@@ -10,6 +11,7 @@
 #include <lockstep/base/file.h>
 #include <lockstep/base/timeline.h>
 #include <lockstep/comm/core/segments.h>
+#include <lockstep/train/core/collectives.h>
 #include <lockstep/train/trace.h>
 
 namespace lockstep::train {
@@ -26,11 +28,11 @@ std::int64_t nanoseconds_of(detail::TimelineClock::time_point time) {
   return std::chrono::nanoseconds(time.time_since_epoch()).count();
 }
 
-/// Ranks leave a barrier at nearly one moment. Those of a machine share a clock, and agree exactly.
+/// Time 0 of the trace: when the first rank of this machine left a barrier. Ranks of one machine
+/// share a clock and agree exactly, and machines leave a barrier at nearly the same moment.
 std::int64_t agree_on_origin(const Group& group) {
   group.barrier();
-  std::int64_t now = nanoseconds_of(detail::TimelineClock::now());
-  const auto all = group.all_gather(Array::wrap(&now, {1}, Dtype::int64)).to_vector<std::int64_t>();
+  const auto all = detail::all_gather_number(group, nanoseconds_of(detail::TimelineClock::now()));
   return all[detail::first_rank_on_machine(group)];
 }
 
@@ -43,7 +45,7 @@ std::string label_event(const char* what, int process, int thread, const std::st
                      what, process, thread, name);
 }
 
-/// Each event follows a comma, but for the first of rank 0.
+/// One rank's events, to be concatenated in rank order. So all but rank 0's start with a comma.
 std::string events_of(int rank, const std::vector<SpanRecord>& spans, std::int64_t origin_ns) {
   // Perfetto takes process 0 for the kernel's, and wants threads numbered apart between processes.
   const int process = rank + 1;

@@ -8,9 +8,10 @@
 #include <cstdlib>
 #include <memory>
 #include <new>
+#include <tuple>
 
 #include <lockstep/array/core/format.h>
-#include <lockstep/array/files/elements.h>
+#include <lockstep/array/files/formats.h>
 #include <lockstep/array/files/idx.h>
 
 namespace lockstep::detail {
@@ -43,8 +44,7 @@ class Contents {
       void* const grown = std::realloc(memory.get(), size);
       if (grown == nullptr)
         fail("there is not enough memory for {}, which takes {} bytes", what, count);
-      static_cast<void>(
-          memory.release());  // NOLINT(bugprone-unused-return-value): realloc took it.
+      std::ignore = memory.release();  // realloc has taken it.
       memory.reset(static_cast<char*>(grown));
       done += read_some(memory.get() + done, size - done);
       if (done < size) fail_cut_off(what, count, done);

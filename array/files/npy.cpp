@@ -1,31 +1,164 @@
 // npy: a magic string, two bytes of version, the header's length, the header, then the elements.
+// The header is a Python literal:
+//
+//   {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }
 #include <algorithm>
 #include <array>
+#include <charconv>
+#include <optional>
+#include <utility>
 
+#include <lockstep/array/core/format.h>
+#include <lockstep/array/files/formats.h>
 #include <lockstep/array/files/npy.h>
-#include <lockstep/array/files/npy_header.h>
 
 namespace lockstep::detail {
+namespace {
 
-NpyHeader read_npy_header(InputFile& file) {
-  const std::string start = file.read_text(npy_magic.size(), "the magic string");
-  if (start != npy_magic) {
-    refuse_known_impostors(start, "an npy file");
-    fail("this is not an npy file: it starts with '{}'", printable(start));
+constexpr std::array<std::pair<std::string_view, StoredType>, 11> npy_types{{
+    {"b1", {Dtype::boolean}},
+    {"u1", {Dtype::uint8}},
+    {"i4", {Dtype::int32}},
+    {"i8", {Dtype::int64}},
+    {"f2", {Dtype::float16}},
+    {"f4", {Dtype::float32}},
+    {"f8", {Dtype::float64}},
+    {"i1", stored_int8},
+    {"i2", stored_int16},
+    {"u2", stored_uint16},
+    {"u4", stored_uint32},
+}};
+
+std::string_view name_of_unsupported(std::string_view code) {
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 9> names{{
+      {"O", "pickled Python objects"},
+      {"u8", "uint64"},
+      {"f", "long double"},
+      {"c", "complex numbers"},
+      {"U", "text"},
+      {"S", "text"},
+      {"M", "dates"},
+      {"m", "durations"},
+      {"V", "raw bytes"},
+  }};
+  for (const auto& [prefix, name] : names) {
+    if (code.starts_with(prefix)) return name;
   }
-  std::array<std::uint8_t, 2> version{};
-  file.read(version.data(), version.size(), "the version");
-  const auto [major, minor] = version;
-  if (major < 1 || major > 3 || minor != 0) fail("npy version {}.{} is unknown", major, minor);
-
-  constexpr std::uint32_t longest_header = 1 << 20;
-  std::uint32_t length = 0;
-  file.read(&length, major == 1 ? 2 : 4, "the header's length");
-  if (length > longest_header) fail("the header is damaged: it claims {} bytes", length);
-  return parse_npy_header(file.read_text(length, "the header"));
+  return "unknown";
 }
 
-namespace {
+StoredType type_described_by(std::string_view descr) {
+  const std::string_view code = descr.substr(descr.find_first_of("<>|=") == 0 ? 1 : 0);
+  for (auto [name, type] : npy_types) {
+    type.big_endian = descr.starts_with('>');
+    if (name == code) return type;
+  }
+  fail("the element type '{}' ({}) is not supported", printable(descr), name_of_unsupported(code));
+}
+
+/// Reads the few kinds of Python literal that a header holds.
+class Scanner {
+ public:
+  explicit Scanner(std::string_view text) : rest_(text) {}
+
+  bool accept(std::string_view token) {
+    skip_spaces();
+    if (!rest_.starts_with(token)) return false;
+    rest_.remove_prefix(token.size());
+    return true;
+  }
+
+  /// Calls `item` for each of the items between the brackets. A comma may follow the last.
+  template <class Item>
+  void sequence(std::string_view open, std::string_view close, const Item& item) {
+    if (!accept(open)) refuse(open);
+    while (!accept(close)) {
+      item();
+      if (accept(close)) return;
+      if (!accept(",")) refuse("a comma");
+    }
+  }
+
+  std::string_view string() {
+    const char quote = accept("'") ? '\'' : accept("\"") ? '"' : '\0';
+    const std::size_t end = rest_.find(quote);
+    if (quote == '\0' || end == std::string_view::npos) refuse("a quoted string");
+    return std::exchange(rest_, rest_.substr(end + 1)).substr(0, end);
+  }
+
+  bool boolean() {
+    if (accept("True")) return true;
+    if (!accept("False")) refuse("True or False");
+    return false;
+  }
+
+  std::uint64_t size() {
+    skip_spaces();
+    std::uint64_t value = 0;
+    const auto [stop, problem] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), value);
+    if (problem != std::errc()) refuse("a size");
+    rest_.remove_prefix(static_cast<std::size_t>(stop - rest_.data()));
+    accept("L");  // As Python 2 wrote it.
+    return value;
+  }
+
+  void end() {
+    skip_spaces();
+    if (!rest_.empty()) refuse("its end");
+  }
+
+  [[noreturn]] void refuse(std::string_view expected) const {
+    fail("the header is damaged: expected {} at '{}'", expected, printable(rest_.substr(0, 20)));
+  }
+
+ private:
+  void skip_spaces() {
+    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size()));
+  }
+
+  std::string_view rest_;
+};
+
+NpyHeader parse_npy_header(std::string_view text) {
+  std::optional<StoredType> type;
+  std::optional<bool> fortran_order;
+  std::optional<Shape> shape;
+
+  Scanner scanner(text);
+  scanner.sequence("{", "}", [&] {
+    const std::string_view key = scanner.string();
+    if (!scanner.accept(":")) scanner.refuse("a colon");
+    if (key == "descr" && !type) {
+      if (scanner.accept("[")) fail("structured arrays are not supported: save each field alone");
+      type = type_described_by(scanner.string());
+    } else if (key == "fortran_order" && !fortran_order) {
+      fortran_order = scanner.boolean();
+    } else if (key == "shape" && !shape) {
+      shape = Shape();
+      scanner.sequence("(", ")", [&] { append_size(*shape, scanner.size()); });
+    } else {
+      fail("the header has an unknown or repeated key '{}'", printable(key));
+    }
+  });
+  scanner.end();
+
+  if (!type) fail("the header has no 'descr'");
+  if (!fortran_order) fail("the header has no 'fortran_order'");
+  if (!shape) fail("the header has no 'shape'");
+  return {*type, *fortran_order, *shape};
+}
+
+/// For row-major, little-endian data, and not yet padded.
+std::string format_npy_header(const Shape& shape, Dtype dtype) {
+  const auto* const known =
+      std::ranges::find(npy_types, dtype, [](const auto& entry) { return entry.second.dtype; });
+  if (known == npy_types.end()) fail("npy has no {}: convert the array, or use safetensors", dtype);
+
+  const std::string listed = to_string(shape);
+  return fmt::format("{{'descr': '{}{}', 'fortran_order': False, 'shape': ({}{}), }}",
+                     size_of(dtype) == 1 ? '|' : '<', known->first,
+                     listed.substr(1, listed.size() - 2), shape.size() == 1 ? "," : "");
+}
 
 Array read_npy(InputFile file) {
   auto [type, fortran_order, shape] = read_npy_header(file);
@@ -52,6 +185,25 @@ void write_npy(const std::filesystem::path& path, const Array& array) {
 }
 
 }  // namespace
+
+NpyHeader read_npy_header(InputFile& file) {
+  const std::string start = file.read_text(npy_magic.size(), "the magic string");
+  if (start != npy_magic) {
+    refuse_known_impostors(start, "an npy file");
+    fail("this is not an npy file: it starts with '{}'", printable(start));
+  }
+  std::array<std::uint8_t, 2> version{};
+  file.read(version.data(), version.size(), "the version");
+  const auto [major, minor] = version;
+  if (major < 1 || major > 3 || minor != 0) fail("npy version {}.{} is unknown", major, minor);
+
+  constexpr std::uint32_t longest_header = 1 << 20;
+  std::uint32_t length = 0;
+  file.read(&length, major == 1 ? 2 : 4, "the header's length");
+  if (length > longest_header) fail("the header is damaged: it claims {} bytes", length);
+  return parse_npy_header(file.read_text(length, "the header"));
+}
+
 }  // namespace lockstep::detail
 
 namespace lockstep {

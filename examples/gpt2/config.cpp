@@ -20,7 +20,7 @@ using nlohmann::json;
   throw Error(fmt::format("'{}' is {}, but this program needs {}", key, value.dump(), expected));
 }
 
-/// What a file leaves out is as in the smallest GPT-2.
+/// The defaults are those of the smallest GPT-2.
 std::int64_t size_of(const json& file, const char* key, std::int64_t by_default,
                      std::int64_t most = 1 << 20) {
   const json value = file.value(key, json());
@@ -61,7 +61,7 @@ void refuse_variants(const json& file) {
 Config parse(json file) {
   if (!file.is_object()) throw Error("it holds no JSON object");
   refuse_variants(file);
-  // Four sizes have a second name, which wins.
+  // transformers accepts a second name for four of the sizes, and lets that one win.
   const auto width = size_of(file, "hidden_size", size_of(file, "n_embd", 768));
   const auto heads = size_of(file, "num_attention_heads", size_of(file, "n_head", 12));
   if (width % heads != 0) {

@@ -13,7 +13,7 @@ struct Config {
   std::int64_t vocabulary;
   std::int64_t positions;
   std::int64_t width;
-  std::int64_t inner_width;  ///< Of a block's perceptron.
+  std::int64_t inner_width;  ///< The hidden width of a block's MLP.
   std::int64_t heads;
   std::int64_t layers;
   double epsilon;

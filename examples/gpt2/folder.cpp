@@ -40,7 +40,7 @@ void merge_output_layer(Weights& weights) {
   }
 }
 
-/// By way of another name, so that a failure leaves what was there.
+/// Writes a temporary file and renames it, so that a failure leaves what was there.
 void replace_file(const fs::path& path, const std::function<void(const fs::path&)>& write) {
   const fs::path partial = path.string() + ".partial";
   fs::remove(partial);

@@ -21,7 +21,7 @@ constexpr std::array copied_names{"tokenizer.json",
                                   "merges.txt",
                                   "generation_config.json"};
 
-/// Takes the file of a GPT2LMHeadModel, or of a bare GPT2Model.
+/// Loads the weights of a GPT2LMHeadModel, or of a bare GPT2Model.
 void load_weights(lockstep::nn::Module& model, const std::filesystem::path& file);
 
 /// Gives `folder` all but the weights: the config, and the tokenizer that `original` has.

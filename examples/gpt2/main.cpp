@@ -81,10 +81,10 @@ void fine_tune(const Choices& choices, train::Options options) {
 
   DataParallel<Model> parallel([&] { return std::make_unique<Model>(config, options.dropout); },
                                options.devices, Group::world(), {.wire = options.wire});
-  // Run would insist on the model's own names.
+  // Run's strict load would refuse the names that published weights have.
   const fs::path init = std::exchange(options.init, {});
   load_weights(parallel.module(), init.empty() ? choices.model / weights_name : init);
-  empty_cache();  // It holds the file's copy of the weights.
+  empty_cache();  // Frees the memory that held the file's copy of the weights.
 
   const bool writes_folder = !folder.empty() && Group::world().rank() == 0;
   if (writes_folder) fs::create_directories(folder);

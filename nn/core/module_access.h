@@ -9,7 +9,7 @@
 
 namespace lockstep::detail {
 
-/// What keeps a module the same on every rank.
+/// How a module calls back into the DistributedDataParallel that wraps it.
 class ModuleWrapper {
  public:
   virtual ~ModuleWrapper() = default;

@@ -7,11 +7,11 @@
 namespace lockstep::detail {
 namespace {
 
-constexpr Progress::Plan plan{.steps = 4000, .steps_per_epoch = 2000, .samples_per_epoch = 20'000};
+constexpr RunLength length{.steps = 4000, .steps_per_epoch = 2000, .samples_per_epoch = 20'000};
 
 TEST(Progress, PrintsPlainLinesNowAndThen) {
   std::ostringstream out;
-  Progress progress(out, false, plan);
+  Progress progress(out, false, length);
   progress.update(1, 2.5, 1);
   progress.update(2, 2.4, 2);
   progress.update(2000, 0.5, 100);
@@ -25,7 +25,7 @@ TEST(Progress, PrintsPlainLinesNowAndThen) {
 TEST(Progress, RedrawsOneLineAndEndsIt) {
   std::ostringstream out;
   {
-    Progress progress(out, true, plan);
+    Progress progress(out, true, length);
     progress.update(2000, 1, 1);
     progress.say("a result");
     progress.update(3000, 1, 3);

@@ -2,7 +2,7 @@
 
 #include <lockstep/comm/core/segments.h>
 #include <lockstep/lockstep.h>
-#include <lockstep/train/logging/loss_log.h>
+#include <lockstep/train/logging/run_log.h>
 
 #include "counting.h"
 #include "support/expect.h"

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include <lockstep/train/logging/report.h>
+#include <lockstep/train/logging/run_log.h>
 
 namespace lockstep::detail {
 namespace {

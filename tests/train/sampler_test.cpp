@@ -2,7 +2,7 @@
 #include <numeric>
 
 #include <lockstep/array/backend/draw.h>
-#include <lockstep/train/data/permutation.h>
+#include <lockstep/train/core/permutation.h>
 #include <lockstep/train/sampler.h>
 
 #include "support/expect.h"

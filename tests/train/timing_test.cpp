@@ -1,5 +1,5 @@
 #include <lockstep/lockstep.h>
-#include <lockstep/train/logging/time_split.h>
+#include <lockstep/train/logging/run_log.h>
 
 #include "files/scratch.h"
 #include "support/expect.h"
@@ -7,17 +7,17 @@
 namespace lockstep::test {
 namespace {
 
-TEST(TrainTiming, WhatHoldsUpEvenTheSlowestRankIsCommunication) {
+TEST(TrainTiming, WhatBlocksEvenTheStragglerIsCommunication) {
   const Group world = Group::world();
   const double others = world.size() - 1;
   // The last rank is slowest in two steps of three, and rank 0 in the third.
   const double usually = world.rank() == world.size() - 1 ? 1 : 4;
-  const std::vector<double> held_up{usually, usually, world.rank() == 0 ? 1.0 : 4.0};
-  const auto split = detail::split_time(world, std::vector<double>(3, 10), held_up);
+  const std::vector<double> blocked{usually, usually, world.rank() == 0 ? 1.0 : 4.0};
+  const auto split = detail::split_time(world, std::vector<double>(3, 10), blocked);
   EXPECT_DOUBLE_EQ(split.communication, 1);
   EXPECT_NEAR(split.waiting, 3 * others / world.size(), 1e-12);
   EXPECT_NEAR(split.compute + split.waiting, 9, 1e-12);
-  EXPECT_EQ(split.slowest_rank, world.size() - 1);
+  EXPECT_EQ(split.straggler, world.size() - 1);
 }
 
 struct OddlyNamed final : Function {

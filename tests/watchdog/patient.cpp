@@ -36,7 +36,6 @@
 #include <lockstep/comm/mpi/report_failure.h>
 #include <lockstep/comm/watchdog/process_scan.h>
 #include <lockstep/lockstep.h>
-#include <lockstep/train/logging/process_status.h>
 
 namespace {
 

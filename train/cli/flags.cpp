@@ -70,7 +70,7 @@ std::vector<Device> to_devices(const std::string& text) {
   std::vector<Device> devices;
   for (std::size_t begin = 0, end = 0; begin <= text.size(); begin = end + 1) {
     end = std::min(text.find(',', begin), text.size());
-    // Only the attempt shows whether this build and this machine have it.
+    // Only an allocation shows whether this build and this machine have the device.
     const Device device =
         Array::empty({1}, Dtype::float32, text.substr(begin, end - begin)).device();
     if (std::ranges::count(devices, device) > 0) fail("'{}' lists {} twice", text, device);
@@ -145,7 +145,7 @@ void add_flags(CLI::App& app, Options& options) {
 
 void add_own_flag(CLI::App& app, const train::Flag& flag) {
   if (!flag.name.starts_with("--")) fail("Flag: the name '{}' does not start with --", flag.name);
-  // So a new standard flag breaks no program.
+  // The program's own flag wins, so that a new standard flag breaks no program.
   if (CLI::Option* standard = app.get_option_no_throw(flag.name)) app.remove_option(standard);
 
   const auto add_to = [&]<class T>(T* variable) {

@@ -1,10 +1,14 @@
 #include <fmt/core.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
 #include <ostream>
 #include <string>
 
+#include <lockstep/base/environment.h>
+#include <lockstep/base/launcher_environment.h>
 #include <lockstep/train/logging/progress.h>
 
 namespace lockstep::detail {
@@ -21,27 +25,50 @@ std::string clock_text(double seconds) {
   return fmt::format("{}:{:02}:{:02}", whole / 3600, whole / 60 % 60, whole % 60);
 }
 
+/// What the process's standard output is, such as "/dev/pts/3". Empty if that cannot be seen.
+std::string output_of(pid_t process) {
+  std::error_code ignored;
+  return std::filesystem::read_symlink(fmt::format("/proc/{}/fd/1", process), ignored);
+}
+
 }  // namespace
+
+bool output_reaches_terminal() {
+  if (isatty(STDOUT_FILENO) == 0 || environment_text("TERM").value_or("dumb") == "dumb") {
+    return false;
+  }
+  if (!launcher_rank()) return true;
+
+  // mpirun gives each rank a terminal even when its own output goes to a file. So ask about the
+  // output of mpirun: the nearest ancestor that does not share ours.
+  const std::string own = output_of(getpid());
+  pid_t ancestor = getppid();
+  while (ancestor > 0 && output_of(ancestor) == own) {
+    ancestor = static_cast<pid_t>(process_status(ancestor, "PPid"));
+  }
+  const std::string output = output_of(ancestor);
+  return output.starts_with("/dev/pts/") || output.starts_with("/dev/tty");
+}
 
 Progress::~Progress() {
   if (line_is_open_) out_ << '\n' << std::flush;
 }
 
 void Progress::update(std::int64_t step, double loss, double seconds) {
-  if (seconds < next_update_ && step < plan_.steps) return;
+  if (seconds < next_update_ && step < length_.steps) return;
   next_update_ = seconds + (redraws_ ? seconds_between_redraws : seconds_between_lines);
 
   if (std::isnan(loss)) loss = NAN;  // Never "-nan".
-  const auto epoch_of = [&](std::int64_t done) { return (done - 1) / plan_.steps_per_epoch + 1; };
-  const double steps_per_second = static_cast<double>(step - plan_.first_step) / seconds;
+  const auto epoch_of = [&](std::int64_t done) { return (done - 1) / length_.steps_per_epoch + 1; };
+  const double steps_per_second = static_cast<double>(step - length_.first_step) / seconds;
   const double samples_per_step =
-      static_cast<double>(plan_.samples_per_epoch) / static_cast<double>(plan_.steps_per_epoch);
+      static_cast<double>(length_.samples_per_epoch) / static_cast<double>(length_.steps_per_epoch);
   const std::string line = fmt::format(
       "epoch {}/{}  step {}/{}  loss {:.4f}  {:.0f} samples/s  {} left", epoch_of(step),
-      epoch_of(plan_.steps), step, plan_.steps, loss, steps_per_second * samples_per_step,
-      clock_text(static_cast<double>(plan_.steps - step) / steps_per_second));
+      epoch_of(length_.steps), step, length_.steps, loss, steps_per_second * samples_per_step,
+      clock_text(static_cast<double>(length_.steps - step) / steps_per_second));
 
-  if (redraws_ && step < plan_.steps) {
+  if (redraws_ && step < length_.steps) {
     out_ << erase_line << line << std::flush;
     line_is_open_ = true;
   } else {

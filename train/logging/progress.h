@@ -6,18 +6,22 @@
 
 namespace lockstep::detail {
 
+/// Whether standard output ends up on a terminal that can redraw a line.
+bool output_reaches_terminal();
+
+/// How long a run is, and where this process joined it.
+struct RunLength {
+  std::int64_t steps = 0;
+  std::int64_t steps_per_epoch = 1;
+  std::int64_t samples_per_epoch = 1;
+  std::int64_t first_step = 0;  ///< How many steps had ended before a resume.
+};
+
 /// Shows how far training is: on one line that is redrawn, or else on a plain line now and then.
 class Progress {
  public:
-  struct Plan {
-    std::int64_t steps = 0;
-    std::int64_t steps_per_epoch = 1;
-    std::int64_t samples_per_epoch = 1;
-    std::int64_t first_step = 0;  ///< How many were done before a resume.
-  };
-
-  Progress(std::ostream& out, bool redraws, Plan plan)
-      : out_(out), redraws_(redraws), plan_(plan) {}
+  Progress(std::ostream& out, bool redraws, RunLength length)
+      : out_(out), redraws_(redraws), length_(length) {}
   Progress(const Progress&) = delete;
   /// Ends a line that is being redrawn, so that an error message starts on its own.
   ~Progress();
@@ -30,7 +34,7 @@ class Progress {
  private:
   std::ostream& out_;
   bool redraws_;
-  Plan plan_;
+  RunLength length_;
   double next_update_ = 0;
   bool line_is_open_ = false;
 };

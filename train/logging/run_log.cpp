@@ -1,20 +1,120 @@
 #include <fmt/core.h>
+#include <nlohmann/json.hpp>
 
+#include <algorithm>
+#include <chrono>
+#include <cmath>
 #include <iostream>
+#include <numeric>
 #include <utility>
+#include <vector>
 
+#include <lockstep/base/environment.h>
+#include <lockstep/base/file.h>
 #include <lockstep/comm/core/segments.h>
-#include <lockstep/train/logging/process_status.h>
+#include <lockstep/train/core/collectives.h>
 #include <lockstep/train/logging/run_log.h>
 
 namespace lockstep::detail {
+namespace {
 
-RunLog::RunLog(const Group& group, Progress::Plan plan, std::vector<double> earlier_losses,
+double mean_of(std::span<const double> values) {
+  return std::reduce(values.begin(), values.end()) / static_cast<double>(values.size());
+}
+
+double median(std::span<const double> unsorted) {
+  if (unsorted.empty()) return NAN;
+  std::vector<double> seconds(unsorted.begin(), unsorted.end());
+  std::ranges::sort(seconds);
+  return (seconds[(seconds.size() - 1) / 2] + seconds[seconds.size() / 2]) / 2;
+}
+
+/// Leaves out the first fifth of the steps, in which caches and the allocator warm up.
+std::span<const double> steady(std::span<const double> steps) {
+  return steps.subspan(steps.size() / 5);
+}
+
+std::string describe(const TimeSplit& split) {
+  const double whole = split.compute + split.communication + split.waiting;
+  return fmt::format(
+      "a step took {:.1f} ms: {:.0f}% compute, {:.0f}% exposed communication, {:.0f}% waiting for "
+      "the slowest rank (on the whole, rank {})",
+      1000 * whole, 100 * split.compute / whole, 100 * split.communication / whole,
+      100 * split.waiting / whole, split.straggler);
+}
+
+}  // namespace
+
+void LossLog::add(double loss, double count) {
+  present_.loss_sum += loss * count;
+  present_.count += count;
+}
+
+void LossLog::end_step() {
+  constexpr std::size_t steps_per_reduction = 20;
+  pending_.push_back(std::exchange(present_, {}));
+  // The first loss is shown at once.
+  if (!recent_loss_ || pending_.size() == steps_per_reduction) reduce();
+}
+
+void LossLog::reduce() {
+  if (pending_.empty()) return;
+  static_assert(sizeof(LossSum) == 2 * sizeof(double));
+  group_.all_reduce(Array::wrap(pending_.data(), {std::ssize(pending_), 2}, Dtype::float64));
+  LossSum recent;
+  for (const auto [loss_sum, count] : pending_) {
+    losses_.push_back(loss_sum / count);
+    recent.loss_sum += loss_sum;
+    recent.count += count;
+  }
+  recent_loss_ = recent.loss_sum / recent.count;
+  pending_.clear();
+}
+
+TimeSplit split_time(const Group& group, std::span<const double> seconds,
+                     std::span<const double> blocked) {
+  std::vector<double> least(blocked.begin(), blocked.end());
+  group.all_reduce(Array::wrap(least.data(), {std::ssize(least)}, Dtype::float64), ReduceOp::min);
+  const std::vector<double> blocked_by_rank = all_gather_number(group, mean_of(blocked));
+  return {.compute = mean_of(all_gather_number(group, mean_of(seconds))) - mean_of(blocked_by_rank),
+          .communication = mean_of(least),
+          .waiting = std::max(0.0, mean_of(blocked_by_rank) - mean_of(least)),
+          .straggler = static_cast<int>(std::ranges::min_element(blocked_by_rank) -
+                                        blocked_by_rank.begin())};
+}
+
+std::string to_json(const Report& report) {
+  const TimeSplit time = report.time.value_or(TimeSplit{NAN, NAN, NAN});
+  const nlohmann::ordered_json json{
+      {"ranks", report.peak_rss_kib.size()},
+      {"step_ms", 1000 * median(steady(report.step_seconds))},
+      {"compute_ms", 1000 * time.compute},
+      {"communication_ms", 1000 * time.communication},
+      {"waiting_ms", 1000 * time.waiting},
+      {"peak_rss_mb", static_cast<double>(std::ranges::max(report.peak_rss_kib)) / 1024},
+      {"test_loss", report.test ? report.test->loss() : NAN},
+      {"test_accuracy", report.test ? report.test->accuracy() : NAN},
+      {"parameter_checksums", report.parameter_checksums},
+      {"losses", report.losses},
+  };
+  return json.dump() + "\n";
+}
+
+std::uint32_t checksum(const Tensors& tensors) {
+  std::uint32_t crc = 0;
+  for (const Array array : tensors) {
+    const Array packed = array.to(Device()).contiguous();
+    crc = crc32_of({packed.data<char>(), packed.nbytes()}, crc);
+  }
+  return crc;
+}
+
+RunLog::RunLog(const Group& group, RunLength length, std::vector<double> earlier_losses,
                const std::filesystem::path& metrics_folder)
-    : group_(group), plan_(plan), losses_(group, std::move(earlier_losses)) {
+    : group_(group), length_(length), losses_(group, std::move(earlier_losses)) {
   on_rank_zero(group, [&] {
-    if (!metrics_folder.empty()) metrics_.emplace(metrics_folder, plan.first_step, group);
-    progress_.emplace(std::cout, output_reaches_terminal(), plan);
+    if (!metrics_folder.empty()) metrics_.emplace(metrics_folder, length.first_step, group);
+    progress_.emplace(std::cout, output_reaches_terminal(), length);
     if (step() > 0) progress_->say(fmt::format("resuming after step {}", step()));
   });
 }
@@ -22,7 +122,7 @@ RunLog::RunLog(const Group& group, Progress::Plan plan, std::vector<double> earl
 void RunLog::begin_step() {
   step_span_.emplace(SpanKind::compute, "step", [&] { return fmt::format("step {}", step()); });
   step_began_ = Clock::now();
-  held_up_before_step_ = time_blocked();
+  blocked_before_step_ = time_blocked();
 }
 
 void RunLog::end_step(double lr) {
@@ -32,12 +132,12 @@ void RunLog::end_step(double lr) {
   };
   losses_.end_step();
   step_seconds_.push_back(seconds_since(*step_began_));
-  held_up_seconds_.push_back(
-      std::chrono::duration<double>(time_blocked() - held_up_before_step_).count());
+  blocked_seconds_.push_back(
+      std::chrono::duration<double>(time_blocked() - blocked_before_step_).count());
   step_began_.reset();
   step_span_.reset();
   unwritten_rates_.push_back(lr);
-  if (step() == plan_.steps) losses_.reduce();
+  if (step() == length_.steps) losses_.reduce();
   write_metrics();
   if (progress_) progress_->update(step(), losses_.recent_loss(), seconds_since(run_began_));
 }
@@ -48,11 +148,11 @@ void RunLog::add_test(const train::Evaluation& result) {
     metrics_->write(step(), "test_accuracy", result.accuracy());
   }
   if (!progress_) return;
-  const bool whole_epochs = step() > 0 && step() % plan_.steps_per_epoch == 0;
+  const bool whole_epochs = step() > 0 && step() % length_.steps_per_epoch == 0;
   progress_->say(fmt::format("after {} {}  test loss {:.4f}  test accuracy {:.2f}%",
                              whole_epochs ? "epoch" : "step",
-                             whole_epochs ? step() / plan_.steps_per_epoch : step(), result.loss(),
-                             100 * result.accuracy()));
+                             whole_epochs ? step() / length_.steps_per_epoch : step(),
+                             result.loss(), 100 * result.accuracy()));
 }
 
 const std::vector<double>& RunLog::all_losses() {
@@ -61,13 +161,26 @@ const std::vector<double>& RunLog::all_losses() {
   return losses_.losses();
 }
 
-std::optional<TimeSplit> RunLog::sum_up_time() {
+std::optional<TimeSplit> RunLog::summarise_time() {
   if (step_seconds_.empty()) return std::nullopt;
-  const TimeSplit split = split_time(group_, steady(step_seconds_), steady(held_up_seconds_));
-  if (progress_ && group_.size() > 1) progress_->say(to_string(split));
+  const TimeSplit split = split_time(group_, steady(step_seconds_), steady(blocked_seconds_));
+  if (progress_ && group_.size() > 1) progress_->say(describe(split));
   return split;
 }
 
+void RunLog::write_report(const std::filesystem::path& path, const std::optional<TimeSplit>& time,
+                          const std::optional<train::Evaluation>& test, const Tensors& parameters) {
+  const Report report{
+      .losses = all_losses(),
+      .step_seconds = step_seconds_,
+      .time = time,
+      .test = test,
+      .peak_rss_kib = all_gather_number(group_, peak_rss_kib()),
+      .parameter_checksums = all_gather_number<std::int64_t>(group_, checksum(parameters))};
+  on_rank_zero(group_, [&] { save_text(path, to_json(report)); });
+}
+
+/// Writes the steps whose losses have been reduced since the last call.
 void RunLog::write_metrics() {
   if (std::ssize(losses_.losses()) < step()) return;
   const std::vector<double> rates = std::exchange(unwritten_rates_, {});
@@ -76,7 +189,7 @@ void RunLog::write_metrics() {
   for (const double lr : rates) {
     metrics_->write(at, "loss", losses_.losses()[at]);
     metrics_->write(at, "lr", lr);
-    metrics_->write(at, "step_ms", 1000 * step_seconds_[at - plan_.first_step]);
+    metrics_->write(at, "step_ms", 1000 * step_seconds_[at - length_.first_step]);
     ++at;
   }
 }

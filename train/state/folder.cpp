@@ -1,20 +1,151 @@
 #include <fcntl.h>
+#include <sys/file.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <charconv>
+#include <condition_variable>
+#include <filesystem>
+#include <fstream>
 #include <functional>
+#include <mutex>
+#include <optional>
+#include <random>
+#include <string>
+#include <thread>
 #include <utility>
 
 #include <lockstep/base/environment.h>
+#include <lockstep/base/file.h>
+#include <lockstep/base/polling.h>
 #include <lockstep/train/state/folder.h>
-#include <lockstep/train/state/format.h>
 
 namespace lockstep::detail {
+
+// ---- the lock -----------------------------------------------------------------------------------
+
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr std::string_view staging_prefix = ".lockstep-unfinished";
+constexpr Seconds pause_between_beats{0.5};
+/// A job that has just been killed takes a moment to go.
+constexpr Seconds time_to_release{2};
+
+Descriptor open_lock(const fs::path& path) {
+  Descriptor lock(open(path.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666));
+  if (!lock.is_open()) fail_with_errno("write");
+  return lock;
+}
+
+/// The system releases the lock when the process ends, however it does.
+bool try_to_lock(const Descriptor& lock, const fs::path& path) {
+  if (flock(lock.number(), LOCK_EX | LOCK_NB) == 0) return true;
+  if (errno == EWOULDBLOCK) return false;
+  if (errno != ENOLCK && errno != ENOSYS && errno != EOPNOTSUPP) fail_with_errno("lock");
+  warn(fmt::format("{}: this file system has no locks, so make sure that no other job uses it",
+                   path.parent_path().string()));
+  return true;
+}
+
+/// Opens the file anew, since only then does NFS show another machine's writes.
+std::string latest_beat(const fs::path& path) {
+  std::string beat;
+  std::ifstream(path) >> beat;
+  return beat;
+}
+
+void beat_until(const std::stop_token& stop, const Descriptor& lock) {
+  std::mutex mutex;
+  std::unique_lock held(mutex);
+  std::condition_variable_any never;
+  for (std::uint64_t count = 0; !stop.stop_requested(); ++count) {
+    const std::string beat = fmt::format("{:020}\n", count);
+    if (pwrite(lock.number(), beat.data(), beat.size(), 0) > 0) {
+      // Sends the beat to a file server, without waiting for a disk.
+      sync_file_range(lock.number(), 0, 0, SYNC_FILE_RANGE_WRITE);
+    }
+    never.wait_for(held, stop, pause_between_beats, [] { return false; });
+  }
+}
+
+Descriptor take_lock(const fs::path& path) {
+  const Seconds timeout(environment_number("LOCKSTEP_HEARTBEAT_TIMEOUT").value_or(20));
+  const std::string first_beat = latest_beat(path);
+  const Stopwatch waiting;
+  bool has_warned = false;
+  while (true) {
+    if (Descriptor lock = open_lock(path); try_to_lock(lock, path)) return lock;
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    if (waiting.elapsed() < time_to_release) continue;
+    if (timeout.count() == 0 || latest_beat(path) != first_beat) {
+      fail("another job is using this folder");
+    }
+    if (!std::exchange(has_warned, true)) {
+      warn(fmt::format("{}: the job that holds this folder is silent, and loses it after {} s",
+                       path.parent_path().string(), std::max(timeout, time_to_release).count()));
+    }
+    if (waiting.elapsed() > timeout && unlink(path.c_str()) != 0) fail_with_errno("lock");
+  }
+}
+
+void fence_off_others(const fs::path& own) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(own.parent_path())) {
+    const fs::path name = entry.path().filename();
+    if (name == own.filename() || !name.string().starts_with(staging_prefix)) continue;
+    // It is moved away first, or its owner might publish a state that is half removed.
+    std::error_code problem;
+    fs::rename(entry.path(), own / name, problem);
+    if (problem)
+      warn(fmt::format("{}: cannot remove: {}", entry.path().string(), problem.message()));
+    fs::remove_all(own / name, problem);
+  }
+}
+
+}  // namespace
+
+/// A job's exclusive hold on a folder of states: a lock with a lease, and fencing.
+///
+/// flock() alone would stay with a job that is paused or cut off. So the holder also writes a
+/// heartbeat into the lock file, and a new job takes over once that stops. The old holder may yet
+/// wake up, and must be fenced off. So a holder changes the folder only by renames to and from a
+/// staging folder of its own, and a new holder removes the staging folders of all others. From then
+/// on their renames fail, however late they come.
+class FolderLock {
+ public:
+  explicit FolderLock(const fs::path& folder)
+      : lock_(take_lock(folder / "lock")),
+        staging_(folder / fmt::format("{}-{:08x}", staging_prefix, std::random_device()())),
+        heartbeat_([this](const std::stop_token& stop) { beat_until(stop, lock_); }) {
+    std::error_code problem;
+    fs::create_directory(staging_, problem);
+    if (problem) fail("cannot write: {}", problem.message());
+    fence_off_others(staging_);
+  }
+
+  FolderLock(const FolderLock&) = delete;
+  ~FolderLock() {
+    std::error_code ignored;  // The next job removes it.
+    fs::remove_all(staging_, ignored);
+  }
+
+  const std::filesystem::path& staging() const { return staging_; }
+  bool is_lost() const {
+    std::error_code ignored;
+    return !fs::exists(staging_, ignored) && fs::exists(staging_.parent_path() / "lock", ignored);
+  }
+
+ private:
+  Descriptor lock_;
+  std::filesystem::path staging_;
+  std::jthread heartbeat_;
+};
+
+// ---- the states ---------------------------------------------------------------------------------
+
+namespace {
 
 /// A state's step, and how many of that step were already there when it was saved.
 using StateOrder = std::pair<std::int64_t, int>;
@@ -43,16 +174,16 @@ std::vector<fs::path> states_among(const fs::directory_iterator& entries) {
   return states;
 }
 
-void make_lasting_folder(const fs::path& path) {
+void make_durable_folder(const fs::path& path) {
   std::error_code problem;
   if (fs::is_directory(path, problem)) return;
-  make_lasting_folder(path.parent_path());
+  make_durable_folder(path.parent_path());
   fs::create_directory(path, problem);
   if (problem) fail("cannot make the folder: {}", problem.message());
   flush_folder(path.parent_path());
 }
 
-/// A state holds no states, so a job that took one for its folder would start from nothing.
+/// A job that was given one state in place of its folder of states would start from nothing.
 void refuse_single_state(const fs::path& path) {
   if (!states_in(path).empty()) return;
   std::error_code ignored;
@@ -80,10 +211,13 @@ StateFolder::StateFolder(fs::path path, int keep) : path_(std::move(path)), keep
   naming_file(path_, [&] {
     path_ = fs::absolute(path_);  // The program may change its working directory.
     refuse_single_state(path_);
-    make_lasting_folder(path_);
-    scratch_ = lock_.emplace(path_).workshop() / "state";
+    make_durable_folder(path_);
+    lock_ = std::make_unique<FolderLock>(path_);
+    scratch_ = lock_->staging() / "state";
   });
 }
+
+StateFolder::~StateFolder() = default;
 
 StateFolder::Found StateFolder::read_newest() {
   for (const fs::path& state : newest_first()) {
@@ -161,8 +295,57 @@ void StateFolder::remove_old_states() {
 }
 
 void StateFolder::remove_scratch() const {
-  std::error_code ignored;  // It is of no value, and the next save tries again.
+  std::error_code ignored;  // The next save tries again.
   fs::remove_all(scratch_, ignored);
+}
+
+// ---- the record across restarts -----------------------------------------------------------------
+
+namespace {
+
+constexpr std::int64_t no_saved_step = -1;
+
+/// The record is keyed by the path as the program gave it, since each machine has its own working
+/// directory.
+std::optional<fs::path> record_file_for(const fs::path& folder) {
+  const std::optional<std::string> job_folder = environment_text("LOCKSTEP_JOB_FOLDER");
+  if (!job_folder) return std::nullopt;
+  return fs::path(*job_folder) / fmt::format("saved-{:x}", hash_value(folder));
+}
+
+std::int64_t restart_count() {
+  return static_cast<std::int64_t>(environment_number("LOCKSTEP_RESTART_COUNT").value_or(0));
+}
+
+std::int64_t step_saved_before_restart(const fs::path& folder) {
+  const auto file = record_file_for(folder);
+  std::int64_t restarts = 0;
+  std::int64_t step = 0;
+  if (!file || !(std::ifstream(*file) >> restarts >> step)) return no_saved_step;
+  // Between two restarts a program may empty a folder and use it again.
+  return restarts < restart_count() ? step : no_saved_step;
+}
+
+}  // namespace
+
+void record_saved_step(const fs::path& folder, std::int64_t step) {
+  const auto file = record_file_for(folder);
+  try {
+    if (file) save_text(*file, fmt::format("{} {}\n", restart_count(), step));
+  } catch (const Error& error) {
+    warn(fmt::format("a restart will not notice if the saved states are lost: {}", error.what()));
+  }
+}
+
+void refuse_lost_states(const fs::path& folder, const Group& group) {
+  std::int64_t step = step_saved_before_restart(folder);
+  group.all_reduce(Array::wrap(&step, {}, Dtype::int64), ReduceOp::max);
+  if (step == no_saved_step) return;
+  fail(
+      "{}: this job had saved step {} there before it restarted, but rank 0 now finds no state. "
+      "The folder was removed, or is on another machine's disk; bring it back and start the job "
+      "again",
+      folder.string(), step);
 }
 
 }  // namespace lockstep::detail

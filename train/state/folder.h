@@ -1,14 +1,16 @@
 #pragma once
 
+#include <cstdint>
 #include <filesystem>
 #include <map>
-#include <optional>
+#include <memory>
 #include <vector>
 
-#include <lockstep/train/state/folder_lock.h>
 #include <lockstep/train/state/snapshot.h>
 
 namespace lockstep::detail {
+
+class FolderLock;
 
 /// The states in a job's folder, or none if it cannot be listed.
 std::vector<std::filesystem::path> states_in(const std::filesystem::path& folder);
@@ -18,6 +20,8 @@ std::vector<std::filesystem::path> states_in(const std::filesystem::path& folder
 class StateFolder {
  public:
   StateFolder(std::filesystem::path, int keep);
+  StateFolder(const StateFolder&) = delete;
+  ~StateFolder();
 
   struct Found {
     std::filesystem::path path;
@@ -39,9 +43,19 @@ class StateFolder {
 
   std::filesystem::path path_;
   int keep_;
-  std::optional<FolderLock> lock_;
+  std::unique_ptr<FolderLock> lock_;
   std::filesystem::path scratch_;  ///< Where a state is while it is being written or removed.
-  std::map<std::filesystem::path, bool> wholeness_;  ///< Of the states written or verified so far.
+  std::map<std::filesystem::path, bool> wholeness_;  ///< For the states written or verified so far.
 };
+
+// A job under `lockstep run` remembers across restarts that it has saved a state. The record is in
+// the launcher's folder on each machine, so it is still there when the states are not.
+
+/// Notes that `folder` holds a state of `step`. It does nothing under another launcher.
+void record_saved_step(const std::filesystem::path& folder, std::int64_t step);
+
+/// A collective, for a folder with no state. Throws if any rank's machine noted one there before
+/// the latest restart.
+void refuse_lost_states(const std::filesystem::path& folder, const Group&);
 
 }  // namespace lockstep::detail

@@ -1,11 +1,15 @@
+// One saved state: in memory, on the disk, and on its way between the ranks.
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <map>
 #include <set>
 #include <string>
+#include <string_view>
 
-#include <lockstep/array/array.h>
+#include <lockstep/base/error.h>
+#include <lockstep/comm/group.h>
 
 namespace lockstep::detail {
 
@@ -17,8 +21,9 @@ struct Snapshot {
   int ranks = 1;
   std::map<std::string, std::string> settings;
   std::set<std::string> parts;
-  NamedArrays arrays;       ///< Of rank 0, as "PART/NAME".
-  NamedArrays differences;  ///< Of the others, as "RANK/own/PART/NAME" or "RANK/absent/PART/NAME".
+  NamedArrays arrays;  ///< Rank 0's, named "PART/NAME".
+  /// Where other ranks differ from rank 0, named "RANK/own/PART/NAME" or "RANK/absent/PART/NAME".
+  NamedArrays differences;
 };
 
 /// The arrays whose names start with "FOLDER/", without that start.
@@ -37,5 +42,34 @@ inline void put_under(const std::string& folder, const NamedArrays& arrays, Name
   const std::string prefix = folder + '/';
   for (const auto& [name, array] : arrays) into.emplace(prefix + name, array);
 }
+
+// ---- on the disk, as docs/resuming.md describes it ----------------------------------------------
+
+/// The state may well be whole, but only a later release can tell.
+struct NewerStateFormat : Error {
+  using Error::Error;
+};
+
+/// Whether a part, and so its file, may have this name.
+bool is_part_name(std::string_view);
+
+/// Whether the folder holds the files of a state, whole or not, under whatever name.
+bool is_state_folder(const std::filesystem::path&);
+
+/// Writes into an empty folder. When it returns, every file is on the disk.
+void write_state(const std::filesystem::path& folder, const Snapshot&);
+/// Checks every byte against its checksum. An Error names the file that is damaged.
+void verify_state(const std::filesystem::path& folder);
+/// Verifies, then reads.
+Snapshot read_state(const std::filesystem::path& folder);
+
+// ---- between rank 0, which alone sees the disk, and the other ranks -----------------------------
+
+/// A collective. On rank 0, how the other ranks' arrays differ from its own, named as in Snapshot.
+/// Only what differs travels, so replicated weights cost each rank one pass to hash them.
+NamedArrays gather_differences(const Group&, const NamedArrays& own);
+
+/// A collective: rank 0's `arrays`, changed by what its `differences` say of this rank.
+NamedArrays hand_out(const Group&, const NamedArrays& arrays, const NamedArrays& differences);
 
 }  // namespace lockstep::detail

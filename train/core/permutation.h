@@ -9,7 +9,7 @@
 namespace lockstep::detail {
 
 /// 0 to `count` - 1 in random order, in constant memory. A Feistel network permutes a range of less
-/// than four times `count`, and is applied again until the result is below `count`.
+/// than four times `count`, and is applied again until the result is below `count` (cycle walking).
 class ComputedPermutation {
  public:
   ComputedPermutation(std::int64_t count, Draw draw)

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <utility>
 
@@ -6,14 +7,15 @@
 #include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/ops.h>
 #include <lockstep/comm/core/segments.h>
-#include <lockstep/train/state/finite_check.h>
+#include <lockstep/train/core/collectives.h>
+#include <lockstep/train/state/save_checks.h>
 
 namespace lockstep::detail {
 namespace {
 
 enum class Values { finite, infinite, nan };
 
-/// The worst that a tensor holds.
+/// The worst kind of value in a tensor.
 Values classify(const Tensor& tensor) {
   const Tensor values = tensor.detach();
   // A sum takes one quick pass, and is finite only if all its terms are.
@@ -60,7 +62,8 @@ void FiniteCheck::end_step(std::int64_t step, bool has_alarm) {
     writes_at_alarm_ = count_writes();
     inspect();
   } else if (alarm_step_ != never && count_writes() != writes_at_alarm_) {
-    // The gradient was accumulated or skipped, and only an update shows which.
+    // The weights have been updated since the alarm. That shows whether the bad gradient had been
+    // accumulated or skipped.
     inspect();
     if (failed_step_ == never) alarm_step_ = never;
   }
@@ -68,10 +71,7 @@ void FiniteCheck::end_step(std::int64_t step, bool has_alarm) {
 
 std::optional<std::string> FiniteCheck::find_failure() {
   inspect();
-  const auto on_each_rank = [&](std::int64_t own) {
-    return group_.all_gather(Array::wrap(&own, {1}, Dtype::int64)).to_vector<std::int64_t>();
-  };
-  const std::vector<std::int64_t> failures = on_each_rank(failed_step_);
+  const std::vector<std::int64_t> failures = all_gather_number(group_, failed_step_);
   const auto first_failure = std::ranges::min_element(failures);
   if (*first_failure == never) return std::nullopt;
 
@@ -79,13 +79,33 @@ std::optional<std::string> FiniteCheck::find_failure() {
   if (*first_failure < 0) return fmt::format("'{}' is not finite before the first step", name);
   std::string text =
       fmt::format("'{}' is not finite after step {}, counting from 0", name, *first_failure);
-  const std::vector<std::int64_t> alarms = on_each_rank(alarm_step_);
+  const std::vector<std::int64_t> alarms = all_gather_number(group_, alarm_step_);
   const auto first_alarm = std::ranges::min_element(alarms);
   if (*first_alarm > *first_failure) return text;
   const bool is_everywhere = group_.size() > 1 && *first_alarm == std::ranges::max(alarms);
   return fmt::format(
       "{}. The first gradient that was not finite came in step {}, on {}", text, *first_alarm,
       is_everywhere ? "every rank" : fmt::format("rank {}", first_alarm - alarms.begin()));
+}
+
+void AccumulationTracker::begin_step() {
+  versions_.clear();
+  for (const Tensor& parameter : optimizer_.parameters()) {
+    versions_.emplace_back(parameter, array_of(parameter).version());
+  }
+}
+
+bool AccumulationTracker::is_unfinished(const Group& group) const {
+  std::array<bool, 2> flags{};
+  auto& [is_unapplied, is_not_finite] = flags;
+  for (const auto& [parameter, version] : versions_) {
+    const Tensor grad = parameter.grad();
+    if (!grad.defined() || array_of(parameter).version() != version) continue;
+    is_unapplied = true;
+    is_not_finite = is_not_finite || logical_not(isfinite(grad.detach())).sum().item<bool>();
+  }
+  group.all_reduce(Array::wrap(flags.data(), {2}, Dtype::boolean));
+  return is_unapplied && !is_not_finite;
 }
 
 }  // namespace lockstep::detail

@@ -1,15 +1,22 @@
 #include <nlohmann/json.hpp>
-#include <zlib.h>
 
 #include <algorithm>
+#include <cstring>
+#include <functional>
+#include <string_view>
 #include <vector>
 
+#include <lockstep/array/core/format.h>
 #include <lockstep/array/files/safetensors.h>
 #include <lockstep/base/file.h>
 #include <lockstep/base/json.h>
-#include <lockstep/train/state/format.h>
+#include <lockstep/train/core/collectives.h>
+#include <lockstep/train/state/snapshot.h>
 
 namespace lockstep::detail {
+
+// ---- on the disk --------------------------------------------------------------------------------
+
 namespace {
 
 namespace fs = std::filesystem;
@@ -26,19 +33,15 @@ void require_manifest_size(std::uint64_t bytes) {
 
 std::string file_of_part(const std::string& part) { return part + ".safetensors"; }
 
-uLong continue_crc(uLong crc, std::string_view bytes) {
-  return crc32_z(crc, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
-}
-
 /// What the manifest says of a file.
 Json measure_file(const fs::path& path) {
   return naming_file(path, [&] {
     constexpr std::uint64_t chunk = 1 << 18;
     InputFile file(path);
     const std::uint64_t bytes = file.remaining();
-    uLong crc = 0;
+    std::uint32_t crc = 0;
     while (file.remaining() > 0) {
-      crc = continue_crc(crc, file.read_text(std::min(chunk, file.remaining()), "the data"));
+      crc = crc32_of(file.read_text(std::min(chunk, file.remaining()), "the data"), crc);
     }
     return Json{{"bytes", bytes}, {"crc32", fmt::format("{:08x}", crc)}};
   });
@@ -46,7 +49,7 @@ Json measure_file(const fs::path& path) {
 
 /// A manifest's first line holds the checksum of the bytes after it.
 std::string first_line_for(std::string_view rest) {
-  return fmt::format("{{\"crc32\": \"{:08x}\",\n", continue_crc(0, rest));
+  return fmt::format("{{\"crc32\": \"{:08x}\",\n", crc32_of(rest));
 }
 
 struct Manifest {
@@ -71,7 +74,7 @@ Manifest read_manifest(const fs::path& path) try {
     return file.read_text(file.remaining(), "the manifest");
   });
   const Json json = naming_file(path, [&] { return parse_shallow_json(text); });
-  // Before the checksum, which a later format may compute in another way.
+  // The format is checked before the checksum, which a later format may compute in another way.
   if (const auto format = json.at("format").get<std::int64_t>(); format > state_format) {
     fail<NewerStateFormat>("{}: the state has format {}, but this release reads up to format {}",
                            path.string(), format, state_format);
@@ -145,6 +148,120 @@ Snapshot read_state(const fs::path& folder) {
   }
   if (snapshot.ranks > 1) snapshot.differences = load_safetensors(folder / differences_file);
   return snapshot;
+}
+
+// ---- between the ranks --------------------------------------------------------------------------
+
+namespace {
+
+/// Named arrays, serialised into one message. Only ranks of this job read it, so it checks nothing.
+class PackedArrays {
+ public:
+  PackedArrays() = default;
+  explicit PackedArrays(std::size_t size) : bytes_(size, '\0') {}
+
+  void put(const NamedArrays& arrays) {
+    for (const auto& [name, array] : arrays) {
+      const Array plain = array.to(Device()).contiguous();
+      const Header header{name.size(), plain.shape(), plain.dtype()};
+      bytes_.append(reinterpret_cast<const char*>(&header), sizeof header).append(name);
+      if (plain.numel() > 0) bytes_.append(plain.data<char>(), plain.nbytes());
+    }
+  }
+
+  Array bytes() { return Array::wrap(bytes_.data(), {std::ssize(bytes_)}, Dtype::uint8); }
+
+  static NamedArrays unpack(const Array& bytes) {
+    NamedArrays arrays;
+    const char* next = bytes.numel() > 0 ? bytes.data<char>() : nullptr;
+    const char* const end = next + bytes.numel();
+    const auto take = [&](void* destination, std::size_t count) {
+      if (count > 0) std::memcpy(destination, next, count);
+      next += count;
+    };
+    while (next != end) {
+      Header header;
+      take(&header, sizeof header);
+      std::string name(header.name_length, '\0');
+      take(name.data(), name.size());
+      const Array array = Array::empty(header.shape, header.dtype);
+      take(array.data(), array.nbytes());
+      arrays.emplace(std::move(name), array);
+    }
+    return arrays;
+  }
+
+ private:
+  struct Header {
+    std::size_t name_length = 0;
+    Shape shape;
+    Dtype dtype = Dtype::uint8;
+  };
+
+  std::string bytes_;
+};
+
+NamedArrays broadcast_arrays(const Group& group, const NamedArrays& arrays) {
+  PackedArrays packed;
+  if (group.rank() == 0) packed.put(arrays);
+  const std::int64_t size = broadcast_number(group, packed.bytes().numel());
+  if (group.rank() != 0) packed = PackedArrays(size);
+  group.broadcast(packed.bytes(), 0);
+  return group.rank() == 0 ? arrays : PackedArrays::unpack(packed.bytes());
+}
+
+std::int64_t hash_of_array(const Array& array) {
+  const Array plain = array.to(Device()).contiguous();
+  const std::hash<std::string_view> hash;
+  const std::size_t form_hash = hash(fmt::format("{} {}", plain.dtype(), plain.shape()));
+  return static_cast<std::int64_t>(form_hash ^ hash({plain.data<char>(), plain.nbytes()}));
+}
+
+}  // namespace
+
+NamedArrays gather_differences(const Group& group, const NamedArrays& own) {
+  if (group.size() == 1) return {};
+  NamedArrays hashes;
+  for (const auto& [name, array] : own) {
+    hashes[name] = Array::from_vector<std::int64_t>({hash_of_array(array)}, {});
+  }
+  const NamedArrays root_hashes = broadcast_arrays(group, hashes);
+
+  NamedArrays differences;
+  for (const auto& [name, hash] : hashes) {
+    const auto at_root = root_hashes.find(name);
+    if (at_root == root_hashes.end() ||
+        at_root->second.item<std::int64_t>() != hash.item<std::int64_t>()) {
+      differences[fmt::format("{}/own/{}", group.rank(), name)] = own.at(name);
+    }
+  }
+  for (const auto& [name, hash] : root_hashes) {
+    if (own.contains(name)) continue;
+    differences[fmt::format("{}/absent/{}", group.rank(), name)] = Array::empty({0}, Dtype::uint8);
+  }
+
+  PackedArrays packed;
+  packed.put(differences);
+  const Array all = group.gather(packed.bytes(), 0);
+  return group.rank() == 0 ? PackedArrays::unpack(all) : NamedArrays();
+}
+
+NamedArrays hand_out(const Group& group, const NamedArrays& arrays,
+                     const NamedArrays& differences) {
+  if (group.size() == 1) return arrays;
+  NamedArrays own = broadcast_arrays(group, arrays);
+
+  PackedArrays packed;
+  Group::Sizes sizes;
+  for (int rank = 0; rank < group.size(); ++rank) {
+    const std::int64_t before = packed.bytes().numel();
+    packed.put(arrays_under(std::to_string(rank), differences));
+    sizes.push_back(packed.bytes().numel() - before);
+  }
+  const NamedArrays changes = PackedArrays::unpack(group.scatter(packed.bytes(), 0, 0, sizes));
+  for (const auto& [name, array] : arrays_under("own", changes)) own[name] = array;
+  for (const auto& [name, marker] : arrays_under("absent", changes)) own.erase(name);
+  return own;
 }
 
 }  // namespace lockstep::detail

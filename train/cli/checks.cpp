@@ -6,14 +6,64 @@
 #include <vector>
 
 #include <lockstep/array/core/format.h>
-#include <lockstep/array/files/safetensors_header.h>
+#include <lockstep/array/files/formats.h>
 #include <lockstep/base/file.h>
-#include <lockstep/train/cli/outputs.h>
+#include <lockstep/reducer/core/agreement.h>
+#include <lockstep/train/cli/checks.h>
 #include <lockstep/train/program.h>
 #include <lockstep/train/state/folder.h>
-#include <lockstep/train/state/format.h>
+#include <lockstep/train/state/snapshot.h>
 
 namespace lockstep::detail {
+
+// ---- settings -----------------------------------------------------------------------------------
+
+namespace {
+
+/// What all ranks must agree on. A path may differ, since a machine may keep its data anywhere.
+std::vector<std::string> shared_settings(const train::Options& options) {
+  const auto with_number = [](const char* flag, const auto& number) {
+    return number ? fmt::format("{} {}", flag, *number) : fmt::format("no {}", flag);
+  };
+  const auto given = [](const char* flag, bool is_given) {
+    return fmt::format("{}{}", is_given ? "" : "no ", flag);
+  };
+  return {
+      with_number("--epochs", options.epochs),
+      with_number("--steps", options.steps),
+      fmt::format("--batch-size {}", options.batch_size),
+      fmt::format("--lr {}", options.lr),
+      options.schedule == train::ScheduleKind::cosine ? "--schedule cosine" : "--schedule constant",
+      fmt::format("--dropout {}", options.dropout),
+      fmt::format("--seed {}", options.seed),
+      options.shuffle ? "shuffling" : "--no-shuffle",
+      options.eval ? "evaluation" : "--no-eval",
+      with_number("--shards", options.shards),
+      with_number("--checkpoint-every", options.checkpoint_every),
+      given("--checkpoint-dir", !options.checkpoint_dir.empty()),
+      given("--init", !options.init.empty()),
+      given("--save", !options.save.empty()),
+      given("--report", !options.report.empty()),
+      given("--trace", !options.trace.empty())};
+}
+
+}  // namespace
+
+void require_valid_settings(const train::Options& options, const Group& group) {
+  require_same_lines("Run", "settings", group, shared_settings(options));
+  if (options.checkpoint_every.value_or(1) < 1) {
+    fail("Run: cannot save every {} steps", *options.checkpoint_every);
+  }
+  if (options.shards && *options.shards < group.size()) {
+    fail("Run: {} shards are too few for {} ranks", *options.shards, group.size());
+  }
+  if (options.shards && options.devices.size() > 1) {
+    fail("Run: shards need one device for each rank, not {}", options.devices.size());
+  }
+}
+
+// ---- outputs: none may overwrite an input, a saved state or another output ----------------------
+
 namespace {
 
 namespace fs = std::filesystem;
@@ -55,7 +105,7 @@ std::vector<OutputFile> outputs_of(const train::Options& options, const nn::Modu
           {{"--metrics", lines}, starting_with(R"({"step":)")}};
 }
 
-/// Through symbolic and hard links, and whether or not the file exists yet.
+/// It sees through symbolic and hard links, whether or not the file exists yet.
 bool is_same_file(const fs::path& one, const fs::path& other) {
   if (one.empty() || other.empty()) return false;
   std::error_code ignored;
@@ -92,15 +142,15 @@ bool is_published_weights(const fs::path& file, const fs::path& folder) {
   });
 }
 
-void keep_apart(const FlagPath& output, const FlagPath& other) {
+void require_distinct(const FlagPath& output, const FlagPath& other) {
   if (!is_same_file(output.path, other.path)) return;
   const std::string spelling = other.path == output.path ? "" : ", " + other.path.string();
   fail("{}: {} would overwrite the file of {}{}", output.path.string(), output.flag, other.flag,
        spelling);
 }
 
-/// Outputs may lie among the inputs of a folder, and the same command may run again.
-void spare_files_in(const FlagPath& folder, const OutputFile& output) {
+/// An output may lie in a folder of inputs, and may replace what the same flag wrote there earlier.
+void protect_files_in(const FlagPath& folder, const OutputFile& output) {
   std::error_code ignored;
   if (!fs::is_directory(folder.path, ignored) || !would_replace_contents(output.path)) return;
   const bool is_own = output.is_earlier_output && output.is_earlier_output(output.path);
@@ -112,7 +162,7 @@ void spare_files_in(const FlagPath& folder, const OutputFile& output) {
        folder.flag);
 }
 
-void spare_saved_states(const fs::path& checkpoint_dir, const FlagPath& output) {
+void protect_saved_states(const fs::path& checkpoint_dir, const FlagPath& output) {
   const fs::path file = destination_of(output.path);
   std::error_code ignored;
   const bool is_of_a_state = is_state_folder(file.parent_path()) && fs::exists(file, ignored) &&
@@ -122,7 +172,8 @@ void spare_saved_states(const fs::path& checkpoint_dir, const FlagPath& output) 
   if (is_of_a_state || std::ranges::any_of(states_in(checkpoint_dir), holds_it)) {
     fail("{}: {} would write into a saved state", output.path.string(), output.flag);
   }
-  if (!checkpoint_dir.empty()) keep_apart(output, {"--checkpoint-dir", checkpoint_dir / "lock"});
+  if (!checkpoint_dir.empty())
+    require_distinct(output, {"--checkpoint-dir", checkpoint_dir / "lock"});
 }
 
 void require_separate(const train::Options& options, std::vector<FlagPath> inputs,
@@ -136,12 +187,12 @@ void require_separate(const train::Options& options, std::vector<FlagPath> input
     return output.path.empty() || (fs::exists(status) && !fs::is_regular_file(status));
   });
   for (auto output = outputs.begin(); output != outputs.end(); ++output) {
-    for (auto other = outputs.begin(); other != output; ++other) keep_apart(*output, *other);
+    for (auto other = outputs.begin(); other != output; ++other) require_distinct(*output, *other);
     for (const FlagPath& input : inputs) {
-      keep_apart(*output, input);
-      spare_files_in(input, *output);
+      require_distinct(*output, input);
+      protect_files_in(input, *output);
     }
-    spare_saved_states(options.checkpoint_dir, *output);
+    protect_saved_states(options.checkpoint_dir, *output);
   }
 }
 

@@ -1,0 +1,22 @@
+// Collectives on one number.
+#pragma once
+
+#include <vector>
+
+#include <lockstep/comm/group.h>
+
+namespace lockstep::detail {
+
+/// Every rank's number, in rank order.
+template <class Number>
+std::vector<Number> all_gather_number(const Group& group, Number own) {
+  return group.all_gather(Array::wrap(&own, {1}, dtype_of<Number>())).template to_vector<Number>();
+}
+
+/// Rank 0's number.
+inline std::int64_t broadcast_number(const Group& group, std::int64_t number) {
+  group.broadcast(Array::wrap(&number, {}, Dtype::int64), 0);
+  return number;
+}
+
+}  // namespace lockstep::detail
