@@ -203,7 +203,7 @@ class Run::State {
                  options_.checkpoint_dir.string());
   }
 
-  /// This runs before any save, since a new state pushes out an old one.
+  /// This runs before any save, since saving a bad state would prune a good one.
   void require_sound_weights() {
     require_finite_weights();
     detail::Reducer& reducer = synchronizer().reducer();

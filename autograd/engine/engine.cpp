@@ -425,7 +425,7 @@ Tensor hand_over(const Function& function, std::size_t input, Tensor gradient) {
 
 }  // namespace detail
 
-// ---- the two ways in ----------------------------------------------------------------------------
+// ---- the public entry points --------------------------------------------------------------------
 
 using detail::fail;
 
