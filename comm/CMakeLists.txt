@@ -11,7 +11,7 @@ lockstep_add_layer(comm
   FOLDERS core mpi nccl shm watchdog
   LIBRARIES MPI::MPI_CXX Threads::Threads)
 
-set_source_files_properties(core/combine.cpp mpi/narrowing.cpp
+set_source_files_properties(core/combine.cpp mpi/compression.cpp
   PROPERTIES COMPILE_OPTIONS "${LOCKSTEP_VECTOR_OPTIONS}")
 
 add_subdirectory(nccl/plugin)

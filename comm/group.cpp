@@ -44,7 +44,8 @@ Array Group::allocate_shared(const Shape& shape, Dtype dtype, Device device) con
   const std::size_t bytes = detail::checked_bytes(shape, dtype);
   device = detail::resolve(device);
   std::shared_ptr<detail::SharedMemory> memory;
-  detail::Card card{{.kind = detail::Call::Kind::allocate_shared, .dtype = dtype, .shape = shape}};
+  detail::CallDescriptor card{
+      {.kind = detail::Call::Kind::allocate_shared, .dtype = dtype, .shape = shape}};
   if (device.kind() == Device::Kind::cuda) card.gpu = device.index();
   state_->run(card, [&](const detail::Agreement& agreement) {
     if (!agreement.gpus) memory = state_->node.allocate(bytes, state_->options);

@@ -11,7 +11,7 @@
 #include <lockstep/base/scoped.h>
 #include <lockstep/comm/core/group_state.h>
 #include <lockstep/comm/mpi.h>
-#include <lockstep/comm/mpi/lifetime.h>
+#include <lockstep/comm/mpi/world.h>
 #include <lockstep/comm/watchdog/start_guard.h>
 
 namespace lockstep {

@@ -4,7 +4,7 @@
 
 #include <lockstep/comm/core/link.h>
 #include <lockstep/comm/core/staging.h>
-#include <lockstep/comm/nccl/teams.h>
+#include <lockstep/comm/nccl/transport.h>
 
 namespace lockstep::detail {
 

@@ -39,7 +39,7 @@ Charter draw_up_charter(GroupState& parent, int color, const GroupOptions& optio
     if (rank == link.rank() || own.is_neighbour_of(applicants[rank])) neighbours.push_back(rank);
   }
   const Sharing sharing =
-      share_memory(link, neighbours, Neighbourhood::board_bytes(options.chunk_bytes), options);
+      share_memory(link, neighbours, NodeGroup::board_bytes(options.chunk_bytes), options);
 
   Charter charter{network, channel, {}, {}, sharing.memory, options};
   std::vector<Address> members;

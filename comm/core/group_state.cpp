@@ -23,14 +23,14 @@ GroupState::~GroupState() {
   queue->close();
 }
 
-void GroupState::run(Card card, const std::function<void(const Agreement&)>& body) {
+void GroupState::run(CallDescriptor card, const std::function<void(const Agreement&)>& body) {
   const Span span(SpanKind::blocked, "collective", name_of(card.call.kind));
   const watchdog::BusyScope waiting(watchdog::BusyScope::By::waiting_for_a_group);
   queue->run_in_turn([&] {
     link.begin_collective(card.call);
     try {
       if (options.check_threads && link.size() > 1) card.call.thread = threads.label_caller(*queue);
-      body(shake_hands(link, node, card));
+      body(handshake(link, node, card));
     } catch (const std::exception& failure) {
       link.withdraw(fmt::format("failed: {}", failure.what()));
       teams.disband();
@@ -41,7 +41,7 @@ void GroupState::run(Card card, const std::function<void(const Agreement&)>& bod
 }
 
 void GroupState::run(const Call& call, const std::function<void()>& body) {
-  run(Card{call}, [&](const Agreement&) { body(); });
+  run(CallDescriptor{call}, [&](const Agreement&) { body(); });
 }
 
 void GroupState::abort(const std::string& reason) {

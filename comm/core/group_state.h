@@ -12,8 +12,8 @@
 #include <lockstep/comm/core/options.h>
 #include <lockstep/comm/core/thread_check.h>
 #include <lockstep/comm/group.h>
-#include <lockstep/comm/nccl/teams.h>
-#include <lockstep/comm/shm/neighbourhood.h>
+#include <lockstep/comm/nccl/transport.h>
+#include <lockstep/comm/shm/node_group.h>
 
 namespace lockstep::detail {
 
@@ -37,14 +37,14 @@ struct GroupState {
 
   /// Runs one collective in its turn: the handshake, then `body`. A rank that fails half way
   /// would leave the others waiting, so whatever is thrown breaks the group.
-  void run(Card, const std::function<void(const Agreement&)>& body);
+  void run(CallDescriptor, const std::function<void(const Agreement&)>& body);
   void run(const Call&, const std::function<void()>& body);
   void abort(const std::string& reason);
 
   const GroupOptions options;
   const std::vector<int> machines;
   Link link;
-  Neighbourhood node;
+  NodeGroup node;
   NcclTeams teams;
   const std::shared_ptr<JobQueue> queue;
   ThreadCheck threads;

@@ -19,16 +19,16 @@ struct Caller {
 };
 
 /// What a run of consecutive ranks said.
-struct Tally {
+struct Summary {
   Caller first;
-  std::optional<Caller> dissenter;  ///< The lowest rank whose call is not that of the first.
+  std::optional<Caller> mismatch;  ///< The lowest rank whose call is not that of the first.
   double count = 0;
   std::optional<std::uint64_t> on_gpu;  ///< That of the cards, if all have a GPU and agree.
   std::uint64_t gpus = 0;
 };
 
-Tally tally_of(int rank, const Card& card) {
-  Tally tally{.first = {rank, card.call}, .count = card.weight.count};
+Summary tally_of(int rank, const CallDescriptor& card) {
+  Summary tally{.first = {rank, card.call}, .count = card.weight.count};
   if (card.gpu) {
     tally.on_gpu = card.on_gpu;
     tally.gpus = digest_with(digest_with(0, rank), *card.gpu);
@@ -36,9 +36,9 @@ Tally tally_of(int rank, const Card& card) {
   return tally;
 }
 
-Tally merge(Tally lower, const Tally& upper) {
-  if (!lower.dissenter) {
-    lower.dissenter = upper.first.call == lower.first.call ? upper.dissenter : upper.first;
+Summary merge(Summary lower, const Summary& upper) {
+  if (!lower.mismatch) {
+    lower.mismatch = upper.first.call == lower.first.call ? upper.mismatch : upper.first;
   }
   lower.count += upper.count;
   if (lower.on_gpu != upper.on_gpu) lower.on_gpu.reset();
@@ -46,25 +46,25 @@ Tally merge(Tally lower, const Tally& upper) {
   return lower;
 }
 
-void send(Link& link, int peer, const Tally& tally) {
+void send(Link& link, int peer, const Summary& tally) {
   link.exchange(std::array{Message{peer, pack(tally)}}, {});
 }
 
-Tally receive(Link& link, int peer) {
-  const Message theirs{peer, pack(Tally{})};
+Summary receive(Link& link, int peer) {
+  const Message theirs{peer, pack(Summary{})};
   link.exchange({}, {&theirs, 1});
-  return unpack<Tally>(theirs.array);
+  return unpack<Summary>(theirs.array);
 }
 
-Tally trade(Link& link, int peer, const Tally& tally) {
-  const Message theirs{peer, pack(Tally{})};
+Summary trade(Link& link, int peer, const Summary& tally) {
+  const Message theirs{peer, pack(Summary{})};
   link.exchange(std::array{Message{peer, pack(tally)}}, {&theirs, 1});
-  return unpack<Tally>(theirs.array);
+  return unpack<Summary>(theirs.array);
 }
 
 /// Recursive doubling, which needs a power of two of players. The lowest ranks pair up to make it
 /// so, and the even rank of a pair plays for both.
-Tally tally_over_network(Link& link, Tally tally) {
+Summary tally_over_network(Link& link, Summary tally) {
   const int rank = link.rank();
   const auto players = static_cast<int>(std::bit_floor(static_cast<unsigned>(link.size())));
   const int pairs = link.size() - players;
@@ -78,15 +78,15 @@ Tally tally_over_network(Link& link, Tally tally) {
   const int player = paired ? rank / 2 : rank - pairs;
   for (int distance = 1; distance < players; distance *= 2) {
     const int partner = player ^ distance;
-    const Tally theirs = trade(link, partner < pairs ? 2 * partner : partner + pairs, tally);
+    const Summary theirs = trade(link, partner < pairs ? 2 * partner : partner + pairs, tally);
     tally = player < partner ? merge(tally, theirs) : merge(theirs, tally);
   }
   if (paired) send(link, rank + 1, tally);
   return tally;
 }
 
-Tally tally_cards(std::span<const Card> cards) {
-  Tally tally = tally_of(0, cards.front());
+Summary tally_cards(std::span<const CallDescriptor> cards) {
+  Summary tally = tally_of(0, cards.front());
   for (int rank = 1; rank < std::ssize(cards); ++rank) {
     tally = merge(tally, tally_of(rank, cards[rank]));
   }
@@ -95,18 +95,18 @@ Tally tally_cards(std::span<const Card> cards) {
 
 }  // namespace
 
-Agreement shake_hands(Link& link, Neighbourhood& node, const Card& card) {
-  const std::span<const Card> neighbours = node.show_cards(card);
+Agreement handshake(Link& link, NodeGroup& node, const CallDescriptor& card) {
+  const std::span<const CallDescriptor> neighbours = node.exchange_descriptors(card);
   if (card.settled_count && node.node_count() > 1) return {neighbours, *card.settled_count};
-  const Tally tally = node.node_count() == 1
-                          ? tally_cards(neighbours)
-                          : tally_over_network(link, tally_of(link.rank(), card));
-  if (tally.dissenter) {
-    const bool threads_differ = tally.first.call.thread != tally.dissenter->call.thread;
+  const Summary tally = node.node_count() == 1
+                            ? tally_cards(neighbours)
+                            : tally_over_network(link, tally_of(link.rank(), card));
+  if (tally.mismatch) {
+    const bool threads_differ = tally.first.call.thread != tally.mismatch->call.thread;
     link.break_and_throw(fmt::format(
         "the ranks disagree: {} called {}, but {} called {}{}", link.name_of(tally.first.rank),
-        to_string(tally.first.call), link.name_of(tally.dissenter->rank),
-        to_string(tally.dissenter->call), threads_differ ? advice_on_threads : ""));
+        to_string(tally.first.call), link.name_of(tally.mismatch->rank),
+        to_string(tally.mismatch->call), threads_differ ? advice_on_threads : ""));
   }
   Agreement agreement{neighbours, tally.count};
   if (card.gpu && tally.on_gpu) agreement.gpus = {*card.gpu, tally.gpus};

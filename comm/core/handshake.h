@@ -5,7 +5,7 @@
 #include <span>
 
 #include <lockstep/comm/core/link.h>
-#include <lockstep/comm/shm/neighbourhood.h>
+#include <lockstep/comm/shm/node_group.h>
 
 namespace lockstep::detail {
 
@@ -16,13 +16,13 @@ struct GpuChoice {
 };
 
 struct Agreement {
-  std::span<const Card> neighbours;
+  std::span<const CallDescriptor> neighbours;
   double total_count;             ///< Over the whole group, and the same bits on every rank.
   std::optional<GpuChoice> gpus;  ///< Only if all ranks have the same arrays on a GPU.
 };
 
 /// Returns once every rank has made the same call. If two differ, it breaks the group and throws
 /// on every rank. Its messages have one size for all calls, so they always pair up.
-Agreement shake_hands(Link&, Neighbourhood&, const Card&);
+Agreement handshake(Link&, NodeGroup&, const CallDescriptor&);
 
 }  // namespace lockstep::detail

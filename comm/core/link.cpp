@@ -7,7 +7,7 @@
 #include <lockstep/base/hash.h>
 #include <lockstep/comm/core/job_queue.h>
 #include <lockstep/comm/core/link.h>
-#include <lockstep/comm/mpi/transfers.h>
+#include <lockstep/comm/mpi/link.h>
 #include <lockstep/comm/watchdog/verdict.h>
 
 namespace lockstep::detail {

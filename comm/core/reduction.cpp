@@ -6,7 +6,7 @@
 #include <lockstep/base/hash.h>
 #include <lockstep/comm/core/reduction.h>
 #include <lockstep/comm/core/staging.h>
-#include <lockstep/comm/mpi/host_reduction.h>
+#include <lockstep/comm/mpi/transport.h>
 #include <lockstep/comm/nccl/reduction.h>
 
 namespace lockstep::detail {
@@ -24,12 +24,13 @@ void weigh_alone(const Segment& segment, Weight weight) {
 }
 
 /// A team has one GPU of each rank: that of the first segment that suits NCCL.
-bool is_for_nccl(const Card& card, const Segment& segment) {
+bool is_for_nccl(const CallDescriptor& card, const Segment& segment) {
   return suits_nccl(segment) && card.gpu == segment.array.device().index();
 }
 
-Card card_for_segments(const Call& call, std::span<const Segment> segments, Weight weight = {}) {
-  Card card{call, weight};
+CallDescriptor card_for_segments(const Call& call, std::span<const Segment> segments,
+                                 Weight weight = {}) {
+  CallDescriptor card{call, weight};
   for (const Segment& segment : segments) {
     if (!card.gpu && suits_nccl(segment)) card.gpu = segment.array.device().index();
     card.on_gpu = digest_with(card.on_gpu, is_for_nccl(card, segment) ? 1 : 0);
@@ -45,7 +46,7 @@ ScaledSegment with_factor(const GroupState& group, const Segment& segment,
 }
 
 /// Neighbours read a placed segment as soon as the handshake ends, so this waits for its values.
-std::optional<Placement> place_when_ready(const Neighbourhood& node, const Segment& segment) {
+std::optional<Placement> place_when_ready(const NodeGroup& node, const Segment& segment) {
   const Array& array = segment.array;
   if (array.device().kind() != Device::Kind::cpu || !array.is_contiguous()) return std::nullopt;
   std::optional<Placement> placement = node.locate(array);
@@ -67,7 +68,9 @@ class SegmentExchange {
     group_.queue->run_in_turn([&] {
       place_segments();
       group_.run(card_, [&](const Agreement& agreement) {
-        const auto alike = [&](const Card& other) { return other.placement == card_.placement; };
+        const auto alike = [&](const CallDescriptor& other) {
+          return other.placement == card_.placement;
+        };
         if (!std::ranges::all_of(agreement.neighbours, alike)) {
           std::ranges::fill(placements_, std::nullopt);
         }
@@ -76,7 +79,7 @@ class SegmentExchange {
     });
   }
 
-  Card& card() { return card_; }
+  CallDescriptor& card() { return card_; }
 
   /// Segment `index`, with its values taken from `copy`.
   HostSegment on_host(std::size_t index, const HostCopy& copy) const {
@@ -96,7 +99,7 @@ class SegmentExchange {
 
   GroupState& group_;
   std::span<const Segment> segments_;
-  Card card_;
+  CallDescriptor card_;
   std::vector<std::optional<Placement>> placements_;
 };
 

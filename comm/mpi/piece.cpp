@@ -3,15 +3,15 @@
 
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/geometry.h>
-#include <lockstep/comm/mpi/narrowing.h>
+#include <lockstep/comm/mpi/compression.h>
 #include <lockstep/comm/mpi/piece.h>
 
 namespace lockstep::detail {
 
-std::int64_t Packing::unit_length() const { return narrow ? narrow_block_length : 1; }
+std::int64_t Packing::unit_length() const { return narrow ? compression_block_length : 1; }
 
 std::size_t Packing::unit_bytes() const {
-  return narrow ? narrow_block_bytes(*narrow) : size_of(dtype);
+  return narrow ? compressed_block_bytes(*narrow) : size_of(dtype);
 }
 
 Piece::Piece(Array values, Packing packing, Formula formula, int node,
@@ -101,13 +101,13 @@ Array Piece::room_for(IndexRange units) const {
 void Piece::pack(IndexRange units) const {
   if (!packing_.narrow) return;
   const Array values = values_in(units);
-  narrow_to_blocks(*packing_.narrow, values.data<float>(), values.numel(),
-                   bytes_in(packed_, units).data<std::byte>());
+  compress(*packing_.narrow, values.data<float>(), values.numel(),
+           bytes_in(packed_, units).data<std::byte>());
 }
 
 void Piece::unpack(const Array& bytes, const Array& values) const {
-  widen_from_blocks(packing_.narrow.value(), bytes.data<std::byte>(), values.numel(),
-                    values.data<float>());
+  decompress(packing_.narrow.value(), bytes.data<std::byte>(), values.numel(),
+             values.data<float>());
 }
 
 }  // namespace lockstep::detail

@@ -11,8 +11,8 @@
 
 #include <lockstep/base/launcher_environment.h>
 #include <lockstep/base/polling.h>
-#include <lockstep/comm/mpi/lifetime.h>
 #include <lockstep/comm/mpi/report_failure.h>
+#include <lockstep/comm/mpi/world.h>
 #include <lockstep/comm/watchdog/rank_state.h>
 #include <lockstep/comm/watchdog/verdict.h>
 

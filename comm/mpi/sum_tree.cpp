@@ -66,7 +66,7 @@ std::vector<SumTree::Level> SumTree::route(int node, std::int64_t length) const 
       if (ours.length() > 0 && place != own) level.sent.push_back({member, ours});
     }
     // Each starts with the next node up, so that they do not all crowd the same receiver.
-    std::ranges::rotate(level.sent, std::ranges::upper_bound(level.sent, node, {}, &Leg::node));
+    std::ranges::rotate(level.sent, std::ranges::upper_bound(level.sent, node, {}, &Share::node));
     levels.push_back(std::move(level));
     stride *= fan;
   }

@@ -16,16 +16,16 @@ namespace lockstep::detail {
 /// not depend on the array's length, or on its place in the array.
 class SumTree {
  public:
-  struct Leg {
+  struct Share {
     int node;
     IndexRange part;
   };
   /// What one node does at one level. To share the result, it does the same backwards.
   struct Level {
     IndexRange kept;
-    std::vector<Leg> sent;  ///< What it held and others keep.
+    std::vector<Share> sent;  ///< What it held and others keep.
     /// For each branch, in order, who holds `kept`. The node itself may be among them.
-    std::vector<std::vector<Leg>> terms;
+    std::vector<std::vector<Share>> terms;
     std::size_t own_branch = 0;
   };
 

@@ -30,9 +30,9 @@ const Library& library() {
   return loaded;
 }
 
-Turn::Turn() : held_(!turn_is_taken.exchange(true)) {}
+Lock::Lock() : held_(!turn_is_taken.exchange(true)) {}
 
-Turn::~Turn() {
+Lock::~Lock() {
   if (held_) turn_is_taken = false;
 }
 

@@ -12,12 +12,12 @@ const Library& library();
 
 /// The right to have NCCL's work in flight, which one communicator of a process has at a time. Two
 /// whose kernels start in different orders on different GPUs can wait for each other for ever.
-class Turn {
+class Lock {
  public:
-  Turn();  ///< It does not wait, so it may come away empty.
-  Turn(const Turn&) = delete;
-  Turn& operator=(const Turn&) = delete;
-  ~Turn();
+  Lock();  ///< It does not wait, so it may come away empty.
+  Lock(const Lock&) = delete;
+  Lock& operator=(const Lock&) = delete;
+  ~Lock();
 
   bool is_held() const { return held_; }
 

@@ -33,10 +33,10 @@ Array term_on(Device gpu, std::span<const Array> terms) {
 }
 
 /// One communicator for all the GPUs that have had terms, since each takes much memory.
-class Clique {
+class LocalCommunicator {
  public:
-  static Clique& instance() {
-    static Immortal<Clique> clique;
+  static LocalCommunicator& instance() {
+    static Immortal<LocalCommunicator> clique;
     return clique.value;
   }
 
@@ -137,10 +137,10 @@ Array try_sum_by_nccl(std::span<const Array> terms, Device home) {
            term.dtype(), term.shape());
     }
   }
-  return Clique::instance().try_sum(terms, home);
+  return LocalCommunicator::instance().try_sum(terms, home);
 }
 
-CliqueBan::CliqueBan() { Clique::instance().ban(); }
-CliqueBan::~CliqueBan() { Clique::instance().lift_ban(); }
+ReplicaSumBan::ReplicaSumBan() { LocalCommunicator::instance().ban(); }
+ReplicaSumBan::~ReplicaSumBan() { LocalCommunicator::instance().lift_ban(); }
 
 }  // namespace lockstep::detail

@@ -14,12 +14,12 @@ Array try_sum_by_nccl(std::span<const Array> terms, Device home);
 ///
 /// A group's communicator holds one. Those sums are not waited for, so they cannot take turns with
 /// it, and to let timing choose their path would change their bits from run to run.
-class CliqueBan {
+class ReplicaSumBan {
  public:
-  CliqueBan();
-  CliqueBan(const CliqueBan&) = delete;
-  CliqueBan& operator=(const CliqueBan&) = delete;
-  ~CliqueBan();
+  ReplicaSumBan();
+  ReplicaSumBan(const ReplicaSumBan&) = delete;
+  ReplicaSumBan& operator=(const ReplicaSumBan&) = delete;
+  ~ReplicaSumBan();
 };
 
 }  // namespace lockstep::detail

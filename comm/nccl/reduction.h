@@ -4,7 +4,7 @@
 #include <span>
 
 #include <lockstep/comm/core/segments.h>
-#include <lockstep/comm/nccl/teams.h>
+#include <lockstep/comm/nccl/transport.h>
 
 namespace lockstep::detail {
 

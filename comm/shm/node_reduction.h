@@ -47,7 +47,7 @@ class NodeReduction {
   void reduce_through_slots(std::span<const IndexRange> parts, std::byte* result) const;
   void take_results(std::span<const IndexRange> parts) const;
 
-  Neighbourhood& node_;
+  NodeGroup& node_;
   Array flat_;
   std::vector<std::byte*> copies_;  ///< Of each neighbour, if this rank can reach them.
   std::vector<double> scales_;

@@ -12,7 +12,7 @@ namespace {
 
 class BetweenNodes : public Conformance {
  public:
-  static constexpr std::array narrow_dtypes{Dtype::bfloat16, Dtype::float16};
+  static constexpr std::array wire_dtypes{Dtype::bfloat16, Dtype::float16};
 
   /// With 3 nodes or more, its sums take several levels.
   static Group make_deep_group(std::size_t bytes = chunk_bytes) {
@@ -35,7 +35,7 @@ class BetweenNodes : public Conformance {
     return sum;
   }
 
-  static void sum_narrowed(const Group& ranks, const Array& array, Dtype narrow) {
+  static void sum_compressed(const Group& ranks, const Array& array, Dtype narrow) {
     const detail::Segment segment{.array = array, .travels_as = narrow};
     detail::all_reduce_segments(ranks, {&segment, 1});
   }
@@ -78,14 +78,14 @@ TEST_P(BetweenNodes, NoLevelRoundsASumOfSixteenBitFloats) {
   EXPECT_TRUE(same(ones, full({4L * size}, 255 + size, Dtype::bfloat16)));
 }
 
-TEST_P(BetweenNodes, NarrowedValuesAreRoundedOnlyOnTheNetworkAndAtAnyMagnitude) {
+TEST_P(BetweenNodes, CompressedValuesAreRoundedOnlyOnTheNetworkAndAtAnyMagnitude) {
   constexpr std::int64_t length = 1300;
   for (const auto& [ranks, levels] : {std::pair(group, 1), std::pair(make_deep_group(), 3)}) {
-    for (const Dtype narrow : narrow_dtypes) {
+    for (const Dtype narrow : wire_dtypes) {
       const double rounding = narrow == Dtype::float16 ? 0x1p-11 : 0x1p-8;
       for (const double scale : {0x1p-110, 1.0, 0x1p120}) {
         const Array array = rough_values(length, scale);
-        sum_narrowed(ranks, array, narrow);
+        sum_compressed(ranks, array, narrow);
         EXPECT_TRUE(is_same_everywhere(array));
         const std::vector<double> sums = array.to_vector<double>();
         double worst = 0;
@@ -100,17 +100,17 @@ TEST_P(BetweenNodes, NarrowedValuesAreRoundedOnlyOnTheNetworkAndAtAnyMagnitude) 
   }
 }
 
-TEST_P(BetweenNodes, NarrowingKeepsWhatIsFiniteFiniteAndWhatIsNotNot) {
+TEST_P(BetweenNodes, CompressionPreservesFinitenessAndNan) {
   constexpr float infinity = std::numeric_limits<float>::infinity();
   constexpr float largest = std::numeric_limits<float>::max();
-  for (const Dtype narrow : narrow_dtypes) {
+  for (const Dtype narrow : wire_dtypes) {
     for (int source = 0; source < size; ++source) {
       // Each half is a block.
       std::vector<float> values(512, 1);
       values[300] = rank == source ? -largest : 0;
       if (rank == source) std::ranges::copy(std::array{NAN, infinity, -infinity}, values.begin());
       const Array array = Array::from_vector(values, {512}).to(home);
-      sum_narrowed(group, array, narrow);
+      sum_compressed(group, array, narrow);
       values = array.to_vector<float>();
       EXPECT_TRUE(std::isnan(values[0]));
       EXPECT_EQ(values[1], infinity);

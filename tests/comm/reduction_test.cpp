@@ -37,7 +37,7 @@ class Reductions : public Conformance {
 TEST_P(Reductions, TheLayoutIsTheOneAskedFor) {
   std::set<int> machines;
   for (int r = 0; r < size; ++r) machines.insert(GetParam().machine_of(r));
-  const detail::Neighbourhood& node = detail::GroupAccess::state(group).node;
+  const detail::NodeGroup& node = detail::GroupAccess::state(group).node;
   EXPECT_EQ(node.node_count(), GetParam().share_memory ? std::ssize(machines) : size);
 
   const Array shared = group.allocate_shared({10});

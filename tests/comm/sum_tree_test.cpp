@@ -16,9 +16,9 @@ using detail::IndexRange;
 using detail::SumTree;
 
 /// Plays a reduction through on paper.
-class Rehearsal {
+class Simulation {
  public:
-  Rehearsal(int nodes, int fan_in, std::int64_t length) : sent(nodes), messages(nodes) {
+  Simulation(int nodes, int fan_in, std::int64_t length) : sent(nodes), messages(nodes) {
     const SumTree tree(nodes, fan_in);
     for (int node = 0; node < nodes; ++node) {
       routes_.push_back(tree.route(node, length));
@@ -85,7 +85,7 @@ TEST(SumTree, EveryElementIsAddedOnceAndInOneOrder) {
       std::set<std::uint64_t> orders;
       for (const std::int64_t length : {1, 7, 1000}) {
         std::int64_t covered = 0;
-        for (const auto& [part, order, terms] : Rehearsal(nodes, fan_in, length).holdings) {
+        for (const auto& [part, order, terms] : Simulation(nodes, fan_in, length).holdings) {
           EXPECT_EQ(std::exchange(covered, part.end), part.begin);
           if (part.length() == 0) continue;
           EXPECT_EQ(terms, nodes);
@@ -100,11 +100,11 @@ TEST(SumTree, EveryElementIsAddedOnceAndInOneOrder) {
 
 TEST(SumTree, ANodeSendsItsArrayAboutOnceToFewPeers) {
   constexpr std::int64_t length = 1 << 20;
-  const Rehearsal even(1024, 8, length);
+  const Simulation even(1024, 8, length);
   EXPECT_EQ(std::ranges::max(even.sent), length - (length / 1024));
   EXPECT_EQ(std::ranges::max(even.messages), 7 + 7 + 3 + 3);
   for (const int nodes : {11, 67, 1021}) {
-    const Rehearsal prime(nodes, 8, length);
+    const Simulation prime(nodes, 8, length);
     EXPECT_LE(std::ranges::max(prime.sent), length * 5 / 4) << nodes;
     EXPECT_LE(std::ranges::max(prime.messages), 40) << nodes;
   }

@@ -22,9 +22,9 @@ using detail::Segment;
 using nccl_host::controls;
 
 /// Holds up the later work of a GPU for as long as it lives.
-class Roadblock {
+class StreamBlocker {
  public:
-  explicit Roadblock(Device gpu) : stream_(gpu.index()) {
+  explicit StreamBlocker(Device gpu) : stream_(gpu.index()) {
     cuda_host::enqueue_polled(stream_.get(),
                               [alive = std::weak_ptr(alive_)] { return alive.expired(); });
     detail::backend_of(gpu).wait_for(detail::cuda::record_event(gpu.index(), stream_.get()));
@@ -93,7 +93,7 @@ TEST_P(Nccl, WaitsForEarlierWorkButNotForLater) {
   group.all_reduce_async(array, ReduceOp::max);  // This one is staged.
   const Work work = group.all_reduce_async(array, ReduceOp::mean);
   {
-    const Roadblock later_work(home);
+    const StreamBlocker later_work(home);
     jobs_may_start.set_value();
     EXPECT_TRUE(poll_for(20s, [&] { return work.done(); }));
   }

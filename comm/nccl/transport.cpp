@@ -6,7 +6,7 @@
 
 #include <lockstep/base/environment.h>
 #include <lockstep/base/fail.h>
-#include <lockstep/comm/nccl/teams.h>
+#include <lockstep/comm/nccl/transport.h>
 
 namespace lockstep::detail {
 namespace {
@@ -81,7 +81,7 @@ void NcclTeam::run(std::vector<nccl::Operation> operations) {
 
 void NcclTeam::in_turn(const std::function<void()>& start) {
   // A rank that kept its turn while it waited for another's could block that one's owner.
-  std::optional<nccl::Turn> turn;
+  std::optional<nccl::Lock> turn;
   link_.wait_until([&] {
     if (!is_unanimous(link_, turn.emplace().is_held())) turn.reset();
     return turn.has_value();

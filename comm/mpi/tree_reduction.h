@@ -7,8 +7,8 @@
 #include <vector>
 
 #include <lockstep/comm/core/group_state.h>
+#include <lockstep/comm/mpi/link.h>
 #include <lockstep/comm/mpi/piece.h>
-#include <lockstep/comm/mpi/transfers.h>
 
 namespace lockstep::detail {
 
@@ -52,7 +52,7 @@ class NetworkReduction {
   void receive(int rank, const Array&);
 
   Link& link_;
-  const Neighbourhood& node_;
+  const NodeGroup& node_;
   SumTree tree_;
   std::size_t message_bytes_;
   std::span<const int> ranks_;  ///< Of this rank's lane.

@@ -6,8 +6,8 @@
 #include <deque>
 #include <vector>
 
-#include <lockstep/comm/mpi/host_reduction.h>
-#include <lockstep/comm/mpi/network_reduction.h>
+#include <lockstep/comm/mpi/transport.h>
+#include <lockstep/comm/mpi/tree_reduction.h>
 #include <lockstep/comm/shm/node_reduction.h>
 
 namespace lockstep::detail {
@@ -28,7 +28,7 @@ NodeReduction within_node(GroupState& group, const HostSegment& segment,
                           const Agreement& agreement) {
   std::vector<double> scales;
   scales.reserve(agreement.neighbours.size());
-  for (const Card& card : agreement.neighbours) {
+  for (const CallDescriptor& card : agreement.neighbours) {
     scales.push_back(segment.weighted ? card.weight.scale : 1);
   }
   Formula formula = formula_of(group, segment, agreement);

@@ -1,6 +1,6 @@
 #include <lockstep/base/polling.h>
 #include <lockstep/comm/mpi/calls.h>
-#include <lockstep/comm/mpi/transfers.h>
+#include <lockstep/comm/mpi/link.h>
 
 namespace lockstep::detail {
 

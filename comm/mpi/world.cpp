@@ -13,8 +13,8 @@
 #include <lockstep/base/scoped.h>
 #include <lockstep/comm/core/group_state.h>
 #include <lockstep/comm/mpi/calls.h>
-#include <lockstep/comm/mpi/lifetime.h>
 #include <lockstep/comm/mpi/report_failure.h>
+#include <lockstep/comm/mpi/world.h>
 #include <lockstep/comm/watchdog/verdict.h>
 
 namespace lockstep::detail {

@@ -15,7 +15,7 @@
 namespace lockstep::detail {
 
 /// What a rank brings to a handshake.
-struct Card {
+struct CallDescriptor {
   Call call;
   Weight weight;
   std::uint64_t placement = 0;  ///< A digest of where its arrays lie in shared memory.
@@ -26,14 +26,14 @@ struct Card {
 };
 
 /// For a call on one array, which may be undefined.
-inline Card card_for(const Call& call, const Array& array) {
-  Card card{call};
+inline CallDescriptor card_for(const Call& call, const Array& array) {
+  CallDescriptor card{call};
   if (array.defined() && array.device().kind() == Device::Kind::cuda)
     card.gpu = array.device().index();
   return card;
 }
 
-/// Where an array lies in memory from Neighbourhood::allocate().
+/// Where an array lies in memory from NodeGroup::allocate().
 struct Placement {
   std::shared_ptr<SharedMemory> memory;
   std::uint64_t allocation;  ///< The same number on all neighbours.
@@ -42,13 +42,13 @@ struct Placement {
 
 /// The ranks of a group that share memory with this one, its neighbours. A rank that shares none
 /// is a node of its own, so MPI alone is just the layout in which every node has one rank.
-class Neighbourhood {
+class NodeGroup {
  public:
   /// Each rank's part of the board holds its cards, its count of barriers and its scratch.
   static std::size_t board_bytes(std::size_t scratch_bytes);
 
   /// `leaders` has, for each rank of the group, the lowest rank of its node.
-  Neighbourhood(Link&, std::span<const int> leaders, std::shared_ptr<SharedMemory> board);
+  NodeGroup(Link&, std::span<const int> leaders, std::shared_ptr<SharedMemory> board);
 
   std::size_t size() const { return neighbours_.size(); }
   std::size_t index() const { return index_; }  ///< Of this rank among its neighbours.
@@ -62,7 +62,7 @@ class Neighbourhood {
   /// Waits for the neighbours, and sees all that they wrote before it.
   void barrier();
   /// A barrier that also returns each neighbour's card. The next call overwrites them.
-  std::span<const Card> show_cards(const Card&);
+  std::span<const CallDescriptor> exchange_descriptors(const CallDescriptor&);
   std::byte* scratch(std::size_t neighbour) const;
 
   /// A step of a collective. Null where no memory can be shared.
@@ -70,13 +70,13 @@ class Neighbourhood {
   std::optional<Placement> locate(const Array& contiguous) const;
 
  private:
-  struct Seat;
+  struct RankSlot;
   struct Allocation {
     std::weak_ptr<SharedMemory> memory;
     std::uint64_t number;
   };
 
-  Seat& seat(std::size_t neighbour) const;
+  RankSlot& rank_slot(std::size_t neighbour) const;
 
   Link& link_;
   std::shared_ptr<SharedMemory> board_;
@@ -85,7 +85,7 @@ class Neighbourhood {
   int node_count_ = 0;
   std::vector<std::vector<int>> lanes_;
   std::uint64_t barriers_ = 0;
-  std::vector<Card> cards_;
+  std::vector<CallDescriptor> cards_;
   std::vector<Allocation> allocations_;
 };
 

@@ -25,7 +25,7 @@ class NcclTeam {
   void in_turn(const std::function<void()>& start);
 
   Link& link_;
-  CliqueBan ban_;
+  ReplicaSumBan ban_;
   nccl::CommunicatorHandle communicator_;
 };
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include <lockstep/array/core/geometry.h>
-#include <lockstep/comm/mpi/network_reduction.h>
+#include <lockstep/comm/mpi/tree_reduction.h>
 
 namespace lockstep::detail {
 namespace {
