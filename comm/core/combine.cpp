@@ -14,7 +14,7 @@ namespace {
 constexpr std::int64_t block_size = 64;
 using WholeBlock = std::integral_constant<std::int64_t, block_size>;
 
-/// Most terms are in another core's cache, and the processor alone does not ask for them in time.
+/// Most terms are in another core's cache, and the hardware prefetcher asks for them too late.
 template <class T>
 void prefetch_block(std::span<const Term> terms, std::int64_t begin) {
   constexpr std::size_t cache_line = 64;

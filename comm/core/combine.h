@@ -1,4 +1,4 @@
-// The arithmetic of a reduction.
+// The arithmetic of a reduction on the host: an element-wise sum, minimum or maximum of N inputs.
 #pragma once
 
 #include <cstddef>
@@ -9,6 +9,7 @@
 
 namespace lockstep::detail {
 
+/// One input, with the factor that it has in a sum.
 struct Term {
   const std::byte* values;
   double scale = 1;

@@ -1,4 +1,4 @@
-// Cutting a length into one part for each rank.
+// Ranges of indices, for cutting an array into one part for each rank.
 #pragma once
 
 #include <algorithm>
@@ -6,6 +6,7 @@
 
 namespace lockstep::detail {
 
+/// The indices from `begin` up to, but not including, `end`.
 struct IndexRange {
   std::int64_t begin = 0;
   std::int64_t end = 0;
@@ -13,7 +14,7 @@ struct IndexRange {
   std::int64_t length() const { return end - begin; }
 };
 
-/// Part `index` of `parts` that are as even as they can be, with the longer ones first.
+/// Part number `index`, when `length` is cut as evenly as it can be with the longer parts first.
 inline IndexRange even_part(std::int64_t length, std::size_t parts, std::size_t index) {
   const auto count = static_cast<std::int64_t>(parts);
   const auto start = [&](std::int64_t i) {
@@ -22,7 +23,7 @@ inline IndexRange even_part(std::int64_t length, std::size_t parts, std::size_t 
   return {start(static_cast<std::int64_t>(index)), start(static_cast<std::int64_t>(index) + 1)};
 }
 
-/// What two parts have in common. It may be empty.
+/// The intersection of two ranges. It may be empty.
 inline IndexRange overlap(IndexRange first, IndexRange second) {
   const std::int64_t begin = std::max(first.begin, second.begin);
   return {begin, std::max(begin, std::min(first.end, second.end))};

@@ -1,7 +1,12 @@
+#include <unistd.h>
+
+#include <algorithm>
 #include <utility>
 
 #include <lockstep/array/core/kernel_threads.h>
 #include <lockstep/base/fail.h>
+#include <lockstep/base/polling.h>
+#include <lockstep/comm/watchdog/process_scan.h>
 #include <lockstep/base/timeline.h>
 #include <lockstep/comm/core/job_queue.h>
 #include <lockstep/comm/group.h>
@@ -12,6 +17,20 @@ namespace detail {
 namespace {
 
 thread_local const JobQueue* queue_of_this_thread = nullptr;
+
+/// When two threads are both new to a group, whichever comes first gets the next label, so the
+/// handshake cannot tell them apart. The first therefore waits this long for a second to appear.
+constexpr Seconds time_for_second_thread{0.05};
+/// A program that starts a thread for each step must not wait each time.
+constexpr std::uint32_t most_threads_that_wait = 8;
+/// Bounds the memory of such a program. All ranks forget at the same call, so their labels agree.
+constexpr std::size_t most_threads_remembered = 1024;
+
+[[noreturn]] void refuse_two_threads() {
+  fail<GroupError>(
+      "two threads use one Group at once, so the ranks may pair their calls wrongly; give each "
+      "thread a duplicate() of its own");
+}
 
 }  // namespace
 
@@ -53,7 +72,7 @@ void JobQueue::wait_for(const Job& job) {
   std::erase(awaiting_own_calls_, waiter);
 }
 
-void JobQueue::run_in_turn(const std::function<void()>& body) {
+void JobQueue::run_in_order(const std::function<void()>& body) {
   refuse_if_inherited();
   Lock lock(mutex_);
   if (runner_ == std::this_thread::get_id()) {
@@ -91,7 +110,7 @@ void JobQueue::close() {
   }
   lock.unlock();
   job_can_start_.notify_one();
-  turn_ended_.notify_all();
+  call_ended_.notify_all();
   if (thread_.get_id() == std::this_thread::get_id()) {
     thread_.detach();  // A job held the last handle to its own group.
   } else if (thread_.joinable()) {
@@ -105,7 +124,7 @@ void JobQueue::block_until(Lock& lock, const std::function<bool()>& ready) {
     if (!use_thread_ && idle() && !jobs_.empty()) {
       run_next(lock);
     } else {
-      turn_ended_.wait(lock);
+      call_ended_.wait(lock);
     }
   }
   --waiters_;
@@ -125,14 +144,14 @@ std::exception_ptr JobQueue::run_as_runner(Lock& lock, ThreadIdentity caller,
   }
   lock.lock();
   runner_ = {};
-  turn_ended_.notify_all();
+  call_ended_.notify_all();
   return failure;
 }
 
 void JobQueue::run_next(Lock& lock) {
   const std::shared_ptr<Job> job = std::move(jobs_.front());
   jobs_.pop_front();
-  // What the job captured dies with no lock held, and before a waiter goes on.
+  // The job's captures are destroyed with no lock held, and before any waiter resumes.
   job->failure = run_as_runner(lock, job->submitter, [&] { std::exchange(job->body, nullptr)(); });
   job->done = true;
 }
@@ -146,6 +165,42 @@ void JobQueue::serve() {
     if (closed_) return;
     run_next(lock);
   }
+}
+
+ThreadIdentity this_thread_identity() {
+  thread_local const ThreadIdentity identity{watchdog::start_ticks_of(gettid()), gettid()};
+  return identity;
+}
+
+ThreadCheck::ThreadCheck(ThreadIdentity creator) { add(creator); }
+
+ThreadLabel ThreadCheck::label_caller(const JobQueue& queue) {
+  const ThreadIdentity caller = queue.caller();
+  if (caller != previous_caller_) {
+    if (!labels_.contains(caller)) {
+      if (next_number_ <= most_threads_that_wait) wait_for_second_thread(queue);
+      add(caller);
+    }
+    previous_caller_ = caller;
+    previous_label_ = labels_.find(caller)->second;
+  }
+  if (queue.blocking_calls_have_overlapped()) refuse_two_threads();
+  return previous_label_;
+}
+
+void ThreadCheck::add(ThreadIdentity thread) {
+  if (labels_.size() == most_threads_remembered) labels_.clear();
+  const bool is_older = next_number_ > 1 && thread < latest_added_;
+  labels_[thread] = {.number = next_number_++, .is_older_than_previous = is_older};
+  latest_added_ = thread;
+}
+
+void ThreadCheck::wait_for_second_thread(const JobQueue& queue) const {
+  const auto is_new = [&](ThreadIdentity thread) { return !labels_.contains(thread); };
+  const bool has_come = poll_for(time_for_second_thread, [&] {
+    return std::ranges::count_if(queue.threads_awaiting_own_calls(), is_new) > 1;
+  });
+  if (has_come) refuse_two_threads();
 }
 
 }  // namespace detail

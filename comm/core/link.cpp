@@ -4,10 +4,8 @@
 #include <utility>
 
 #include <lockstep/base/fail.h>
-#include <lockstep/base/hash.h>
 #include <lockstep/comm/core/job_queue.h>
 #include <lockstep/comm/core/link.h>
-#include <lockstep/comm/mpi/link.h>
 #include <lockstep/comm/watchdog/verdict.h>
 
 namespace lockstep::detail {
@@ -15,45 +13,22 @@ namespace {
 
 constexpr Seconds between_looks_at_notices{0.001};
 
-/// The same on all members, since the first one's tag is that of no other group.
-std::uint64_t id_of(const Network& network, const Channel& channel) {
-  const Address first = channel.members.front();
-  return digest_with(digest_with(network.watch().network, first.rank), first.tag);
-}
-
 }  // namespace
 
-Link::Link(std::shared_ptr<Network> network, std::shared_ptr<Channel> channel,
-           const GroupOptions& options)
-    : network_(std::move(network)),
-      channel_(std::move(channel)),
-      chunk_bytes_(options.chunk_bytes),
+Link::Link(const GroupOptions& options, Membership membership)
+    : options_(options),
+      membership_(std::move(membership)),
       timeout_(options.timeout > 0 ? Seconds(options.timeout) : Seconds::max()),
-      progress_(network_ ? id_of(*network_, *channel_) : 0, network_ ? network_->watch().job : 0) {
-  if (!network_) return;
-  const std::vector<Address>& members = channel_->members;
-  const auto own = std::ranges::find(members, network_->rank(), &Address::rank);
-  rank_ = static_cast<int>(own - members.begin());
-  size_ = static_cast<int>(members.size());
-}
-
-std::string Link::name_of(int rank) const {
-  return network_ ? name_member(channel_->members, channel_->members[rank].rank) : "rank 0";
-}
+      progress_(membership_.group_id, membership_.job_id) {}
 
 void Link::begin_collective(Call& call) {
   op_ = detail::name_of(call.kind);
   throw_if_mpi_has_ended();  // That is this rank's own mistake, whichever peers have gone too.
   call.sequence = ++sequence_;
   progress_.enter(call.sequence, call);
-  // Peers that have given up leave their side of the handshake behind, and it would pass.
-  if (size_ > 1) read_notices();
+  // A peer that has given up leaves its handshake message behind, so the handshake alone would pass.
+  if (size() > 1) read_notices();
   throw_if_broken();
-}
-
-void Link::finish_collective() {
-  if (channel_) channel_->finished = sequence_.load();
-  progress_.finish();
 }
 
 void Link::wait_until(const std::function<bool()>& ready) {
@@ -89,31 +64,17 @@ void Link::limit_waits(Seconds limit, std::string reason) {
 void Link::abort_if_past_limit(Seconds waited) {
   std::unique_lock lock(reason_mutex_);
   if (waited <= wait_limit_) return;
-  const std::string deed = "aborted: " + reason_for_limit_;
+  const std::string action = "aborted: " + reason_for_limit_;
   lock.unlock();
-  withdraw(deed);
+  withdraw(action);
 }
 
 void Link::exchange(std::span<const Message> sends, std::span<const Message> receives) {
-  std::size_t longest = 0;
-  for (const auto messages : {sends, receives}) {
-    for (const Message& message : messages) longest = std::max(longest, message.array.nbytes());
-  }
-  for (std::size_t offset = 0; offset < longest; offset += chunk_bytes_) {
-    const auto chunk_of = [&](const Array& array) {
-      return std::min(chunk_bytes_, array.nbytes() - offset);
-    };
-    Transfers transfers(*network_);
-    for (const auto& [peer, array] : receives) {
-      if (offset >= array.nbytes()) continue;
-      const int sender = channel_->members[peer].rank;
-      transfers.receive(sender, channel_->tag, array, offset, chunk_of(array));
-    }
-    for (const auto& [peer, array] : sends) {
-      if (offset >= array.nbytes()) continue;
-      transfers.send(channel_->members[peer], array, offset, chunk_of(array));
-    }
-    wait_until([&] { return transfers.done(); });
+  auto receive = receives.begin();
+  for (const Message& send : sends) {
+    if (send.peer != rank()) continue;
+    receive = std::ranges::find(receive, receives.end(), rank(), &Message::peer);
+    (receive++)->array.copy_(send.array);
   }
 }
 
@@ -122,13 +83,13 @@ void Link::break_group(const std::string& reason, watchdog::ProgressStamp left) 
   if (reason_) return;
   reason_ = reason;
   left_ = left;
-  // Even a rank that only heard the reason passes it on, so no peer hears of its echo instead.
-  // A verdict reaches them by itself.
-  if (network_ && !watchdog::standing_verdict()) network_->depart(*channel_, reason, left);
+  // A rank that only heard the reason passes it on too, so that no peer blames this rank instead.
+  // The watchdog's verdict reaches the peers by itself.
+  if (!watchdog::standing_verdict()) notify_peers(reason, left);
 }
 
-void Link::withdraw(const std::string& deed, watchdog::ProgressStamp left) {
-  break_group(fmt::format("{} {} ({})", name_of(rank_), deed, watchdog::whereabouts()), left);
+void Link::withdraw(const std::string& action, watchdog::ProgressStamp left) {
+  break_group(fmt::format("{} {} ({})", name_of(rank()), action, watchdog::whereabouts()), left);
 }
 
 void Link::break_and_throw(const std::string& reason) {
@@ -153,7 +114,7 @@ void Link::throw_if_broken() const {
   const std::scoped_lock lock(reason_mutex_);
   if (left_.process != 0 && left_.process != watchdog::current_stamp().process) {
     const watchdog::PeerGone gone(fmt::format("{}: {}", op_, *reason_), left_);
-    // Work that nobody ever waits for misses nobody.
+    // The watchdog counts the peer as missed only once the program waits for this collective.
     if (this_thread_is_awaited()) watchdog::note_missed(gone);
     throw watchdog::PeerGone(gone);
   }
@@ -162,18 +123,9 @@ void Link::throw_if_broken() const {
 }
 
 void Link::throw_if_mpi_has_ended() const {
-  if (network_ && network_->exiting()) {
-    fail<GroupError>("{}: MPI has ended on {}", op_, name_of(rank_));
+  if (is_exiting()) {
+    fail<GroupError>("{}: MPI has ended on {}", op_, name_of(rank()));
   }
-}
-
-void Link::read_notices() {
-  for (Notice& notice : network_->collect(*channel_)) {
-    if (!departure_ || notice.finished < departure_->finished) departure_ = std::move(notice);
-  }
-  // A peer that saw this collective through has done its part, whatever it did next.
-  if (departure_ && departure_->finished < sequence_)
-    break_group(departure_->text, departure_->left);
 }
 
 }  // namespace lockstep::detail

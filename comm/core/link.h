@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
-#include <memory>
 #include <mutex>
 #include <optional>
 #include <span>
@@ -14,80 +13,96 @@
 
 #include <lockstep/array/array.h>
 #include <lockstep/base/polling.h>
-#include <lockstep/comm/core/call.h>
+#include <lockstep/comm/core/handshake.h>
 #include <lockstep/comm/core/options.h>
-#include <lockstep/comm/mpi/network.h>
 #include <lockstep/comm/watchdog/rank_state.h>
 
 namespace lockstep::detail {
 
-/// A contiguous array on its way to or from another rank of the group.
+/// A contiguous array that is sent to, or received from, a rank of the group.
 struct Message {
   int peer;
   Array array;
 };
 
-/// One rank's connection to the others of a group: it moves bytes, waits, and knows when the group
-/// is broken. It serves one collective at a time, but any thread may break it.
+/// Where a rank stands in its group. The defaults describe a world of one that has no MPI.
+struct Membership {
+  int rank = 0;
+  std::vector<int> machines = {0};  ///< The machine of each rank.
+  int processes_on_machine = 1;     ///< MPI's processes on this machine, in the group or not.
+  std::uint64_t group_id = 0;       ///< How the watchdog knows the group.
+  std::uint64_t job_id = 0;         ///< Identifies that watchdog. It is 0 if there is none.
+  bool uses_mpi = false;
+  bool allows_threads = true;
+};
+
+/// One rank's connection to its group. It numbers the collectives, carries messages in host memory,
+/// and knows when the group is broken. Every wait for another rank goes through wait_until(), so
+/// every wait can be aborted. It serves one collective at a time, but any thread may break it.
+///
+/// This class is the link of a process that has no MPI. MpiLink overrides what reaches other ranks.
 class Link {
  public:
-  /// Network and channel are null in a world of one with no MPI.
-  Link(std::shared_ptr<Network>, std::shared_ptr<Channel>, const GroupOptions&);
+  explicit Link(const GroupOptions&, Membership = {});
+  virtual ~Link() = default;
 
-  int rank() const { return rank_; }
-  int size() const { return size_; }
-  std::string name_of(int rank) const;
-  const std::shared_ptr<Network>& network() const { return network_; }
-  const Channel& channel() const { return *channel_; }  ///< Only where there is a network.
+  int rank() const { return membership_.rank; }
+  int size() const { return static_cast<int>(membership_.machines.size()); }
+  const Membership& membership() const { return membership_; }
+  const GroupOptions& options() const { return options_; }
+  virtual std::string name_of(int /*rank*/) const { return "rank 0"; }
 
   /// Numbers the call, whose name starts the errors from here on. Throws if the group is broken.
   void begin_collective(Call&);
-  void finish_collective();
-  std::uint64_t sequence() const { return sequence_; }  ///< Of the latest collective, from 1.
+  virtual void finish_collective() { progress_.finish(); }
+  /// The number of the latest collective. The first is 1.
+  std::uint64_t sequence() const { return sequence_; }
 
   /// Polls until `ready()`. Throws when the group breaks, or the watchdog gives a verdict.
   void wait_until(const std::function<bool()>& ready);
-  /// At most one message goes each way between two ranks. Empty ones are left out.
-  void exchange(std::span<const Message> sends, std::span<const Message> receives);
+  /// Sends and receives all at once, and waits. Messages between two ranks pair up in order, and a
+  /// rank may send to itself. Empty messages are left out.
+  virtual void exchange(std::span<const Message> sends, std::span<const Message> receives);
 
-  /// Makes this rank's waits throw, and those of others that it has not seen through. The first
-  /// reason stands.
+  /// Makes this rank's waits throw, and the peers' waits in any collective that this rank has not
+  /// finished. The first reason stands. `left` is set if the reason is only that a rank went away.
   void break_group(const std::string& reason, watchdog::ProgressStamp left = {});
-  /// The same, for a reason such as "has left the group" that is this rank's own doing.
-  void withdraw(const std::string& deed, watchdog::ProgressStamp left = {});
+  /// Breaks the group for something that this rank did, such as "has left the group".
+  void withdraw(const std::string& action, watchdog::ProgressStamp left = {});
   [[noreturn]] void break_and_throw(const std::string& reason);
+  /// Whether MPI has sent off the messages that tell the peers of a broken group.
+  virtual bool notices_are_sent() { return true; }
   bool broken() const;
-  /// Whether it is broken because a rank went away.
+  /// Whether the group is broken because a rank went away.
   bool has_lost_a_rank() const;
   /// From now on, a wait that lasts longer than `limit` aborts the group with `reason`.
   void limit_waits(Seconds limit, std::string reason);
 
  private:
+  /// Breaks the group if a peer has left it without finishing the current collective.
+  virtual void read_notices() {}
+  virtual void notify_peers(const std::string& /*reason*/, watchdog::ProgressStamp /*left*/) {}
+  virtual bool is_exiting() const { return false; }
+
   void abort_if_past_limit(Seconds waited);
   void throw_if_broken() const;
   void throw_if_mpi_has_ended() const;
-  void read_notices();
 
-  std::shared_ptr<Network> network_;
-  std::shared_ptr<Channel> channel_;
-  int rank_ = 0;
-  int size_ = 1;
-  std::size_t chunk_bytes_;
-  Seconds timeout_;
+  const GroupOptions options_;
+  const Membership membership_;
+  const Seconds timeout_;
   watchdog::GroupProgress progress_;
-
   const char* op_ = "";
   std::atomic<std::uint64_t> sequence_ = 0;
-  std::optional<Notice> departure_;  ///< Of the peer that saw the fewest collectives through.
 
   mutable std::mutex reason_mutex_;
   std::optional<std::string> reason_;
-  watchdog::ProgressStamp left_;  ///< Of the rank whose mere going is the reason, if any.
+  watchdog::ProgressStamp left_;
   Seconds wait_limit_ = Seconds::max();
   std::string reason_for_limit_;
 };
 
-/// A copy of the bytes of `value`, which a transfer that is given up can keep.
+/// Copies `value` into an array, so that a transfer that is abandoned can keep the bytes alive.
 template <class T>
   requires std::is_trivially_copyable_v<T>
 Array pack(const T& value) {
@@ -103,7 +118,8 @@ T unpack(const Array& bytes) {
   return value;
 }
 
-/// Sends values[r] to rank r, and returns what each rank sent here.
+/// Sends values[r] to rank r, and returns what each rank sent here. It is for metadata, such as
+/// sizes and addresses, and works before the group has a transport.
 template <class T>
 std::vector<T> all_to_all_values(Link& link, std::vector<T> values) {
   std::vector<Message> sends;

@@ -1,14 +1,21 @@
+#include <algorithm>
+#include <exception>
+#include <map>
+
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
 #include <lockstep/base/hash.h>
-#include <lockstep/comm/core/plans.h>
-#include <lockstep/comm/core/reduction.h>
+#include <lockstep/comm/core/group_state.h>
+#include <lockstep/comm/core/index_range.h>
 #include <lockstep/comm/core/segments.h>
-#include <lockstep/comm/core/staging.h>
 #include <lockstep/comm/section.h>
 
 namespace lockstep::detail {
 namespace {
+
+constexpr std::int64_t slice_alignment = 64;
+/// A gather_in_place() goes in batches of about this size, which bounds the memory for staging.
+constexpr std::size_t bytes_in_a_gather = std::size_t{16} << 20;
 
 void check(const Segment& segment) {
   const Array& array = segment.array;
@@ -23,7 +30,7 @@ void check(const Segment& segment) {
   require_writable("all_reduce", array);
 }
 
-/// The first segment is spelled out, and a digest stands for the whole list.
+/// The call names the first segment in full, and a digest stands for the whole list.
 Call call_on_segments(std::span<const Segment> segments) {
   Call call{Call::Kind::all_reduce};
   std::uint64_t layout = 0;
@@ -41,6 +48,36 @@ Call call_on_segments(std::span<const Segment> segments) {
   return call;
 }
 
+/// Gathers straight into each array, unless the transport cannot receive on its device.
+void gather_batch(const Link& link, Transport& transport, std::span<const Array> flats) {
+  std::vector<GatherBuffers> all;
+  for (const Array& flat : flats) {
+    const Device device = transport.buffer_device(flat.device());
+    GatherBuffers& buffers = all.emplace_back();
+    buffers.own = slice_of_rank(flat, link.size(), link.rank()).to(device);
+    buffers.joined = device == flat.device() ? flat : Array::empty(flat.shape(), flat.dtype(), device);
+    for (int rank = 0; rank < link.size(); ++rank) {
+      buffers.sizes.push_back(slice_of_rank(flat, link.size(), rank).numel());
+    }
+    flat.mark_changed();
+  }
+  wait(transport.all_gather(all, record_beside(all.back().joined)));
+  for (std::size_t i = 0; i < flats.size(); ++i) {
+    if (all[i].joined.device() != flats[i].device()) flats[i].copy_(all[i].joined);
+  }
+}
+
+void gather_in_batches(const Link& link, Transport& transport, std::span<const Array> flats) {
+  while (!flats.empty()) {
+    std::size_t count = 0;
+    for (std::size_t bytes = 0; count < flats.size() && bytes < bytes_in_a_gather; ++count) {
+      bytes += flats[count].nbytes();
+    }
+    gather_batch(link, transport, flats.first(count));
+    flats = flats.subspan(count);
+  }
+}
+
 }  // namespace
 
 double all_reduce_segments(const Group& group, std::span<const Segment> segments, Weight weight,
@@ -53,7 +90,32 @@ double all_reduce_segments(const Group& group, std::span<const Segment> segments
   for (Segment& segment : ordered) {
     if (!segment.ready && group.size() > 1) segment.ready = record_beside(segment.array);
   }
-  return reduce_segments(GroupAccess::state(group), call, ordered, weight, settled_count);
+  return GroupAccess::state(group).all_reduce(
+      {.call = call, .weight = weight, .settled_count = settled_count}, ordered);
+}
+
+Array slice_of_rank(const Array& flat, int ranks, int rank) {
+  const std::int64_t blocks = (flat.numel() + slice_alignment - 1) / slice_alignment;
+  const IndexRange part = even_part(blocks, ranks, rank);
+  return flat.slice(0, std::min(part.begin * slice_alignment, flat.numel()),
+                    std::min(part.end * slice_alignment, flat.numel()));
+}
+
+void gather_in_place(const Group& group, std::span<const Array> flats, Call::Kind kind,
+                     std::uint64_t contents) {
+  std::map<Dtype, std::vector<Array>> by_dtype;
+  for (const Array& flat : flats) by_dtype[flat.dtype()].push_back(flat);
+
+  GroupState& state = GroupAccess::state(group);
+  for (const auto& entry : by_dtype) {
+    const std::vector<Array>& alike = entry.second;
+    std::uint64_t layout = contents;
+    for (const Array& flat : alike) layout = digest_with(layout, flat.numel());
+    const Call call{.kind = kind, .dtype = entry.first, .layout = layout};
+    state.run(describe(call, alike.front().device()), [&](const Agreement& agreement) {
+      gather_in_batches(*state.link, state.transport_for(agreement), alike);
+    });
+  }
 }
 
 std::vector<std::string> all_gather_text(const Group& group, const std::string& text) {
@@ -69,22 +131,22 @@ std::vector<std::string> all_gather_text(const Group& group, const std::string& 
   return texts;
 }
 
-int node_count(const Group& group) { return GroupAccess::state(group).node.node_count(); }
+int node_count(const Group& group) { return GroupAccess::state(group).host->node_count(); }
 
 WaitLimit::WaitLimit(Group group, double seconds, std::string reason) : group_(std::move(group)) {
-  GroupAccess::state(group_).link.limit_waits(Seconds(seconds), std::move(reason));
+  GroupAccess::state(group_).link->limit_waits(Seconds(seconds), std::move(reason));
 }
 
-WaitLimit::~WaitLimit() { GroupAccess::state(group_).link.limit_waits(Seconds::max(), {}); }
+WaitLimit::~WaitLimit() { GroupAccess::state(group_).link->limit_waits(Seconds::max(), {}); }
 
-bool is_broken(const Group& group) { return GroupAccess::state(group).link.broken(); }
+bool is_broken(const Group& group) { return GroupAccess::state(group).link->broken(); }
 
 std::uint64_t handshake_count(const Group& group) {
-  return GroupAccess::state(group).link.sequence();
+  return GroupAccess::state(group).link->sequence();
 }
 
 int first_rank_on_machine(const Group& group) {
-  const std::vector<int>& machines = GroupAccess::state(group).machines;
+  const std::vector<int>& machines = GroupAccess::state(group).link->membership().machines;
   return static_cast<int>(std::ranges::find(machines, machines[group.rank()]) - machines.begin());
 }
 

@@ -9,41 +9,37 @@
 #include <vector>
 
 #include <lockstep/array/core/event.h>
-#include <lockstep/comm/core/call.h>
+#include <lockstep/comm/core/handshake.h>
 #include <lockstep/comm/group.h>
 
 namespace lockstep::detail {
 
+/// One array of a coalesced all-reduce.
 struct Segment {
   Array array;  ///< Contiguous, on any device.
   ReduceOp op = ReduceOp::sum;
-  bool weighted = false;  ///< Only for a sum of floating-point values.
-  EventHandle ready;      ///< When its device has the values. Null for after all the work so far.
-  /// float16 or bfloat16, for a sum that is to be rounded on its way between nodes. It is still
-  /// added up in float32, by the host. Values of float64 travel as they are.
+  bool weighted = false;  ///< Whether the Weight applies. Only a floating-point sum may be weighted.
+  EventHandle ready;      ///< When its device has the values. Null means after all the work so far.
+  /// float16 or bfloat16, to compress a sum of float32 on its way between nodes. The host still
+  /// adds it up in float32. Other dtypes travel as they are.
   std::optional<Dtype> travels_as;
-};
-
-/// What one rank brings to the weighted segments.
-struct Weight {
-  double scale = 1;
-  double count = 1;
 };
 
 /// Reduces every segment in place, under one handshake, and returns the sum of the ranks' counts.
 /// A weighted segment becomes the sum over ranks of scale * x, divided by that total unless it is
-/// 0. A rank whose scale is 0 adds nothing, whatever its memory holds. In a group of one whose
-/// scale equals its count, nothing is touched; otherwise it only enqueues the scaling.
+/// 0. A rank whose scale is 0 adds nothing, whatever its memory holds. A group of one only enqueues
+/// the scaling, and touches nothing if its scale equals its count.
 ///
-/// A caller that knows the total, and that all ranks make this very call with their arrays on the
-/// host, may say so on all of them. That saves the handshake between nodes.
+/// `settled_count` is the total, from a caller that knows it already and knows that all ranks make
+/// this very call with their arrays on the host. All ranks give it, or none. It saves the handshake
+/// between nodes.
 double all_reduce_segments(const Group&, std::span<const Segment>, Weight = {},
                            std::optional<double> settled_count = {});
 
 /// Every rank's text, in rank order.
 std::vector<std::string> all_gather_text(const Group&, const std::string& text);
 
-/// How many sets of ranks that share memory the group has. With one, nothing uses the network.
+/// The number of nodes, which are sets of ranks that share memory.
 int node_count(const Group&);
 
 /// While it lives, a wait in the group that lasts longer than `seconds` aborts it with `reason`.
@@ -69,8 +65,9 @@ std::uint64_t handshake_count(const Group&);
 /// meets the same vectors in it as in the whole.
 Array slice_of_rank(const Array& flat, int ranks, int rank);
 
-/// A collective: fills in the other ranks' slices. It stages only a little at a time. Arrays
-/// of one size would pair up whatever they hold, so `contents` must be a digest of what they are.
+/// A coalesced all-gather in place: each array is up to date only in this rank's slice_of_rank(),
+/// and gets the other ranks' slices. Arrays of one size would pair up whatever they hold, so
+/// `contents` must be a digest of what they are.
 void gather_in_place(const Group&, std::span<const Array> flats, Call::Kind,
                      std::uint64_t contents);
 

@@ -38,28 +38,13 @@ void HostCopy::write_back() const {
   const Device device = array_.device();
   const bool has_gaps = borrowed_.defined() && borrowed_.numel() > array_.numel();
   if (has_gaps && device.kind() != Device::Kind::cpu) {
-    // The gaps belong to others, who may have written to them since.
+    // The gaps belong to other views, which may have been written to since the copy was made.
     array_.copy_(packed_);
     synchronize(device);
     return;
   }
   if (!packed_.shares_memory_with(view_)) view_.copy_(packed_);
   if (borrowed_.defined()) backend_of(device).give_back(borrowed_, extent_of(array_));
-}
-
-DeviceCopy::DeviceCopy(const Payload& payload, Dtype dtype)
-    : array_(payload.array), packed_(payload) {
-  if (array_.is_contiguous() && array_.dtype() == dtype) return;
-  packed_.array = Array::empty(array_.shape(), dtype, array_.device());
-  packed_.array.copy_(array_);
-  packed_.ready = record_beside(array_);
-}
-
-void DeviceCopy::write_back() const {
-  if (values().shares_memory_with(array_)) return;
-  array_.copy_(values());
-  // The next collective may have recorded its event already.
-  synchronize(array_.device());
 }
 
 }  // namespace lockstep::detail

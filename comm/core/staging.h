@@ -1,4 +1,4 @@
-// Bringing an array to where a backend can work on it, and back.
+// Staging: bringing an array into host memory, where MPI can work on it, and back.
 #pragma once
 
 #include <lockstep/array/array.h>
@@ -12,7 +12,7 @@ struct Payload {
   EventHandle ready;
 };
 
-/// The point after all the work that has been enqueued on the array's device.
+/// Records an event after all the work that has been enqueued on the array's device.
 EventHandle record_beside(const Array&);
 
 /// Fills a new, contiguous array on any device.
@@ -25,30 +25,14 @@ class HostCopy {
   explicit HostCopy(const Payload&);  ///< Blocks until the payload is ready.
 
   const Array& values() const { return packed_; }
-  /// Gives the array the values as they are now. They are there when this returns.
+  /// Copies values() back into the payload's array, and blocks until they are there.
   void write_back() const;
 
  private:
   Array array_;
-  Array borrowed_;  ///< All from the first element to the last, gaps included.
+  Array borrowed_;  ///< The memory from the first element to the last, gaps included.
   Array view_;      ///< The elements themselves, in `borrowed_`.
   Array packed_;
-};
-
-/// A payload's values on its own device, contiguous and of some dtype, for work on another stream.
-/// Unless the array is so already, this takes kernels, which follow all the device's work so far.
-class DeviceCopy {
- public:
-  DeviceCopy(const Payload&, Dtype);
-
-  const Array& values() const { return packed_.array; }
-  const EventHandle& ready() const { return packed_.ready; }
-  /// As HostCopy's, once the other stream is done.
-  void write_back() const;
-
- private:
-  Array array_;
-  Payload packed_;
 };
 
 }  // namespace lockstep::detail
