@@ -1,8 +1,9 @@
 // The life of a collective. It has two halves. On the calling thread, prepare_*() checks the
 // arguments, records an event on the array's device, and returns the second half as a function. A
-// blocking call runs that function at once, and an asynchronous one queues it for the group's thread.
-// The function goes through GroupState::run(), which waits for the group's earlier calls and does the
-// handshake. It then hands the data to a Transport, and waits for the event that this returns.
+// blocking call runs that function at once, and an asynchronous one queues it for the group's
+// thread. The function goes through GroupState::run(), which waits for the group's earlier calls
+// and does the handshake. It then hands the data to a Transport, and waits for the event that this
+// returns.
 
 #include <fmt/format.h>
 
@@ -29,8 +30,9 @@ namespace detail {
 GroupState::GroupState(GroupConfig config, ThreadIdentity creator)
     : link(std::move(config.link)),
       host(std::move(config.host)),
-      queue(std::make_shared<JobQueue>(link->options().use_thread && link->membership().allows_threads,
-                                       link->membership().uses_mpi)),
+      queue(std::make_shared<JobQueue>(
+          link->options().use_thread && link->membership().allows_threads,
+          link->membership().uses_mpi)),
       threads(creator) {}
 
 GroupState::~GroupState() {
@@ -150,7 +152,8 @@ auto prepare_all_reduce(GroupState& group, const Array& array, ReduceOp op) {
   const Call call = call_on(Kind::all_reduce, array, op);
   require_writable(name_of(call.kind), array);
   array.mark_changed();
-  return [call, &group, segment = segment_of(array, op)] { group.all_reduce({call}, {&segment, 1}); };
+  return
+      [call, &group, segment = segment_of(array, op)] { group.all_reduce({call}, {&segment, 1}); };
 }
 
 auto prepare_reduce(GroupState& group, const Array& array, int root, ReduceOp op) {
@@ -222,8 +225,7 @@ auto prepare_movement(GroupState& group, const Call& call, const Array& array, c
 }
 
 /// With no root, it prepares an all-gather.
-auto prepare_gather(GroupState& group, const Array& array, std::optional<int> root,
-                                int dim) {
+auto prepare_gather(GroupState& group, const Array& array, std::optional<int> root, int dim) {
   const Kind kind = root ? Kind::gather : Kind::all_gather;
   const Array part = call_on(kind, array).shape.empty() ? array.unsqueeze(0) : array;
   dim = checked_dim(kind, part, dim);
@@ -232,11 +234,11 @@ auto prepare_gather(GroupState& group, const Array& array, std::optional<int> ro
   const bool receives = !root || root == group.link->rank();
   const Array spare = receives ? spare_for(group, part, dim, part.size(dim)) : Array();
   return prepare_movement(group, call, part, spare,
-                       [=](const MoveContext& move) { return gather(move, dim, root); });
+                          [=](const MoveContext& move) { return gather(move, dim, root); });
 }
 
 auto prepare_scatter(GroupState& group, const Array& array, int root, int dim,
-                         const Group::Sizes& sizes) {
+                     const Group::Sizes& sizes) {
   const Call call{.kind = Kind::scatter, .root = checked_root(Kind::scatter, group, root)};
   Group::Sizes lengths;
   if (group.link->rank() == root) {
@@ -249,15 +251,14 @@ auto prepare_scatter(GroupState& group, const Array& array, int root, int dim,
   });
 }
 
-auto prepare_all_to_all(GroupState& group, const Array& array, int dim,
-                            const Group::Sizes& sizes) {
+auto prepare_all_to_all(GroupState& group, const Array& array, int dim, const Group::Sizes& sizes) {
   const Shape shape = call_on(Kind::all_to_all, array).shape;
   dim = checked_dim(Kind::all_to_all, array, dim);
   const Call call = call_along(Kind::all_to_all, array, dim);
   const Group::Sizes lengths = checked_sizes(call.kind, group, shape[dim], sizes);
   const Array spare = spare_for(group, array, dim, lengths[group.link->rank()]);
   return prepare_movement(group, call, array, spare,
-                       [=](const MoveContext& move) { return all_to_all(move, dim, lengths); });
+                          [=](const MoveContext& move) { return all_to_all(move, dim, lengths); });
 }
 
 /// The handshake is all that a barrier needs.

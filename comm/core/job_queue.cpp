@@ -6,8 +6,8 @@
 #include <lockstep/array/core/kernel_threads.h>
 #include <lockstep/base/fail.h>
 #include <lockstep/base/polling.h>
-#include <lockstep/comm/watchdog/process_scan.h>
 #include <lockstep/base/timeline.h>
+#include <lockstep/comm/control/procfs.h>
 #include <lockstep/comm/core/job_queue.h>
 #include <lockstep/comm/group.h>
 #include <lockstep/comm/watchdog/rank_state.h>
@@ -168,7 +168,7 @@ void JobQueue::serve() {
 }
 
 ThreadIdentity this_thread_identity() {
-  thread_local const ThreadIdentity identity{watchdog::start_ticks_of(gettid()), gettid()};
+  thread_local const ThreadIdentity identity{control::process_stat(gettid()).start_ticks, gettid()};
   return identity;
 }
 

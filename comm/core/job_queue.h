@@ -104,7 +104,8 @@ class ThreadCheck {
   /// The thread that made the group is number 0.
   explicit ThreadCheck(ThreadIdentity creator);
 
-  /// The label of the thread that made the running call. Throws if two threads use the group at once.
+  /// The label of the thread that made the running call. Throws if two threads use the group at
+  /// once.
   ThreadLabel label_caller(const JobQueue&);
 
  private:

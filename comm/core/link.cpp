@@ -26,7 +26,8 @@ void Link::begin_collective(Call& call) {
   throw_if_mpi_has_ended();  // That is this rank's own mistake, whichever peers have gone too.
   call.sequence = ++sequence_;
   progress_.enter(call.sequence, call);
-  // A peer that has given up leaves its handshake message behind, so the handshake alone would pass.
+  // A peer that has given up leaves its handshake message behind, so the handshake alone would
+  // pass.
   if (size() > 1) read_notices();
   throw_if_broken();
 }

@@ -1,6 +1,6 @@
 // Gather, all-gather, scatter and all-to-all, with parts of any length (MPI's "v" forms). The ranks
-// first tell each other the lengths. The array is then transposed so that the dimension to cut comes
-// first, which makes each part one run of bytes, and the transport moves those runs.
+// first tell each other the lengths. The array is then transposed so that the dimension to cut
+// comes first, which makes each part one run of bytes, and the transport moves those runs.
 
 #include <numeric>
 #include <vector>

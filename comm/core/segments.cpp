@@ -55,7 +55,8 @@ void gather_batch(const Link& link, Transport& transport, std::span<const Array>
     const Device device = transport.buffer_device(flat.device());
     GatherBuffers& buffers = all.emplace_back();
     buffers.own = slice_of_rank(flat, link.size(), link.rank()).to(device);
-    buffers.joined = device == flat.device() ? flat : Array::empty(flat.shape(), flat.dtype(), device);
+    buffers.joined =
+        device == flat.device() ? flat : Array::empty(flat.shape(), flat.dtype(), device);
     for (int rank = 0; rank < link.size(); ++rank) {
       buffers.sizes.push_back(slice_of_rank(flat, link.size(), rank).numel());
     }

@@ -18,8 +18,9 @@ namespace lockstep::detail {
 struct Segment {
   Array array;  ///< Contiguous, on any device.
   ReduceOp op = ReduceOp::sum;
-  bool weighted = false;  ///< Whether the Weight applies. Only a floating-point sum may be weighted.
-  EventHandle ready;      ///< When its device has the values. Null means after all the work so far.
+  bool weighted =
+      false;          ///< Whether the Weight applies. Only a floating-point sum may be weighted.
+  EventHandle ready;  ///< When its device has the values. Null means after all the work so far.
   /// float16 or bfloat16, to compress a sum of float32 on its way between nodes. The host still
   /// adds it up in float32. Other dtypes travel as they are.
   std::optional<Dtype> travels_as;

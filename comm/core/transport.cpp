@@ -17,7 +17,8 @@ class LocalTransport final : public HostTransport {
     return nullptr;
   }
 
-  EventHandle all_gather(std::span<const GatherBuffers> all, const EventHandle& /*ready*/) override {
+  EventHandle all_gather(std::span<const GatherBuffers> all,
+                         const EventHandle& /*ready*/) override {
     for (const auto& [own, joined, sizes] : all) {
       if (!own.shares_memory_with(joined)) joined.copy_(own);
     }
@@ -82,15 +83,19 @@ std::vector<Array> split_rows(const Array& array, const Group::Sizes& sizes) {
   return parts;
 }
 
-void add_all_gather(MessageBatch& batch, const GatherBuffers& buffers, int rank) {
-  const std::vector<Array> parts = split_rows(buffers.joined, buffers.sizes);
-  const auto ranks = static_cast<int>(parts.size());
-  for (int distance = 1; distance <= ranks; ++distance) {
-    const int peer = (rank + distance) % ranks;
-    if (peer == rank && buffers.own.shares_memory_with(buffers.joined)) continue;
-    batch.sends.push_back({peer, buffers.own});
-    batch.receives.push_back({peer, parts[peer]});
+MessageBatch direct_all_gather(std::span<const GatherBuffers> all, int rank) {
+  MessageBatch batch;
+  for (const auto& [own, joined, sizes] : all) {
+    const std::vector<Array> parts = split_rows(joined, sizes);
+    const auto ranks = static_cast<int>(parts.size());
+    for (int distance = 1; distance <= ranks; ++distance) {
+      const int peer = (rank + distance) % ranks;
+      if (peer == rank && own.shares_memory_with(joined)) continue;
+      batch.sends.push_back({peer, own});
+      batch.receives.push_back({peer, parts[peer]});
+    }
   }
+  return batch;
 }
 
 double divisor_of(const Segment& segment, const Agreement& agreement, int ranks) {

@@ -31,8 +31,8 @@ struct GatherBuffers {
 ///
 /// A call is one step of a collective, after its handshake, and the ranks make matching calls. Its
 /// work starts after the `ready` events of its arguments, not after the device's later work. It
-/// returns the event at which it is complete, which may be null. The caller must wait for that event
-/// before it uses the arrays or finishes the collective.
+/// returns the event at which it is complete, which may be null. The caller must wait for that
+/// event before it uses the arrays or finishes the collective.
 class Transport {
  public:
   virtual ~Transport() = default;
@@ -89,8 +89,8 @@ GroupConfig world_of_one(const GroupOptions&);
 
 /// Views of consecutive runs of `sizes` rows.
 std::vector<Array> split_rows(const Array&, const Group::Sizes& sizes);
-/// Adds the messages of a direct all-gather, in which each rank sends its rows to every other.
-void add_all_gather(MessageBatch&, const GatherBuffers&, int rank);
+/// The messages of a direct all-gather, in which each rank sends its rows to every other.
+MessageBatch direct_all_gather(std::span<const GatherBuffers>, int rank);
 /// What the sum of a segment over `ranks` ranks is divided by.
 double divisor_of(const Segment&, const Agreement&, int ranks);
 

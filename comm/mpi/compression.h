@@ -1,4 +1,4 @@
-// Values of float32 in 16 bits each, for their way between nodes.
+// Gradient compression: float32 values in 16 bits each, while they travel between nodes.
 #pragma once
 
 #include <cstddef>
@@ -8,7 +8,7 @@
 
 namespace lockstep::detail {
 
-/// Values are narrowed in blocks of this many. A block of float16 starts with a power of two that
+/// Values are compressed in blocks of this many. A block of float16 starts with a power of two that
 /// scales it, so it has the range of float32. In both dtypes, what is finite stays finite.
 constexpr std::int64_t compression_block_length = 256;
 

@@ -1,8 +1,83 @@
-#include <lockstep/base/polling.h>
-#include <lockstep/comm/mpi/calls.h>
+#include <algorithm>
+#include <utility>
+
+#include <lockstep/base/fail.h>
+#include <lockstep/base/hash.h>
 #include <lockstep/comm/mpi/link.h>
+#include <lockstep/comm/mpi/world.h>
 
 namespace lockstep::detail {
+namespace {
+
+Membership membership_in(const Network& network, const Channel& channel,
+                         std::vector<int> machines) {
+  const std::vector<Address>& members = channel.members;
+  const auto own = std::ranges::find(members, network.rank(), &Address::rank);
+  // The first member's address identifies the group, since it uses that tag for no other.
+  const Address first = members.front();
+  return {.rank = static_cast<int>(own - members.begin()),
+          .machines = std::move(machines),
+          .processes_on_machine = network.topology().local_size,
+          .group_id = digest_with(digest_with(network.watch().network, first.rank), first.tag),
+          .job_id = network.watch().job,
+          .uses_mpi = true,
+          .allows_threads = mpi_allows_threads()};
+}
+
+}  // namespace
+
+MpiLink::MpiLink(std::shared_ptr<Network> network, std::shared_ptr<Channel> channel,
+                 std::vector<int> machines, const GroupOptions& options)
+    : Link(options, membership_in(*network, *channel, std::move(machines))),
+      network_(std::move(network)),
+      channel_(std::move(channel)) {}
+
+std::string MpiLink::name_of(int rank) const {
+  return name_member(channel_->members, channel_->members[rank].rank);
+}
+
+void MpiLink::finish_collective() {
+  channel_->finished = sequence();
+  Link::finish_collective();
+}
+
+// Long messages go in chunks, which keeps each within MPI's int count and bounds what is in flight.
+void MpiLink::exchange(std::span<const Message> sends, std::span<const Message> receives) {
+  std::size_t longest = 0;
+  for (const auto messages : {sends, receives}) {
+    for (const auto& [peer, array] : messages) {
+      if (peer != rank()) longest = std::max(longest, array.nbytes());
+    }
+  }
+  const std::size_t chunk_bytes = options().chunk_bytes;
+  for (std::size_t offset = 0; offset < longest; offset += chunk_bytes) {
+    Transfers transfers(*this);
+    for (const auto& [peer, array] : receives) {
+      if (peer == rank() || offset >= array.nbytes()) continue;
+      transfers.receive(peer, array, offset, std::min(chunk_bytes, array.nbytes() - offset));
+    }
+    for (const auto& [peer, array] : sends) {
+      if (peer == rank() || offset >= array.nbytes()) continue;
+      transfers.send(peer, array, offset, std::min(chunk_bytes, array.nbytes() - offset));
+    }
+    wait_until([&] { return transfers.done(); });
+  }
+  Link::exchange(sends, receives);  // This copies what the rank sends to itself.
+}
+
+void MpiLink::read_notices() {
+  for (Notice& notice : network_->collect(*channel_)) {
+    if (!departure_ || notice.finished < departure_->finished) departure_ = std::move(notice);
+  }
+  // A peer that finished this collective has done its part, whatever it did next.
+  if (departure_ && departure_->finished < sequence()) {
+    break_group(departure_->text, departure_->left);
+  }
+}
+
+void MpiLink::notify_peers(const std::string& reason, watchdog::ProgressStamp left) {
+  network_->depart(*channel_, reason, left);
+}
 
 Transfers::~Transfers() {
   if (requests_.empty()) return;
@@ -10,7 +85,7 @@ Transfers::~Transfers() {
     const auto lock = lock_mpi();
     if (network_.closed_) return;
     for (std::size_t i = 0; i < requests_.size(); ++i) {
-      if (cargoes_[i].arrives && requests_[i] != MPI_REQUEST_NULL) MPI_Cancel(&requests_[i]);
+      if (buffers_[i].is_receive && requests_[i] != MPI_REQUEST_NULL) MPI_Cancel(&requests_[i]);
     }
   }
   // A transfer that has begun cannot be cancelled, so it gets a moment to end.
@@ -23,35 +98,36 @@ Transfers::~Transfers() {
   for (MPI_Request& request : requests_) {
     if (request != MPI_REQUEST_NULL) MPI_Request_free(&request);
   }
-  for (const Cargo& cargo : cargoes_) network_.abandoned_.push_back(cargo.array);
+  for (const PendingBuffer& buffer : buffers_) network_.abandoned_.push_back(buffer.array);
 }
 
-void Transfers::send(Address receiver, const Array& array, std::size_t offset, std::size_t bytes) {
+void Transfers::send(int peer, const Array& array, std::size_t offset, std::size_t bytes) {
+  const Address receiver = channel_.members[peer];
   const auto lock = lock_mpi();
-  MPI_Request& request = add_request({array, /*arrives=*/false});
+  MPI_Request& request = add_request({array, /*is_receive=*/false});
   check_mpi("MPI_Isend",
             MPI_Isend(array.data<std::byte>() + offset, static_cast<int>(bytes), MPI_BYTE,
                       receiver.rank, receiver.tag, network_.communicator_, &request));
 }
 
-void Transfers::receive(int sender, int tag, const Array& array, std::size_t offset,
-                        std::size_t bytes) {
+void Transfers::receive(int peer, const Array& array, std::size_t offset, std::size_t bytes) {
   const auto lock = lock_mpi();
-  MPI_Request& request = add_request({array, /*arrives=*/true});
-  check_mpi("MPI_Irecv", MPI_Irecv(array.data<std::byte>() + offset, static_cast<int>(bytes),
-                                   MPI_BYTE, sender, tag, network_.communicator_, &request));
+  MPI_Request& request = add_request({array, /*is_receive=*/true});
+  check_mpi("MPI_Irecv",
+            MPI_Irecv(array.data<std::byte>() + offset, static_cast<int>(bytes), MPI_BYTE,
+                      channel_.members[peer].rank, channel_.tag, network_.communicator_, &request));
 }
 
 bool Transfers::done(std::size_t count) {
   const auto lock = lock_mpi();
-  // Open MPI looks first and makes progress afterwards, so one miss proves nothing.
+  // Open MPI checks first and makes progress afterwards, so one miss proves nothing.
   for (int look = 0; look < 2 && finished_ < count; ++look) check_mpi("MPI_Testall", test(count));
   return finished_ >= count;
 }
 
-MPI_Request& Transfers::add_request(Cargo cargo) {
+MPI_Request& Transfers::add_request(PendingBuffer buffer) {
   if (network_.closed_) fail<GroupError>("transfer: MPI has ended on rank {}", network_.rank());
-  cargoes_.push_back(std::move(cargo));
+  buffers_.push_back(std::move(buffer));
   return requests_.emplace_back(MPI_REQUEST_NULL);
 }
 
@@ -62,7 +138,7 @@ int Transfers::test(std::size_t count) {
   const int code = MPI_Testall(oldest, requests_.data(), &all_done, MPI_STATUSES_IGNORE);
   if (code != MPI_SUCCESS || all_done == 0) return code;
   requests_.erase(requests_.begin(), requests_.begin() + oldest);
-  cargoes_.erase(cargoes_.begin(), cargoes_.begin() + oldest);
+  buffers_.erase(buffers_.begin(), buffers_.begin() + oldest);
   finished_ = count;
   return code;
 }

@@ -1,48 +1,75 @@
+// Point-to-point messages between the ranks of a group, by MPI_Isend and MPI_Irecv.
 #pragma once
-
-#include <mpi.h>
 
 #include <cstddef>
 #include <deque>
+#include <memory>
+#include <optional>
 #include <vector>
 
-#include <lockstep/array/array.h>
+#include <lockstep/comm/core/link.h>
 #include <lockstep/comm/mpi/network.h>
 
 namespace lockstep::detail {
 
-/// Sends and receives that are in flight together. Destroying them early gives them up.
+class MpiLink final : public Link {
+ public:
+  /// The channel is connected already. `machines` has the machine of each of its members.
+  MpiLink(std::shared_ptr<Network>, std::shared_ptr<Channel>, std::vector<int> machines,
+          const GroupOptions&);
+
+  const std::shared_ptr<Network>& network() const { return network_; }
+  const Channel& channel() const { return *channel_; }
+
+  std::string name_of(int rank) const override;
+  void finish_collective() override;
+  void exchange(std::span<const Message> sends, std::span<const Message> receives) override;
+  bool notices_are_sent() override { return network_->notices_are_sent(); }
+
+ private:
+  void read_notices() override;
+  void notify_peers(const std::string& reason, watchdog::ProgressStamp left) override;
+  bool is_exiting() const override { return network_->exiting(); }
+
+  std::shared_ptr<Network> network_;
+  std::shared_ptr<Channel> channel_;
+  /// The notice of the departed peer that had finished the fewest collectives.
+  std::optional<Notice> departure_;
+};
+
+/// Sends and receives that are in flight together. Destroying them early abandons them.
 class Transfers {
  public:
-  explicit Transfers(Network& network) : network_(network) {}
+  explicit Transfers(const MpiLink& link) : network_(*link.network()), channel_(link.channel()) {}
   Transfers(const Transfers&) = delete;
   Transfers& operator=(const Transfers&) = delete;
   ~Transfers();
 
   // Each moves `bytes` bytes of a contiguous array, from byte `offset` on.
-  void send(Address receiver, const Array&, std::size_t offset, std::size_t bytes);
-  void receive(int sender, int tag, const Array&, std::size_t offset, std::size_t bytes);
+  void send(int peer, const Array&, std::size_t offset, std::size_t bytes);
+  void receive(int peer, const Array&, std::size_t offset, std::size_t bytes);
 
   std::size_t started() const { return finished_ + requests_.size(); }
-  /// Whether the first `count` that were started have ended. It also moves them all along: MPI
+  /// Whether the first `count` that were started have ended. It also drives them all, since MPI
   /// makes no progress unless it is called.
   bool done(std::size_t count);
   bool done() { return done(started()); }
 
  private:
-  struct Cargo {
+  struct PendingBuffer {
     Array array;
-    bool arrives;
+    bool is_receive;
   };
 
-  MPI_Request& add_request(Cargo);
+  MPI_Request& add_request(PendingBuffer);
   int test(std::size_t count);
 
   Network& network_;
+  const Channel& channel_;
   std::size_t finished_ = 0;
-  // Of the rest, oldest first
+  // These hold the transfers that have not finished, oldest first.
   std::vector<MPI_Request> requests_;
-  std::deque<Cargo> cargoes_;
+  std::deque<PendingBuffer> buffers_;
 };
 
 }  // namespace lockstep::detail

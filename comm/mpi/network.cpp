@@ -1,10 +1,13 @@
+#include <sched.h>
+
 #include <algorithm>
+#include <array>
 #include <cstring>
 #include <ranges>
 #include <utility>
 
-#include <lockstep/comm/mpi/bootstrap.h>
-#include <lockstep/comm/mpi/calls.h>
+#include <lockstep/base/fail.h>
+#include <lockstep/comm/group.h>
 #include <lockstep/comm/mpi/network.h>
 #include <lockstep/comm/watchdog/rank_state.h>
 
@@ -24,17 +27,81 @@ struct Envelope {
   int tag;
 };
 
+/// Lets the ranks of a communicator set up their watchdog.
+class MpiBootstrap final : public watchdog::Bootstrap {
+ public:
+  explicit MpiBootstrap(MPI_Comm communicator) : communicator_(communicator) {
+    MPI_Comm_rank(communicator, &rank_);
+    MPI_Comm_size(communicator, &size_);
+  }
+
+  int rank() const override { return rank_; }
+  int size() const override { return size_; }
+
+  void broadcast(std::span<std::byte> bytes, int root) const override {
+    const auto count = static_cast<int>(bytes.size());
+    check_mpi("MPI_Bcast", MPI_Bcast(bytes.data(), count, MPI_BYTE, root, communicator_));
+  }
+
+  void all_gather(std::span<const std::byte> own, std::span<std::byte> all) const override {
+    const auto count = static_cast<int>(own.size());
+    check_mpi("MPI_Allgather", MPI_Allgather(own.data(), count, MPI_BYTE, all.data(), count,
+                                             MPI_BYTE, communicator_));
+  }
+
+ private:
+  MPI_Comm communicator_;
+  int rank_ = 0;
+  int size_ = 0;
+};
+
+/// A blocking collective.
+Topology find_topology(MPI_Comm communicator) {
+  Topology topology;
+  int size = 0;
+  MPI_Comm_rank(communicator, &topology.rank);
+  MPI_Comm_size(communicator, &size);
+
+  MPI_Comm local = MPI_COMM_NULL;
+  check_mpi("MPI_Comm_split_type",
+            MPI_Comm_split_type(communicator, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &local));
+  MPI_Comm_size(local, &topology.local_size);
+  int machine = topology.rank;
+  check_mpi("MPI_Bcast", MPI_Bcast(&machine, 1, MPI_INT, 0, local));
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) != 0) std::memset(&cores, 0xff, sizeof cores);
+  check_mpi("MPI_Allreduce",
+            MPI_Allreduce(MPI_IN_PLACE, &cores, sizeof cores, MPI_BYTE, MPI_BOR, local));
+  topology.local_cores = CPU_COUNT(&cores);
+  MPI_Comm_free(&local);
+
+  topology.machines.resize(static_cast<std::size_t>(size));
+  check_mpi("MPI_Allgather", MPI_Allgather(&machine, 1, MPI_INT, topology.machines.data(), 1,
+                                           MPI_INT, communicator));
+  return topology;
+}
+
 }  // namespace
+
+std::unique_lock<std::mutex> lock_mpi() {
+  static std::mutex mutex;
+  return std::unique_lock(mutex);
+}
+
+void check_mpi(const char* function, int code) {
+  if (code == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> text{};
+  int length = 0;
+  MPI_Error_string(code, text.data(), &length);
+  fail<GroupError>("{}: {}", function, text.data());
+}
 
 Network::Network(MPI_Comm communicator) {
   // MPI_Comm_dup would also copy what other libraries have attached to the communicator.
   check_mpi("MPI_Comm_split", MPI_Comm_split(communicator, 0, 0, &communicator_));
   MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
-  topology_ = survey(communicator_);
+  topology_ = find_topology(communicator_);
   watch_ = watchdog::watch_over(MpiBootstrap(communicator_));
-  int thread_level = MPI_THREAD_SINGLE;
-  MPI_Query_thread(&thread_level);
-  allows_threads_ = thread_level == MPI_THREAD_MULTIPLE;
 
   const auto open_to_all = [&] {
     auto channel = open_channel();
@@ -136,7 +203,7 @@ void Network::deliver_notices() {
   while (true) {
     int arrived = 0;
     MPI_Status status;
-    // Open MPI looks first and makes progress afterwards, so one miss proves nothing.
+    // Open MPI checks first and makes progress afterwards, so one miss proves nothing.
     for (int look = 0; look < 2 && arrived == 0; ++look) {
       MPI_Iprobe(MPI_ANY_SOURCE, notice_tag, communicator_, &arrived, &status);
     }

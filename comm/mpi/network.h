@@ -1,3 +1,4 @@
+// The library's own MPI communicator, on which all groups send their data and their notices.
 #pragma once
 
 #include <mpi.h>
@@ -7,14 +8,28 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <string>
 #include <vector>
 
 #include <lockstep/array/array.h>
-#include <lockstep/comm/mpi/topology.h>
 #include <lockstep/comm/watchdog/watch.h>
 
 namespace lockstep::detail {
+
+/// Held for each MPI call that polls or starts a transfer; none of them blocks. It lets one thread
+/// shut the others out before MPI ends, and it shows ThreadSanitizer what MPI's own atomics hide.
+[[nodiscard]] std::unique_lock<std::mutex> lock_mpi();
+/// Throws a GroupError unless `code` is MPI_SUCCESS.
+void check_mpi(const char* function, int code);
+
+/// Where the ranks of a communicator run.
+struct Topology {
+  int rank = 0;
+  std::vector<int> machines;  ///< For each rank, the lowest rank on its machine.
+  int local_size = 1;         ///< The ranks on this machine.
+  int local_cores = 1;        ///< The cores that any of them may run on.
+};
 
 /// A short message that may arrive at any time, apart from the order of collectives.
 struct Notice {
@@ -22,12 +37,12 @@ struct Notice {
     departure,  ///< The sender takes no further part, for the reason in `text`.
     failure,    ///< The sender would like `text` printed.
     echo,       ///< The same, for a failure that only follows from another rank's.
-    printed,    ///< The sender's failure is printed; from rank 0, that of every rank.
+    printed,    ///< The sender has printed its failure, or rank 0 every rank's.
   };
   Kind kind;
   std::string text;
-  std::uint64_t finished = 0;  ///< How many of the group's collectives the sender has seen through.
-  watchdog::ProgressStamp left;  ///< Of a rank whose mere going has broken the group, if any.
+  std::uint64_t finished = 0;    ///< How many of the group's collectives the sender has finished.
+  watchdog::ProgressStamp left;  ///< Set if the group broke only because a rank went away.
   int sender = 0;                ///< A rank of the network.
 };
 
@@ -60,7 +75,6 @@ class Network {
   int rank() const { return topology_.rank; }
   int size() const { return static_cast<int>(topology_.machines.size()); }
   const Topology& topology() const { return topology_; }
-  bool allows_threads() const { return allows_threads_; }
   const watchdog::Watch& watch() const { return watch_; }
 
   /// Two channels of all ranks exist from the start: for the processes, and for their first group.
@@ -72,7 +86,7 @@ class Network {
   // None of these four waits for another rank.
   void post(Address, const Notice&);
   std::vector<Notice> collect(Channel&);
-  /// Tells the other members, the first time that it is called.
+  /// Tells the other members that this rank takes no further part. Only the first call does so.
   void depart(Channel&, const std::string& reason, watchdog::ProgressStamp left);
   bool notices_are_sent();
 
@@ -98,7 +112,6 @@ class Network {
   MPI_Comm communicator_ = MPI_COMM_NULL;
   Topology topology_;
   watchdog::Watch watch_;
-  bool allows_threads_ = false;
   std::atomic<bool> exiting_ = false;
   bool closed_ = false;
   int peers_exited_ = 0;
@@ -107,7 +120,7 @@ class Network {
   std::shared_ptr<Channel> process_channel_;
   std::shared_ptr<Channel> founding_channel_;
   std::list<Outgoing> outgoing_;
-  std::vector<Array> abandoned_;  ///< Memory of transfers that were given up. MPI may yet use it.
+  std::vector<Array> abandoned_;  ///< The buffers of abandoned transfers, which MPI may yet use.
 };
 
 }  // namespace lockstep::detail

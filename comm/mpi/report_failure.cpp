@@ -11,6 +11,8 @@
 
 #include <lockstep/base/launcher_environment.h>
 #include <lockstep/base/polling.h>
+#include <lockstep/comm/group.h>
+#include <lockstep/comm/mpi/network.h>
 #include <lockstep/comm/mpi/report_failure.h>
 #include <lockstep/comm/mpi/world.h>
 #include <lockstep/comm/watchdog/rank_state.h>

@@ -1,64 +1,68 @@
+// The inter-node step of a reduction. tree_reduction.cpp explains the algorithm.
 #pragma once
 
+#include <cstdint>
 #include <functional>
-#include <map>
 #include <optional>
 #include <span>
 #include <vector>
 
-#include <lockstep/comm/core/group_state.h>
-#include <lockstep/comm/mpi/link.h>
-#include <lockstep/comm/mpi/piece.h>
+#include <lockstep/comm/core/combine.h>
+#include <lockstep/comm/core/index_range.h>
 
 namespace lockstep::detail {
 
-/// This rank's lane of one array, which it reduces with the same lane of the other nodes.
-struct Lane {
+class MpiLink;
+class NodeGroup;
+
+/// This rank's slice of one array, which it reduces with the other ranks of its rail.
+struct RailSlice {
   Array values;  ///< Flat and contiguous.
   Formula formula;
   std::optional<Dtype> travels_as;
-  // Each may be empty. They get one part of the values at a time, while others are on the wire.
+  // Each hook may be empty. They get one chunk at a time, while other chunks are on the wire.
   std::function<void(IndexRange)> before_sending;
   std::function<void(IndexRange)> on_arrival;
 };
 
-/// The step of a reduction that is between nodes. Lanes are cut into pieces, which follow each
-/// other through the levels of a SumTree, so the link is busy both ways while some are being added.
-class NetworkReduction {
+/// Reduces the slices in place. They are empty on a rank that is in no rail.
+void tree_all_reduce(MpiLink&, const NodeGroup&, std::span<const RailSlice>);
+/// The first half of that, which leaves each node with a share of every chunk.
+void tree_reduce_scatter(MpiLink&, const NodeGroup&, const RailSlice&);
+/// Follows tree_reduce_scatter() of an array of `length` elements, on every rank. Sends the shares
+/// from `own_slice` to the ranks that want them: rank r gets the elements wanted[r] in its
+/// `result`.
+void deliver_shares(MpiLink&, const NodeGroup&, const Array& own_slice, std::int64_t length,
+                    std::span<const IndexRange> wanted, const Array& result);
+
+/// The schedule of the reduce-scatter: which node sends and adds which elements at each level.
+class SumTree {
  public:
-  explicit NetworkReduction(GroupState&);
-
-  /// Reduces the lanes in place. They are empty on a rank that has none.
-  void all_reduce(std::span<const Lane> lanes) { run(lanes, 2 * tree_.height()); }
-  /// Half of that: each node is left with a share of every piece. Call deliver() next.
-  void reduce_scatter(const Lane& lane) { run({&lane, 1}, tree_.height()); }
-  /// For every rank. Gives rank r the part wanted[r] of an array of `length`, in its `result`.
-  void deliver(const Array& own_lane, std::int64_t length, std::span<const IndexRange> wanted,
-               const Array& result);
-
- private:
-  struct Journey {
-    const Lane* lane;
+  struct Share {
+    int node;
     IndexRange part;
-    std::optional<Piece> piece;
-    std::size_t transfers = 0;  ///< How many must have ended before its next step.
+  };
+  /// What one node does at one level. In the all-gather, it does the same backwards.
+  struct Level {
+    IndexRange kept;          ///< The elements that it reduces.
+    std::vector<Share> sent;  ///< The elements that it held and that other nodes now keep.
+    /// For each branch, in order, the nodes that hold `kept`. The node itself may be among them.
+    std::vector<std::vector<Share>> terms;
+    std::size_t own_branch = 0;
   };
 
-  std::vector<IndexRange> cut(std::int64_t length, Packing) const;
-  void run(std::span<const Lane>, int trades);
-  void set_out(Journey&);
-  void advance(Journey&, int step, int trades);
-  void send(int rank, const Array&);
-  void receive(int rank, const Array&);
+  /// At most `fan_in` branches join at a level.
+  SumTree(int nodes, int fan_in);
 
-  Link& link_;
-  const NodeGroup& node_;
-  SumTree tree_;
-  std::size_t message_bytes_;
-  std::span<const int> ranks_;  ///< Of this rank's lane.
-  int own_node_ = 0;
-  std::map<std::int64_t, std::vector<SumTree::Level>> routes_;  ///< By the units of a piece.
-  Transfers transfers_;
+  int height() const { return static_cast<int>(fans_.size()); }
+  /// The fewest parts that the first level cuts an array into.
+  int first_cut() const;
+  /// A node's levels, from the leaves up. Empty shares are left out.
+  std::vector<Level> route(int node, std::int64_t length) const;
+
+ private:
+  int nodes_;
+  std::vector<int> fans_;  ///< How many branches join at each level, from the root down.
 };
 
 }  // namespace lockstep::detail

@@ -1,23 +1,32 @@
+// The life of MPI in a process: where a program gets its first group, and how it leaves at exit.
+
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdlib>
 #include <mutex>
+#include <numeric>
 #include <optional>
 #include <utility>
 #include <vector>
 
 #include <lockstep/array/core/kernel_threads.h>
 #include <lockstep/base/environment.h>
+#include <lockstep/base/fail.h>
 #include <lockstep/base/fork.h>
 #include <lockstep/base/launcher_environment.h>
 #include <lockstep/base/scoped.h>
 #include <lockstep/comm/core/group_state.h>
-#include <lockstep/comm/mpi/calls.h>
+#include <lockstep/comm/mpi.h>
+#include <lockstep/comm/mpi/network.h>
 #include <lockstep/comm/mpi/report_failure.h>
+#include <lockstep/comm/mpi/transport.h>
 #include <lockstep/comm/mpi/world.h>
+#include <lockstep/comm/watchdog/start_guard.h>
 #include <lockstep/comm/watchdog/verdict.h>
 
-namespace lockstep::detail {
+namespace lockstep {
+namespace detail {
 namespace {
 
 /// mpirun kills the job when a rank fails. This is how long the others get to say why.
@@ -30,6 +39,8 @@ struct MpiLifetime {
   bool started_mpi = false;
   std::vector<std::shared_ptr<Network>> networks;
   std::shared_ptr<Network> world_network;
+  /// MPI_Finalize is collective, so if this is broken at exit, it is called only if all ranks exit
+  /// together.
   std::optional<Group> world;
 };
 
@@ -37,6 +48,12 @@ struct MpiLifetime {
 MpiLifetime& lifetime() {
   static Immortal<MpiLifetime> instance;
   return instance.value;
+}
+
+bool mpi_has_ended() {
+  int ended = 0;
+  MPI_Finalized(&ended);
+  return ended != 0;
 }
 
 /// Tells all peers that this rank has gone, and keeps MPI moving until they have all said the
@@ -67,7 +84,7 @@ void at_process_exit(int status, void* /*unused*/) {
   if (is_forked_from_rank() || mpi_has_ended()) return;
   std::unique_lock lock(lifetime().mutex);
   const std::optional<Group>& world = lifetime().world;
-  const Link* link = world ? &GroupAccess::state(*world).link : nullptr;
+  const Link* link = world ? GroupAccess::state(*world).link.get() : nullptr;
   const bool succeeds =
       lifetime().started_mpi && status == 0 && !(link != nullptr && link->has_lost_a_rank());
   const bool is_broken = link != nullptr && link->broken();
@@ -106,47 +123,7 @@ void become_rank() {
   report_uncaught_exceptions();
 }
 
-void open_world_network() {
-  const bool start = !mpi_has_started();
-  if (start) {
-    int level = MPI_THREAD_SINGLE;
-    check_mpi("MPI_Init_thread", MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level));
-  }
-  auto network = open_network(MPI_COMM_WORLD);
-  const std::scoped_lock lock(lifetime().mutex);
-  lifetime().started_mpi = start;
-  lifetime().world_network = std::move(network);
-}
-
-}  // namespace
-
-bool mpi_has_started() {
-  int started = 0;
-  MPI_Initialized(&started);
-  return started != 0;
-}
-
-bool mpi_has_ended() {
-  int ended = 0;
-  MPI_Finalized(&ended);
-  return ended != 0;
-}
-
-bool is_forked_from_rank() {
-  return lifetime().has_joined && !lifetime().rank_process.is_this_one();
-}
-
-std::shared_ptr<Network> world_network() {
-  static std::once_flag opened;
-  std::call_once(opened, open_world_network);
-  return world_network_if_open();
-}
-
-std::shared_ptr<Network> world_network_if_open() {
-  const std::scoped_lock lock(lifetime().mutex);
-  return lifetime().world_network;
-}
-
+/// A network on a communicator of the program's. It lasts as long as MPI does.
 std::shared_ptr<Network> open_network(MPI_Comm communicator) {
   if (mpi_has_ended()) fail("Group: MPI_Finalize has been called");
   if (is_forked_from_rank()) fail("Group: a child of fork() cannot use its parent's MPI");
@@ -164,9 +141,150 @@ std::shared_ptr<Network> open_network(MPI_Comm communicator) {
   return network;
 }
 
-void finalize_only_if_unbroken(const Group& world) {
+void open_world_network() {
+  const bool start = !mpi_has_started();
+  if (start) {
+    int level = MPI_THREAD_SINGLE;
+    check_mpi("MPI_Init_thread", MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level));
+  }
+  auto network = open_network(MPI_COMM_WORLD);
   const std::scoped_lock lock(lifetime().mutex);
-  lifetime().world = world;
+  lifetime().started_mpi = start;
+  lifetime().world_network = std::move(network);
 }
 
-}  // namespace lockstep::detail
+GroupOptions options_from_environment() {
+  watchdog::Limits::from_environment();  // A bad value is refused with any number of ranks.
+  GroupOptions options;
+  options.timeout = environment_number("LOCKSTEP_TIMEOUT").value_or(options.timeout);
+  options.share_memory = environment_number("LOCKSTEP_SHARED_MEMORY") != 0;
+  options.use_nccl = environment_number("LOCKSTEP_NCCL") != 0;
+  options.check_threads = environment_number("LOCKSTEP_CHECK_THREADS") != 0;
+  return options;
+}
+
+/// Throws if a launcher's variables speak of other ranks that MPI does not know. Each of them would
+/// otherwise train alone, and seem to work.
+void refuse_ranks_without_mpi(const char* function) {
+  const std::optional<std::string> sign = sign_of_other_ranks();
+  if (!sign) return;
+  fail(
+      "{}: {} says that this process is one of several ranks, but MPI knows of no others; start it "
+      "with lockstep run, srun --mpi=pmix or the mpirun of the MPI that Lockstep was built with, "
+      "or unset {} to run alone",
+      function, *sign, sign->substr(0, sign->find('=')));
+}
+
+std::vector<int> ranks_in_world(MPI_Comm communicator) {
+  int size = 0;
+  MPI_Comm_size(communicator, &size);
+  std::vector<int> own(size);
+  std::iota(own.begin(), own.end(), 0);
+  std::vector<int> in_world(size);
+  MPI_Group members = MPI_GROUP_NULL;
+  MPI_Group world = MPI_GROUP_NULL;
+  MPI_Comm_group(communicator, &members);
+  MPI_Comm_group(MPI_COMM_WORLD, &world);
+  MPI_Group_translate_ranks(members, size, own.data(), world, in_world.data());
+  MPI_Group_free(&members);
+  MPI_Group_free(&world);
+  return in_world;
+}
+
+/// `open` blocks until all `members` have called it.
+Group start_group(std::vector<int> members, const std::function<std::shared_ptr<Network>()>& open) {
+  GroupOptions options = options_from_environment();
+  std::optional<watchdog::StartGuard> guard(std::in_place, std::move(members));
+  const std::shared_ptr<Network> network = open();
+  guard.reset();
+  if (network->watch().job != 0) options.timeout = 0;
+  return make_first_group(network, options);
+}
+
+Group make_world() {
+  if (!launcher_rank() && !mpi_has_started()) {
+    refuse_ranks_without_mpi("Group::world");
+    const GroupOptions options = options_from_environment();
+    watchdog::watch_alone();
+    return GroupAccess::make(world_of_one(options));
+  }
+  Group world = start_group({}, world_network);
+  if (world.size() == 1) refuse_ranks_without_mpi("Group::world");
+  const std::scoped_lock lock(lifetime().mutex);
+  lifetime().world = world;
+  return world;
+}
+
+}  // namespace
+
+bool mpi_has_started() {
+  int started = 0;
+  MPI_Initialized(&started);
+  return started != 0;
+}
+
+bool is_forked_from_rank() {
+  return lifetime().has_joined && !lifetime().rank_process.is_this_one();
+}
+
+std::shared_ptr<Network> world_network() {
+  static std::once_flag opened;
+  std::call_once(opened, open_world_network);
+  return world_network_if_open();
+}
+
+std::shared_ptr<Network> world_network_if_open() {
+  const std::scoped_lock lock(lifetime().mutex);
+  return lifetime().world_network;
+}
+
+bool mpi_allows_threads() {
+  int level = MPI_THREAD_SINGLE;
+  MPI_Query_thread(&level);
+  return level == MPI_THREAD_MULTIPLE;
+}
+
+std::string mpi_library_version() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  const std::string whole = text.data();
+  return whole.substr(0, whole.find_first_of(",\n"));
+}
+
+int start_and_end_mpi() {
+  MPI_Init(nullptr, nullptr);
+  return MPI_Finalize();
+}
+
+void sum_by_mpi_allreduce(std::span<float> values) {
+  check_mpi("MPI_Allreduce",
+            MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_FLOAT,
+                          MPI_SUM, MPI_COMM_WORLD));
+}
+
+}  // namespace detail
+
+Group Group::world() {
+  static std::mutex mutex;
+  static detail::Immortal<std::optional<Group>> world;
+  const std::scoped_lock lock(mutex);
+  if (!world.value) world.value = detail::make_world();
+  return *world.value;
+}
+
+Group from_mpi(MPI_Comm communicator) {
+  if (!detail::mpi_has_started()) detail::fail("from_mpi: call MPI_Init first");
+  if (communicator == MPI_COMM_NULL) detail::fail("from_mpi: the communicator is MPI_COMM_NULL");
+  if (detail::mpi_has_ended()) detail::fail("from_mpi: MPI_Finalize has been called");
+  int is_inter = 0;
+  MPI_Comm_test_inter(communicator, &is_inter);
+  if (is_inter != 0) detail::fail("from_mpi: the communicator is an intercommunicator");
+  const std::vector<int> members = detail::ranks_in_world(communicator);
+  if (communicator == MPI_COMM_WORLD && members.size() == 1) {
+    detail::refuse_ranks_without_mpi("from_mpi");
+  }
+  return detail::start_group(members, [&] { return detail::open_network(communicator); });
+}
+
+}  // namespace lockstep

@@ -1,18 +1,18 @@
-// This process's time in MPI, from the first network to the exit.
+// What other code needs to know of MPI in this process, with no need to include its header.
 #pragma once
 
-#include <mpi.h>
-
 #include <memory>
-
-#include <lockstep/comm/group.h>
-#include <lockstep/comm/mpi/network.h>
+#include <span>
+#include <string>
 
 namespace lockstep::detail {
 
+class Network;
+
 /// Whether MPI has been started, by the program or the library. It may have ended since.
 bool mpi_has_started();
-bool mpi_has_ended();
+/// Whether MPI, which must have started, runs at MPI_THREAD_MULTIPLE.
+bool mpi_allows_threads();
 /// Whether this process is a child that a rank has forked after it joined the job.
 bool is_forked_from_rank();
 
@@ -20,11 +20,13 @@ bool is_forked_from_rank();
 std::shared_ptr<Network> world_network();
 /// Null until world_network() has returned. It never blocks.
 std::shared_ptr<Network> world_network_if_open();
-/// A network on a communicator of the program's. It lasts as long as MPI does.
-std::shared_ptr<Network> open_network(MPI_Comm);
 
-/// MPI_Finalize is collective, so if `world` is broken at exit, it is called only if all ranks
-/// exit together.
-void finalize_only_if_unbroken(const Group& world);
+// Plain calls of MPI, for `lockstep doctor` and `lockstep bench`.
+/// As in "Open MPI v4.1.4".
+std::string mpi_library_version();
+/// Calls MPI_Init and MPI_Finalize, and returns the code of the second.
+int start_and_end_mpi();
+/// MPI_Allreduce in place, on MPI_COMM_WORLD.
+void sum_by_mpi_allreduce(std::span<float> values);
 
 }  // namespace lockstep::detail

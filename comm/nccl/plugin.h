@@ -22,11 +22,11 @@ struct Operation {
   Kind kind;
   Array source;       ///< Undefined in a receive.
   Array destination;  ///< Undefined in a send, and in a reduce on any rank but root.
-  EventHandle ready;  ///< Of the GPU's own stream, after the last use of both arrays' memory.
-  int peer = 0;       ///< Or root.
+  EventHandle ready;  ///< An event in the GPU's own stream, after the last use of both arrays.
+  int peer = 0;       ///< The other rank, or the root.
   ReduceOp op = ReduceOp::sum;
-  /// Multiplies this rank's terms of a sum; all ranks give one, or none. With 0, which takes a sum
-  /// in place, the source is cleared first.
+  /// Multiplies this rank's terms of a sum; all ranks give one, or none. A factor of 0 needs a
+  /// sum in place, since the source is cleared first.
   std::optional<double> factor;
 };
 
@@ -37,12 +37,13 @@ class Communicator {
   /// Aborts what is in flight, and holds its arrays until the streams have let go of them.
   virtual ~Communicator() = default;
 
-  /// Enqueues the operations as one grouped call. The last must have ended, in one of two ways.
+  /// Enqueues the operations as one grouped call. The previous call must have ended, which
+  /// is_idle() or try_to_hand_over() tells.
   virtual void start(std::vector<Operation>) = 0;
   /// Whether it has connected, and all that was started has run. Throws what NCCL reports.
   virtual bool is_idle() = 0;
-  /// The other way to end what was started, which does not wait for it to run: has each GPU's own
-  /// stream follow it. False for as long as NCCL has not enqueued it.
+  /// Makes each GPU's own stream wait for what was started, so that the host need not. Returns
+  /// false for as long as NCCL has not enqueued it.
   virtual bool try_to_hand_over() = 0;
 };
 
@@ -55,6 +56,15 @@ class Library {
   virtual std::unique_ptr<Communicator> connect(const UniqueId&, int ranks, int first_rank,
                                                 std::span<const int> gpus) const = 0;
 };
+
+/// Loads the plugin. Throws an Error that says why, if it cannot.
+const Library& library();
+
+/// Destroys a communicator on a thread that is left behind if NCCL hangs.
+struct Discard {
+  void operator()(Communicator*) const noexcept;
+};
+using CommunicatorHandle = std::unique_ptr<Communicator, Discard>;
 
 /// The plugin's one symbol.
 extern "C" const Library* lockstep_nccl_library();

@@ -12,4 +12,18 @@ namespace lockstep::detail {
 /// it, except when NCCL first meets a GPU.
 Array sum_across_devices(std::span<const Array> terms, Device home);
 
+/// While one exists, sum_across_devices() does without NCCL. Making one waits for the sums in
+/// flight.
+///
+/// Each NCCL transport holds one. Nobody waits for those sums, so they cannot take the lock that
+/// keeps two communicators from deadlocking, and to let timing choose their path would change their
+/// bits from run to run.
+class ReplicaSumBan {
+ public:
+  ReplicaSumBan();
+  ReplicaSumBan(const ReplicaSumBan&) = delete;
+  ReplicaSumBan& operator=(const ReplicaSumBan&) = delete;
+  ~ReplicaSumBan();
+};
+
 }  // namespace lockstep::detail

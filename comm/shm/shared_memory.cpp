@@ -23,7 +23,7 @@ constexpr std::size_t headroom_for_each_rank = std::size_t{5} << 20;
 
 [[noreturn]] void fail_with(int error) { throw std::system_error(error, std::generic_category()); }
 
-/// `lockstep run` chooses one, so that it can remove what a killed rank has left.
+/// `lockstep run` chooses the prefix, so that it can remove what a killed rank has left.
 std::string segment_prefix() {
   return environment_text("LOCKSTEP_SEGMENT_PREFIX").value_or("lockstep");
 }
@@ -70,11 +70,11 @@ class SharedFile {
   int descriptor_;
 };
 
-/// How far one rank has come.
+/// What the ranks tell each other about one allocation, before and after they map it.
 struct Attempt {
   std::uint64_t key = 0;
   std::size_t bytes = 0;
-  int first_neighbour = 0;
+  int leader = 0;
   int error = 0;
 };
 
@@ -111,13 +111,15 @@ SharedMemory::SharedMemory(int descriptor, std::size_t parts, std::size_t part_b
 
 SharedMemory::~SharedMemory() { munmap(mapping_.data(), mapping_.size()); }
 
-Sharing share_memory(Link& link, std::span<const int> neighbours, std::size_t bytes,
+// The leader of each node creates a file and sends its key, and then all local ranks map it. The
+// name is unlinked as soon as they have, so nothing is left behind by a rank that dies later.
+Sharing share_memory(Link& link, std::span<const int> local_ranks, std::size_t bytes,
                      const GroupOptions& options) {
   const std::size_t part_bytes = whole_pages(bytes);
-  const int first = neighbours.front();
-  Attempt attempt{.bytes = part_bytes * neighbours.size(), .first_neighbour = first};
+  const int first = local_ranks.front();
+  Attempt attempt{.bytes = part_bytes * local_ranks.size(), .leader = first};
   const auto try_to = [&](const auto& step) {
-    if (neighbours.size() == 1 || attempt.error != 0) return;
+    if (local_ranks.size() == 1 || attempt.error != 0) return;
     try {
       step();
     } catch (const std::system_error& failure) {
@@ -130,9 +132,9 @@ Sharing share_memory(Link& link, std::span<const int> neighbours, std::size_t by
     try_to([&] {
       if (attempt.bytes > options.shared_bytes_limit) fail_with(ENOSPC);
       attempt.key = random_key();
-      const auto local_ranks = static_cast<std::size_t>(link.network()->topology().local_size);
+      const auto processes = static_cast<std::size_t>(link.membership().processes_on_machine);
       file.emplace(attempt.key, SharedFile::Mode::create)
-          .reserve(attempt.bytes, local_ranks * headroom_for_each_rank);
+          .reserve(attempt.bytes, processes * headroom_for_each_rank);
     });
     if (attempt.error != 0) file.reset();
   }
@@ -142,18 +144,18 @@ Sharing share_memory(Link& link, std::span<const int> neighbours, std::size_t by
   try_to([&] {
     if (!file) file.emplace(attempt.key, SharedFile::Mode::open);
     sharing.memory =
-        std::make_shared<SharedMemory>(file->descriptor(), neighbours.size(), part_bytes);
+        std::make_shared<SharedMemory>(file->descriptor(), local_ranks.size(), part_bytes);
   });
   const std::vector<Attempt> attempts = all_gather_values(link, attempt);
 
   std::set<int> failed;
   for (int rank = 0; rank < link.size(); ++rank) {
     if (attempts[rank].error == 0) continue;
-    failed.insert(attempts[rank].first_neighbour);
+    failed.insert(attempts[rank].leader);
     warn_once(link, rank, attempts[rank]);
   }
   for (const Attempt& other : attempts) {
-    sharing.refused.push_back(failed.contains(other.first_neighbour));
+    sharing.refused.push_back(failed.contains(other.leader));
   }
   if (failed.contains(first)) sharing.memory = nullptr;
   return sharing;

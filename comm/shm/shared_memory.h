@@ -29,12 +29,12 @@ class SharedMemory {
 
 struct Sharing {
   std::shared_ptr<SharedMemory> memory;  ///< Null for a rank that is alone, or that was refused.
-  std::vector<bool> refused;             ///< For each rank of the link.
+  std::vector<bool> refused;             ///< Whether each rank of the link was refused.
 };
 
-/// A step of a collective: each rank gets `bytes` of memory that it shares with its `neighbours`,
-/// a sorted list that includes itself. Where one neighbour cannot, all are refused.
-Sharing share_memory(Link&, std::span<const int> neighbours, std::size_t bytes,
+/// A step of a collective: each rank gets `bytes` of memory that it shares with `local_ranks`,
+/// a sorted list that includes itself. Where one of them cannot map it, all are refused.
+Sharing share_memory(Link&, std::span<const int> local_ranks, std::size_t bytes,
                      const GroupOptions&);
 
 }  // namespace lockstep::detail

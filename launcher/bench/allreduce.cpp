@@ -1,19 +1,28 @@
+// `lockstep bench allreduce` times sums of float32 beside MPI_Allreduce, and checks their results.
+
+#include <CLI/CLI.hpp>
 #include <fmt/format.h>
-#include <mpi.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstdio>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
+#include <system_error>
 #include <vector>
 
 #include <lockstep/array/core/format.h>
+#include <lockstep/base/fail.h>
+#include <lockstep/base/launcher_environment.h>
 #include <lockstep/base/polling.h>
 #include <lockstep/comm/core/segments.h>
-#include <lockstep/comm/mpi/calls.h>
-#include <lockstep/launcher/bench/allreduce.h>
+#include <lockstep/comm/mpi/world.h>
+#include <lockstep/launcher/commands.h>
+#include <lockstep/launcher/run/system/processes.h>
 
 namespace lockstep::launcher {
 namespace {
@@ -21,6 +30,13 @@ namespace {
 constexpr int fewest_tries = 5;
 constexpr int most_tries = 300;
 constexpr double seconds_for_each_size = 0.25;
+
+struct BenchFlags {
+  int ranks = 2;
+  std::int64_t min_bytes = 4 << 10;
+  std::int64_t max_bytes = 64 << 20;
+  bool json = false;
+};
 
 struct Contender {
   const char* name;
@@ -37,15 +53,11 @@ struct Timing {
   double mpi;
 };
 
-void all_reduce_by_mpi(const Array& array) {
-  detail::check_mpi("MPI_Allreduce",
-                    MPI_Allreduce(MPI_IN_PLACE, array.data(), static_cast<int>(array.numel()),
-                                  MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD));
-}
-
 std::span<float> values_of(const Array& array) {
   return {array.data<float>(), static_cast<std::size_t>(array.numel())};
 }
+
+void all_reduce_by_mpi(const Array& array) { detail::sum_by_mpi_allreduce(values_of(array)); }
 
 /// Small whole numbers, whose sums are exact in any order.
 float pattern_at(std::size_t index) { return static_cast<float>(index % 64); }
@@ -140,18 +152,58 @@ void print_json(const Group& world, const std::vector<Timing>& timings) {
              detail::node_count(world), fmt::join(rows, ", "));
 }
 
-}  // namespace
-
-void run_allreduce_bench(const AllreduceBench& bench) {
+/// A collective of the world. Rank 0 prints.
+void time_all_sizes(const BenchFlags& flags) {
   const Group world = Group::world();
-  const bool prints_table = world.rank() == 0 && !bench.json;
+  const bool prints_table = world.rank() == 0 && !flags.json;
   if (prints_table) print_heading(world);
   std::vector<Timing> timings;
-  for (std::int64_t bytes = bench.min_bytes / 4 * 4; bytes <= bench.max_bytes; bytes *= 2) {
+  for (std::int64_t bytes = flags.min_bytes / 4 * 4; bytes <= flags.max_bytes; bytes *= 2) {
     timings.push_back(time_size(world, bytes));
     if (prints_table) print_row(timings.back());
   }
-  if (world.rank() == 0 && bench.json) print_json(world, timings);
+  if (world.rank() == 0 && flags.json) print_json(world, timings);
+}
+
+/// Replaces this process with a job whose ranks run the benchmark.
+[[noreturn]] void become_bench_job(const BenchFlags& flags) {
+  const std::string self = own_program();
+  std::vector<std::string> words{self, "run", "--no-labels", "-n", std::to_string(flags.ranks)};
+  words.insert(words.end(), {self, "bench", "allreduce"});
+  words.push_back(fmt::format("--min-bytes={}", flags.min_bytes));
+  words.push_back(fmt::format("--max-bytes={}", flags.max_bytes));
+  if (flags.json) words.emplace_back("--json");
+  std::vector<char*> arguments(words.size() + 1);
+  std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
+  execv(self.c_str(), arguments.data());
+  detail::fail("bench: cannot run {}: {}", self, std::generic_category().message(errno));
+}
+
+int run_bench(const BenchFlags& flags) {
+  if (flags.min_bytes > flags.max_bytes) {
+    detail::fail("bench: --min-bytes {} is more than --max-bytes {}", flags.min_bytes,
+                 flags.max_bytes);
+  }
+  if (!detail::launcher_rank()) become_bench_job(flags);
+  time_all_sizes(flags);
+  return 0;
+}
+
+}  // namespace
+
+void add_bench_command(CLI::App& app, Action& action) {
+  const auto flags = std::make_shared<BenchFlags>();
+  CLI::App* bench = app.add_subcommand("bench", "Measure communication")->require_subcommand(1);
+  CLI::App* command = bench->add_subcommand(
+      "allreduce", "Time all_reduce beside MPI_Allreduce, here or on the ranks of a launcher");
+  command->option_defaults()->always_capture_default();
+  command->add_option("-n,--nproc-per-node", flags->ranks, "Ranks to start, if no launcher has")
+      ->check(CLI::Range(1, 1 << 16));
+  const CLI::Range sizes(4, 1 << 30);
+  command->add_option("--min-bytes", flags->min_bytes, "The first size")->check(sizes);
+  command->add_option("--max-bytes", flags->max_bytes, "Sizes double up to this")->check(sizes);
+  command->add_flag("--json", flags->json, "Print JSON, not a table");
+  command->callback([flags, &action] { action = [flags] { return run_bench(*flags); }; });
 }
 
 }  // namespace lockstep::launcher

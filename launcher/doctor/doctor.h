@@ -21,11 +21,7 @@ Findings check_shared_memory();
 Findings check_gpus();
 Findings check_network();
 
-/// Prints all findings, and returns 1 if any is a problem.
-int examine();
 /// One rank of the job that check_mpi() starts. Rank 0 writes the thread level to `answer`.
-int act_as_patient(const std::string& answer);
-/// What check_mpi() tries in one process when its job has failed.
-int start_and_end_mpi();
+int run_trial_rank(const std::string& answer);
 
 }  // namespace lockstep::launcher::doctor

@@ -9,7 +9,7 @@
 #include <lockstep/array/gpu.h>
 #include <lockstep/base/environment.h>
 #include <lockstep/comm/control/network.h>
-#include <lockstep/comm/nccl/access.h>
+#include <lockstep/comm/nccl/plugin.h>
 #include <lockstep/launcher/doctor/doctor.h>
 
 namespace lockstep::launcher::doctor {

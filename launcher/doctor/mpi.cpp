@@ -1,7 +1,5 @@
-#include <mpi.h>
 #include <sys/wait.h>
 
-#include <array>
 #include <csignal>
 #include <sstream>
 
@@ -10,6 +8,7 @@
 #include <lockstep/base/polling.h>
 #include <lockstep/base/scoped.h>
 #include <lockstep/comm/group.h>
+#include <lockstep/comm/mpi/world.h>
 #include <lockstep/launcher/doctor/doctor.h>
 #include <lockstep/launcher/run/job/open_mpi.h>
 #include <lockstep/launcher/run/system/processes.h>
@@ -19,25 +18,16 @@
 namespace lockstep::launcher::doctor {
 namespace {
 
-constexpr int patients = 2;
+constexpr int trial_ranks = 2;
 constexpr detail::Seconds longest_trial{60};
 constexpr std::string_view any_thread = "MPI_THREAD_MULTIPLE";
 
 std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
 
-/// As in "Open MPI v4.1.4".
-std::string library_version() {
-  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
-  int length = 0;
-  MPI_Get_library_version(text.data(), &length);
-  const std::string line = first_line(text.data());
-  return line.substr(0, line.find(','));
-}
-
 Finding check_mpirun(const std::filesystem::path& mpirun, const Scratch& scratch) {
   const std::string said = first_line(
       output_of({{mpirun, "--version"}, current_environment()}, scratch.folder() / "version"));
-  const std::string library = library_version();
+  const std::string library = detail::mpi_library_version();
   const std::string number = said.substr(said.rfind(' ') + 1);
   if (library.starts_with("Open MPI") && library.ends_with('v' + number)) {
     return {Health::ok, "MPI", fmt::format("{}, with {}", library, mpirun.string())};
@@ -54,7 +44,7 @@ std::string indented(const std::string& text) {
   return result;
 }
 
-/// Runs it, and returns how it failed and what it said. Nothing if it succeeded.
+/// Runs the command. If it fails, returns how, and what it printed.
 std::optional<std::string> failure_of(Command command, const std::filesystem::path& log) {
   const detail::Descriptor output = open_file(log, O_WRONLY | O_CREAT);
   const pid_t process = spawn(std::move(command),
@@ -76,7 +66,7 @@ Findings explain_failed_job(const std::string& failure, const Scratch& scratch) 
   const std::string cure =
       "Mend what it says. Stale OMPI_MCA_* or LOCKSTEP_* variables are a common cause.";
   Findings findings{
-      {Health::problem, "job", fmt::format("a job of {} ranks {}", patients, failure), cure}};
+      {Health::problem, "job", fmt::format("a job of {} ranks {}", trial_ranks, failure), cure}};
   const Command alone{{own_program(), "doctor", "--start-mpi"},
                       variables_without_mpirun(current_environment())};
   if (const auto too = failure_of(alone, scratch.folder() / "alone")) {
@@ -89,14 +79,14 @@ Findings run_trial(const Scratch& scratch) {
   const std::string self = own_program();
   const std::filesystem::path answer = scratch.folder() / "answer";
   const Command job{
-      {self, "run", "-n", std::to_string(patients), self, "doctor", "--patient", answer},
+      {self, "run", "-n", std::to_string(trial_ranks), self, "doctor", "--patient", answer},
       current_environment()};
   if (const auto failure = failure_of(job, scratch.folder() / "job")) {
     return explain_failed_job(*failure, scratch);
   }
 
   Findings findings{
-      {Health::ok, "job", fmt::format("{} ranks met, and their sum is right", patients)}};
+      {Health::ok, "job", fmt::format("{} ranks met, and their sum is right", trial_ranks)}};
   if (read_text(answer) == any_thread) {
     findings.push_back({Health::ok, "thread level", std::string(any_thread)});
   } else {
@@ -112,9 +102,9 @@ Findings run_trial(const Scratch& scratch) {
 Findings check_mpi() {
   const auto mpirun = find_program("mpirun");
   if (!mpirun) {
-    return {
-        {Health::problem, "MPI", "there is no mpirun on the PATH",
-         fmt::format("Install {} (Debian: openmpi-bin), or load its module.", library_version())}};
+    return {{Health::problem, "MPI", "there is no mpirun on the PATH",
+             fmt::format("Install {} (Debian: openmpi-bin), or load its module.",
+                         detail::mpi_library_version())}};
   }
   const Scratch scratch;
   scratch.create();
@@ -124,22 +114,15 @@ Findings check_mpi() {
   return findings;
 }
 
-int act_as_patient(const std::string& answer) {
+int run_trial_rank(const std::string& answer) {
   const Group world = Group::world();
   const Array ones = Array::full({1}, 1);
   world.all_reduce(ones);
-  if (ones.item<int>() != patients) {
-    detail::fail("the ranks counted {} of them, not {}", ones.item<int>(), patients);
+  if (ones.item<int>() != trial_ranks) {
+    detail::fail("the ranks counted {} of them, not {}", ones.item<int>(), trial_ranks);
   }
-  int level = MPI_THREAD_SINGLE;
-  MPI_Query_thread(&level);
-  if (world.rank() == 0) detail::save_text(answer, level == MPI_THREAD_MULTIPLE ? any_thread : "");
+  if (world.rank() == 0) detail::save_text(answer, detail::mpi_allows_threads() ? any_thread : "");
   return 0;
-}
-
-int start_and_end_mpi() {
-  MPI_Init(nullptr, nullptr);
-  return MPI_Finalize();
 }
 
 }  // namespace lockstep::launcher::doctor

@@ -1,6 +1,6 @@
 target_sources(distributed_tests PRIVATE
   async_test.cpp device_test.cpp fault_test.cpp movement_test.cpp network_test.cpp
-  reduction_test.cpp thread_test.cpp)
+  reduction_test.cpp thread_test.cpp transport_test.cpp)
 target_sources(unit_tests PRIVATE sum_tree_test.cpp)
 target_link_libraries(distributed_tests PRIVATE MPI::MPI_CXX)
 

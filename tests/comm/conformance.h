@@ -5,6 +5,7 @@
 #include <thread>
 
 #include <lockstep/array/backend/backend.h>
+#include <lockstep/comm/core/group_state.h>
 
 #include "comm/layouts.h"
 #include "support/devices.h"
@@ -30,6 +31,12 @@ inline Array queued_on(Device where, const Array& values) {
     stream->enqueue([] { std::this_thread::sleep_for(std::chrono::microseconds(200)); });
   }
   return arrived.clone();
+}
+
+/// Whether the group knows the array to lie in its shared memory.
+inline bool is_shared_in(const Group& group, const Array& array) {
+  return detail::GroupAccess::state(group).host->placement_digest(
+             std::array{detail::Segment{array}}) != 0;
 }
 
 /// Its arrays are on the device that the layout gives this rank.

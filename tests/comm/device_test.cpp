@@ -3,7 +3,6 @@
 #include <chrono>
 #include <future>
 
-#include <lockstep/comm/core/group_state.h>
 #include <lockstep/comm/core/segments.h>
 
 #include "comm/conformance.h"
@@ -31,7 +30,7 @@ TEST_P(DeviceOrder, SegmentsMayBeOnDifferentDevices) {
 TEST_P(DeviceOrder, SharedMemoryIsOnTheDeviceAskedFor) {
   const Array shared = group.allocate_shared({10}, Dtype::int32, home);
   EXPECT_TRUE(same(shared, full({10}, 0, Dtype::int32)));
-  EXPECT_EQ(detail::GroupAccess::state(group).node.locate(shared).has_value(),
+  EXPECT_EQ(is_shared_in(group, shared),
             home.kind() == Device::Kind::cpu && GetParam().share_memory && group.local_size() > 1);
 }
 

@@ -3,7 +3,6 @@
 #include <numeric>
 #include <set>
 
-#include <lockstep/comm/core/group_state.h>
 #include <lockstep/comm/core/segments.h>
 
 #include "comm/conformance.h"
@@ -37,13 +36,12 @@ class Reductions : public Conformance {
 TEST_P(Reductions, TheLayoutIsTheOneAskedFor) {
   std::set<int> machines;
   for (int r = 0; r < size; ++r) machines.insert(GetParam().machine_of(r));
-  const detail::NodeGroup& node = detail::GroupAccess::state(group).node;
-  EXPECT_EQ(node.node_count(), GetParam().share_memory ? std::ssize(machines) : size);
+  EXPECT_EQ(detail::node_count(group), GetParam().share_memory ? std::ssize(machines) : size);
 
   const Array shared = group.allocate_shared({10});
   const Array alias = Array::wrap(shared.data<float>() + 3, {7}, Dtype::float32);
-  EXPECT_EQ(node.locate(alias).has_value(), GetParam().share_memory && group.local_size() > 1);
-  EXPECT_FALSE(node.locate(Array::zeros({10})).has_value());
+  EXPECT_EQ(is_shared_in(group, alias), GetParam().share_memory && group.local_size() > 1);
+  EXPECT_FALSE(is_shared_in(group, Array::zeros({10})));
 }
 
 TEST_P(Reductions, EveryOpOnEveryDtype) {
@@ -226,7 +224,7 @@ TEST_P(Reductions, WorkWhereSomeMachinesRefuseSharedMemory) {
     const Group small = make_group(cramped);
     const Array array = small.allocate_shared({20000}, Dtype::float32, home);
     EXPECT_TRUE(same(array, full({20000}, 0)));
-    EXPECT_FALSE(rank == last && detail::GroupAccess::state(small).node.locate(array));
+    EXPECT_FALSE(rank == last && is_shared_in(small, array));
     array.copy_(samples(rank, {20000}));
     small.all_reduce(array);
     EXPECT_TRUE(same(array, reduced({20000})));

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include <lockstep/base/hash.h>
-#include <lockstep/comm/mpi/sum_tree.h>
+#include <lockstep/comm/mpi/tree_reduction.h>
 
 namespace lockstep::test {
 namespace {

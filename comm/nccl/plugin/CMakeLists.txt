@@ -1,8 +1,6 @@
 # Makes TARGET a liblockstep_nccl.so in FOLDER. The caller adds an NCCL and a CUDA to link to.
 function(lockstep_add_nccl_plugin target folder)
-  set(sources calls.cpp communicator.cpp)
-  list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
-  add_library(${target} MODULE ${sources})
+  add_library(${target} MODULE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/communicator.cpp)
   lockstep_compile_by_folder(${target})
   set_target_properties(${target} PROPERTIES
     OUTPUT_NAME lockstep_nccl

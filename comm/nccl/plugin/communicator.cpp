@@ -1,16 +1,119 @@
-// The plugin: communicators, their streams, and the order of their work.
+// liblockstep_nccl.so, the only code that calls NCCL. Each rank has a stream of its own, which
+// waits for an operation's `ready` event, so that communication overlaps with the GPU's later work.
+
+#include <nccl.h>
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <list>
 
+#include <lockstep/array/core/format.h>
 #include <lockstep/array/cuda/api.h>
 #include <lockstep/base/scoped.h>
 #include <lockstep/comm/nccl/plugin.h>
-#include <lockstep/comm/nccl/plugin/calls.h>
 
 namespace lockstep::detail::nccl {
 namespace {
+
+ncclDataType_t type_for_arithmetic(Dtype dtype) {
+  switch (dtype) {
+    case Dtype::boolean:
+    case Dtype::uint8:
+      return ncclUint8;
+    case Dtype::int32:
+      return ncclInt32;
+    case Dtype::int64:
+      return ncclInt64;
+    case Dtype::float32:
+      return ncclFloat32;
+    case Dtype::float64:
+      return ncclFloat64;
+    default:
+      fail("NCCL: it would round each partial sum of {}", dtype);
+  }
+}
+
+void* data_or_null(const Array& array) { return array.defined() ? array.data() : nullptr; }
+
+/// Throws unless the call named `what` has succeeded or is in progress.
+void check(ncclResult_t result, const char* what) {
+  if (result == ncclSuccess || result == ncclInProgress) return;
+  fail<GroupError>("{}: {}: {} (LOCKSTEP_NCCL=0 does without NCCL)", what,
+                   ncclGetErrorString(result), ncclGetLastError(nullptr));
+}
+
+/// Runs `calls` between ncclGroupStart and ncclGroupEnd.
+void grouped(const std::function<void()>& calls) {
+  check(ncclGroupStart(), "ncclGroupStart");
+  try {
+    calls();
+  } catch (...) {
+    ncclGroupEnd();  // An open group would swallow all the later calls of this thread.
+    throw;
+  }
+  check(ncclGroupEnd(), "ncclGroupEnd");
+}
+
+ncclRedOp_t plain_operator(const Operation& operation) {
+  if (operation.op == ReduceOp::min) return ncclMin;
+  const bool is_or = operation.source.dtype() == Dtype::boolean;
+  return operation.op == ReduceOp::max || is_or ? ncclMax : ncclSum;
+}
+
+/// The operator of a sum with a factor, which the caller must destroy.
+ncclRedOp_t create_scaled_sum(const Operation& operation, ncclComm_t communicator) {
+  const Dtype dtype = operation.source.dtype();
+  double wide = operation.factor.value_or(1);
+  auto narrow = static_cast<float>(wide);
+  void* factor = dtype == Dtype::float64 ? static_cast<void*>(&wide) : &narrow;
+  ncclRedOp_t op = ncclSum;
+  check(ncclRedOpCreatePreMulSum(&op, factor, type_for_arithmetic(dtype), ncclScalarHostImmediate,
+                                 communicator),
+        "ncclRedOpCreatePreMulSum");
+  return op;
+}
+
+void issue(const Operation& operation, ncclRedOp_t op, ncclComm_t communicator,
+           cudaStream_t stream) {
+  const Array& source = operation.source;
+  const Array& destination = operation.destination;
+  const void* from = data_or_null(source);
+  void* to = data_or_null(destination);
+  const int peer = operation.peer;
+  const auto count_of = [](const Array& array) { return static_cast<std::size_t>(array.numel()); };
+  const auto type = [&] { return type_for_arithmetic(source.dtype()); };
+
+  using Kind = Operation::Kind;
+  switch (operation.kind) {
+    case Kind::all_reduce:
+      check(ncclAllReduce(from, to, count_of(source), type(), op, communicator, stream),
+            "ncclAllReduce");
+      break;
+    case Kind::reduce:
+      check(ncclReduce(from, to, count_of(source), type(), op, peer, communicator, stream),
+            "ncclReduce");
+      break;
+    case Kind::reduce_scatter:
+      check(ncclReduceScatter(from, to, count_of(destination), type(), op, communicator, stream),
+            "ncclReduceScatter");
+      break;
+    case Kind::broadcast:
+      check(ncclBroadcast(from, to, source.nbytes(), ncclUint8, peer, communicator, stream),
+            "ncclBroadcast");
+      break;
+    case Kind::all_gather:
+      check(ncclAllGather(from, to, source.nbytes(), ncclUint8, communicator, stream),
+            "ncclAllGather");
+      break;
+    case Kind::send:
+      check(ncclSend(from, source.nbytes(), ncclUint8, peer, communicator, stream), "ncclSend");
+      break;
+    case Kind::receive:
+      check(ncclRecv(to, destination.nbytes(), ncclUint8, peer, communicator, stream), "ncclRecv");
+      break;
+  }
+}
 
 const Array& leading_array(const Operation& operation) {
   return operation.source.defined() ? operation.source : operation.destination;
@@ -58,7 +161,7 @@ struct Member {
   cuda::OwnedStream stream;
   ncclComm_t handle = nullptr;
   std::vector<ncclRedOp_t> scaled_sums;
-  EventHandle end;  ///< Of the operations in flight.
+  EventHandle end;  ///< Follows the operations in flight.
 };
 
 class StreamCommunicator final : public Communicator {

@@ -79,6 +79,9 @@ TEST_P(Nccl, CarriesAllButFloatingPointMinAndMax) {
   }
   const std::array segments{Segment{Array::zeros({3})}, Segment{array, ReduceOp::sum, true}};
   EXPECT_TRUE(calls_nccl([&] { detail::all_reduce_segments(group, segments, {2, 3}); }));
+  EXPECT_TRUE(calls_nccl([&] {
+    detail::gather_in_place(group, std::array{full({200}, 1)}, detail::Call::Kind::sharded_step, 0);
+  }));
 }
 
 TEST_P(Nccl, WaitsForEarlierWorkButNotForLater) {

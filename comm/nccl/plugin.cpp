@@ -1,4 +1,3 @@
-#include <atomic>
 #include <chrono>
 #include <future>
 #include <thread>
@@ -6,14 +5,12 @@
 #include <lockstep/base/environment.h>
 #include <lockstep/base/fail.h>
 #include <lockstep/base/plugin.h>
-#include <lockstep/comm/nccl/access.h>
+#include <lockstep/comm/nccl/plugin.h>
 
 namespace lockstep::detail::nccl {
 namespace {
 
 constexpr std::chrono::seconds time_to_abort{1};
-
-std::atomic<bool> turn_is_taken = false;
 
 const Library& load_library() {
   void* entry = load_plugin_symbol("nccl", "lockstep_nccl_library");
@@ -28,12 +25,6 @@ const Library& load_library() {
 const Library& library() {
   static const Library& loaded = load_library();
   return loaded;
-}
-
-Lock::Lock() : held_(!turn_is_taken.exchange(true)) {}
-
-Lock::~Lock() {
-  if (held_) turn_is_taken = false;
 }
 
 void Discard::operator()(Communicator* communicator) const noexcept {
