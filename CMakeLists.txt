@@ -5,7 +5,7 @@ if(CCACHE_PROGRAM AND NOT DEFINED CMAKE_CXX_COMPILER_LAUNCHER)
   set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE_PROGRAM})
 endif()
 
-project(lockstep VERSION 0.1.0 LANGUAGES CXX
+project(lockstep VERSION 0.2.0 LANGUAGES CXX
         DESCRIPTION "A runtime for distributed data-parallel training")
 
 if(PROJECT_IS_TOP_LEVEL)  # Otherwise the name is the parent's.
@@ -29,6 +29,8 @@ include(cmake/layers.cmake)
 
 add_library(lockstep SHARED)
 add_library(lockstep::lockstep ALIAS lockstep)
+target_link_options(lockstep PRIVATE LINKER:--version-script=${PROJECT_SOURCE_DIR}/cmake/exports.map)
+set_target_properties(lockstep PROPERTIES LINK_DEPENDS ${PROJECT_SOURCE_DIR}/cmake/exports.map)
 lockstep_expose(lockstep.h umbrella_include)
 target_include_directories(lockstep INTERFACE $<BUILD_INTERFACE:${umbrella_include}>)
 

@@ -33,6 +33,7 @@ function(lockstep_add_part name)
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-semantic-interposition>)
   target_link_libraries(${target} PUBLIC ${arg_USES} PRIVATE fmt::fmt ${arg_LIBRARIES})
   target_link_libraries(lockstep PRIVATE ${target})
+  set_property(GLOBAL APPEND PROPERTY LOCKSTEP_PARTS ${target})
 endfunction()
 
 # Declares the current folder as one layer: a part that holds the folder's own sources too.
@@ -53,4 +54,19 @@ function(lockstep_add_layer name)
     get_filename_component(folder ${header} DIRECTORY)
     install(FILES ${header} DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/lockstep/${name}/${folder})
   endforeach()
+endfunction()
+
+# Makes TARGET the plugin liblockstep_NAME.so in FOLDER, which the library loads on first use.
+function(lockstep_add_plugin target name folder)
+  add_library(${target} MODULE ${ARGN})
+  lockstep_compile_by_folder(${target})
+  set_target_properties(${target} PROPERTIES
+    OUTPUT_NAME lockstep_${name}
+    LIBRARY_OUTPUT_DIRECTORY ${folder}
+    VISIBILITY_INLINES_HIDDEN ON)
+  target_link_libraries(${target} PRIVATE lockstep fmt::fmt)
+  # A symbol that the library does not export would otherwise show only on a machine with GPUs.
+  if(NOT LOCKSTEP_SANITIZE)
+    target_link_options(${target} PRIVATE LINKER:--no-undefined)
+  endif()
 endfunction()

@@ -1,11 +1,30 @@
 find_package(GTest REQUIRED)
 
-# Two binaries hold every GoogleTest, to keep the build short. Each folder adds its sources.
-add_library(test_support INTERFACE)
-target_include_directories(test_support INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(test_support INTERFACE lockstep::lockstep fmt::fmt GTest::gtest)
+# A twin of liblockstep.so that exports everything, for tests of internals. It has the same SONAME,
+# so that plugins bind to it, and links to the plugins lie beside it.
+get_property(parts GLOBAL PROPERTY LOCKSTEP_PARTS)
+add_library(lockstep_for_tests SHARED)
+target_link_libraries(lockstep_for_tests PRIVATE ${parts})
+target_include_directories(lockstep_for_tests INTERFACE
+  $<TARGET_PROPERTY:lockstep,INTERFACE_INCLUDE_DIRECTORIES>)
+get_target_property(soversion lockstep SOVERSION)
+set_target_properties(lockstep_for_tests PROPERTIES
+  OUTPUT_NAME lockstep SOVERSION ${soversion} LIBRARY_OUTPUT_DIRECTORY lib)
+file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/lib)
+foreach(plugin lockstep_cuda lockstep_nccl)
+  if(TARGET ${plugin})
+    file(CREATE_LINK ../../lib${plugin}.so ${CMAKE_CURRENT_BINARY_DIR}/lib/lib${plugin}.so SYMBOLIC)
+  endif()
+endforeach()
+
+add_library(test_framework INTERFACE)
+target_include_directories(test_framework INTERFACE ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_framework INTERFACE fmt::fmt GTest::gtest)
 # Tests spend their time in the library, so optimising them would only slow the build.
-target_compile_options(test_support INTERFACE -O0)
+target_compile_options(test_framework INTERFACE -O0)
+
+add_library(test_support INTERFACE)
+target_link_libraries(test_support INTERFACE lockstep_for_tests test_framework)
 
 # Makes a file or folder of the sources what test::fixture_path(NAME) finds.
 function(lockstep_add_fixture name source)
@@ -14,6 +33,7 @@ function(lockstep_add_fixture name source)
        SYMBOLIC)
 endfunction()
 
+# Two binaries hold every GoogleTest, to keep the build short. Each folder adds its sources.
 add_executable(unit_tests)
 lockstep_compile_by_folder(unit_tests)
 target_link_libraries(unit_tests PRIVATE test_support GTest::gtest_main)
@@ -24,12 +44,8 @@ function(lockstep_add_unit_tests name filter)
   set_tests_properties(${name} PROPERTIES TIMEOUT 600)
 endfunction()
 
-# The engine's tests stand apart, as the part that CI also runs under the sanitizers.
-string(JOIN : engine_tests Anomaly.* Checkpoint.* CpuDevices.* DeviceScatter.* DeviceStreams.*
-       Engine.* Function.* Grad* Hooks.* InPlace.* Inspect.* Observer.* Reentrance.* NodeArena.*)
-lockstep_add_unit_tests(engine ${engine_tests})
-lockstep_add_unit_tests(unit -${engine_tests})
-# Those use the widest vectors that the processor has. The others have kernels of their own.
+lockstep_add_unit_tests(unit *)
+# That run uses the widest vectors that the processor has. The others have kernels of their own.
 string(JOIN : kernel_tests Product.* Fused* BatchNormInOnePass.* Convolution3x3.* Optimizers.*
        *LongSums.* SpecialValues.* Table/LargeOp.*)
 foreach(vectors avx2 baseline)
@@ -49,7 +65,14 @@ if(LOCKSTEP_EXAMPLES)
   list(APPEND folders examples gpt2 watchdog launcher)
 endif()
 set(LOCKSTEP_TEST_FOLDERS ".*" CACHE STRING "A pattern of the folders of tests/ to build")
+set(LOCKSTEP_TEST_FOLDERS_EXCEPT "" CACHE STRING "A pattern of those to leave out")
 list(FILTER folders INCLUDE REGEX "^(${LOCKSTEP_TEST_FOLDERS})$")
+list(FILTER folders EXCLUDE REGEX "^(${LOCKSTEP_TEST_FOLDERS_EXCEPT})$")
 foreach(folder IN LISTS folders)
   add_subdirectory(${folder})
 endforeach()
+
+# A distributed suite that no folder has named still runs.
+get_property(filters GLOBAL PROPERTY LOCKSTEP_DISTRIBUTED_FILTERS)
+list(JOIN filters : named)
+lockstep_add_distributed_tests(remaining *-${named}:MixedVectors.* RANKS 2)

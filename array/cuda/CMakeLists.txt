@@ -3,13 +3,7 @@
 function(lockstep_add_cuda_plugin target folder)
   set(sources backend.cpp blas.cpp)
   list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
-  add_library(${target} MODULE ${sources})
-  lockstep_compile_by_folder(${target})
-  set_target_properties(${target} PROPERTIES
-    OUTPUT_NAME lockstep_cuda
-    LIBRARY_OUTPUT_DIRECTORY ${folder}
-    VISIBILITY_INLINES_HIDDEN ON)
-  target_link_libraries(${target} PRIVATE lockstep fmt::fmt)
+  lockstep_add_plugin(${target} cuda ${folder} ${sources})
 endfunction()
 
 file(GLOB kernels CONFIGURE_DEPENDS *.cu)

@@ -27,6 +27,7 @@ endif()
 function(lockstep_add_distributed_tests name filter)
   cmake_parse_arguments(PARSE_ARGV 2 arg "" "" "RANKS;ENVIRONMENT")
   set(environment ${LOCKSTEP_MPIRUN_ENVIRONMENT} ${arg_ENVIRONMENT})
+  set_property(GLOBAL APPEND PROPERTY LOCKSTEP_DISTRIBUTED_FILTERS ${filter})
   foreach(ranks IN LISTS arg_RANKS)
     add_test(NAME ${name}.np${ranks} COMMAND ${MPIEXEC_EXECUTABLE} -n ${ranks}
              $<TARGET_FILE:distributed_tests> --gtest_brief=1 --gtest_filter=${filter})

@@ -1,16 +1,6 @@
 # Makes TARGET a liblockstep_nccl.so in FOLDER. The caller adds an NCCL and a CUDA to link to.
 function(lockstep_add_nccl_plugin target folder)
-  add_library(${target} MODULE ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/communicator.cpp)
-  lockstep_compile_by_folder(${target})
-  set_target_properties(${target} PROPERTIES
-    OUTPUT_NAME lockstep_nccl
-    LIBRARY_OUTPUT_DIRECTORY ${folder}
-    VISIBILITY_INLINES_HIDDEN ON)
-  target_link_libraries(${target} PRIVATE lockstep fmt::fmt)
-  # A missing symbol would otherwise show only on a machine with GPUs.
-  if(NOT LOCKSTEP_SANITIZE)
-    target_link_options(${target} PRIVATE LINKER:--no-undefined)
-  endif()
+  lockstep_add_plugin(${target} nccl ${folder} ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/communicator.cpp)
 endfunction()
 
 if(NOT LOCKSTEP_CUDA)
