@@ -1,10 +1,9 @@
 // A hierarchical all-reduce serves every layout of ranks:
 //
-// 1. A reduce-scatter within each node, through shared memory, leaves local rank i with the node's
-// sum
-//    of slice i (comm/shm/node_group.cpp).
+// 1. A reduce-scatter within each node, through shared memory, leaves local rank i with the
+//    node's sum of slice i (comm/shm/node_group.cpp).
 // 2. The local ranks i of all nodes, called a rail, all-reduce that slice by MPI
-// (tree_reduction.cpp).
+//    (tree_reduction.cpp).
 // 3. An all-gather within each node shares the slices.
 //
 // On one node, steps 1 and 3 are fused and step 2 is left out. Each element is computed by one rank

@@ -7,5 +7,5 @@ template class lockstep::optim::Sharded<optim::AdamW>;
 
 int main() {
   DataParallel<nn::Linear> parallel([] { return std::make_unique<nn::Linear>(2, 3); }, {Device()});
-  parallel(ones({4, 2})).sum().backward();
+  parallel.forward(ones({4, 2})).sum().backward();
 }
