@@ -75,4 +75,5 @@ endforeach()
 # A distributed suite that no folder has named still runs.
 get_property(filters GLOBAL PROPERTY LOCKSTEP_DISTRIBUTED_FILTERS)
 list(JOIN filters : named)
+target_sources(distributed_tests PRIVATE support/world_test.cpp)
 lockstep_add_distributed_tests(remaining *-${named}:MixedVectors.* RANKS 2)
