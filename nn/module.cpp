@@ -52,6 +52,7 @@ std::string listed(const std::vector<std::string>& differences) {
 
 std::vector<std::string> describe(const IncompatibleKeys& skipped) {
   std::vector<std::string> lines;
+  lines.reserve(skipped.unexpected_keys.size() + skipped.missing_keys.size());
   for (const std::string& name : skipped.unexpected_keys) {
     lines.push_back(fmt::format("'{}' is not in the model", name));
   }

@@ -220,7 +220,7 @@ void offer_linear(OpKernels& kernels) {
   kernels.linear.offer([](const char* op, const Array& a, const Array& b,
                           const Array& bias) -> std::optional<Array> {
     if (compute_dtype(a.dtype()) != a.dtype() || a.size(1) == 0) return std::nullopt;
-    const Output output(empty_beside(a, {a.size(0), b.size(1)}));
+    Output output(empty_beside(a, {a.size(0), b.size(1)}));
     if (output.numel() == 0) return output;
     launch(op, a.dtype() == Dtype::float32 ? multiply_all<float> : multiply_all<double>,
            gemm_operand(a, {}), gemm_operand(b, {}), bias.contiguous(), output);

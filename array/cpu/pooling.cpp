@@ -181,7 +181,7 @@ void offer_max_pool(OpKernels& kernels) {
                                      const Array& indices,
                                      const Shape& images) -> std::optional<Array> {
     if (indices.dtype() != Dtype::int32) return std::nullopt;
-    const Output result(empty_beside(grad, images));
+    Output result(empty_beside(grad, images));
     launch(op, max_unpool, pooling, grad.contiguous(), indices, result);
     return result;
   });

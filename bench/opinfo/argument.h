@@ -68,8 +68,8 @@ struct Arg {
   std::vector<int64_t> list() const {
     need(!value.is_string(), name + " as a word");
     if (!value.is_array()) return {number().integer};
-    std::vector<int64_t> all;
-    for (std::size_t index = 0; index < value.size(); ++index) all.push_back(item(index).integer());
+    std::vector<int64_t> all(value.size());
+    for (std::size_t index = 0; index < all.size(); ++index) all[index] = item(index).integer();
     return all;
   }
   int64_t integer() const {

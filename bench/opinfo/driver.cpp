@@ -65,7 +65,7 @@ Tensor input(const Arg& a, const Arrays& inputs) {
 /// The same as cotangent() in tensors.py.
 Tensor cotangent(const Tensor& output) {
   std::vector<float> values(output.numel());
-  for (int64_t i = 0; i < output.numel(); ++i) values[i] = (float(i * 37 % 101) - 17.5F) / 32;
+  for (int64_t i = 0; i < output.numel(); ++i) values[i] = (i * 37 % 101 - 17.5F) / 32;
   return Tensor(Array::from_vector(values, output.shape()).to(output.dtype()));
 }
 

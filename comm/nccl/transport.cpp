@@ -209,6 +209,7 @@ class NcclTransport final : public Transport {
 
   static std::vector<Operation> operations_of(const MessageBatch& batch, const EventHandle& ready) {
     std::vector<Operation> operations;
+    operations.reserve(batch.sends.size() + batch.receives.size());
     for (const auto& [peer, array] : batch.sends) {
       operations.push_back({Operation::Kind::send, array, {}, ready, peer});
     }

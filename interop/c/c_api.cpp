@@ -61,7 +61,6 @@ Array array_from_c(const lockstep_array& array) {
   return Array::wrap(array.data, {array.count}, dtypes[array.dtype - LOCKSTEP_FLOAT32]);
 }
 
-
 /// MPI would end the job, rather than report any of these.
 MPI_Comm communicator_of(int handle) {
   int started = 0;
@@ -79,7 +78,6 @@ ReduceOp op_from_c(int op) {
   if (op < LOCKSTEP_SUM || op > LOCKSTEP_MAX) fail("{} is not a reduction", op);
   return std::array{sum, mean, min, max}[op - LOCKSTEP_SUM];
 }
-
 
 struct ParameterList {
   void append(const lockstep_parameter& parameter) {
@@ -173,7 +171,6 @@ lockstep_status lockstep_group_broadcast(const lockstep_group* group, lockstep_a
 lockstep_status lockstep_group_barrier(const lockstep_group* group) {
   return status_of(__func__, [&] { pointee("group", group).group.barrier(); });
 }
-
 
 lockstep_status lockstep_reducer_create(const lockstep_group* group,
                                         const lockstep_parameter* parameters, size_t count,

@@ -14,7 +14,7 @@ using detail::ConvolutionParams;
 
 /// A device that has the CPU's primitives, and no op kernels until a test offers some.
 class OpKernels : public testing::Test {
- protected:
+ public:
   const Device bare = "cpu:7";
   detail::OpKernels& kernels = detail::backend_of(bare).op_kernels();
   const detail::Scoped<detail::OpKernels> only_composites{kernels, {}};

@@ -23,8 +23,8 @@ class TrainRun : public testing::Test {
   }
   /// The input of sample i is i, and each step has two samples for each rank.
   train::Run start(Options options) {
-    const Tensor x = arange(60 * world.size()).to(Dtype::float32).unsqueeze(1);
-    options.batch_size = 2 * world.size();
+    const Tensor x = arange(60L * world.size()).to(Dtype::float32).unsqueeze(1);
+    options.batch_size = 2L * world.size();
     options.shuffle = false;
     options.schedule = ScheduleKind::constant;
     return {options, model, wrapper, optimizer, make_dataset(x, x)};
@@ -162,7 +162,7 @@ TEST_F(TrainRun, GoesOnAfterAStepThatIsSkipped) {
 
 TEST_F(TrainRun, AllowsInfinityInAWeightThatStartsWithIt) {
   nn::Module masked;
-  const Tensor logits = masked.register_parameter("logits", tensor({0, 1, -INFINITY}, {3}));
+  const Tensor logits = masked.register_parameter("logits", tensor({0, 1, -HUGE_VAL}, {3}));
   DistributedDataParallel ddp(masked);
   optim::Sgd sgd(masked.parameters());
   train::Run run({.steps = 1}, masked, ddp, sgd, make_dataset(ones({8}), ones({8})));

@@ -34,7 +34,7 @@ inline void initialise(torch::nn::Module& module, double seed = 0) {
 struct Layers : torch::nn::Module {
   explicit Layers(double seed = 0) {
     for (const char* label : {"a", "b", "c", "d"}) {
-      layers.push_back(register_module(label, torch::nn::Linear(3, 3)));
+      layers.emplace_back(register_module(label, torch::nn::Linear(3, 3)));
     }
     initialise(*this, seed);
   }
