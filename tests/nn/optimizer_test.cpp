@@ -182,12 +182,12 @@ TEST(MasterWeights, DoNotDisturbAnOptimizerThatKeepsItsOwn) {
 }
 
 TEST(Optimizers, LeaveAnInfiniteWeightAsItIs) {
-  const Tensor mask = tensor({-INFINITY, INFINITY}, {2}).requires_grad_();
+  const Tensor mask = tensor({-HUGE_VAL, HUGE_VAL}, {2}).requires_grad_();
   mask.set_grad(ones({2}));
   optim::Sgd({mask}, {.momentum = 0.9}).step();
   optim::Adam({mask}).step();
   optim::AdamW({mask}).step();
-  EXPECT_EQ(mask.to_vector<float>(), (std::vector{-INFINITY, INFINITY}));
+  EXPECT_EQ(mask.to_vector<float>(), (std::vector{-HUGE_VAL, HUGE_VAL}));
 }
 
 TEST(Optimizers, AStepInvalidatesTheGraphThatSavedTheWeight) {
