@@ -187,7 +187,7 @@ TEST(Optimizers, LeaveAnInfiniteWeightAsItIs) {
   optim::Sgd({mask}, {.momentum = 0.9}).step();
   optim::Adam({mask}).step();
   optim::AdamW({mask}).step();
-  EXPECT_EQ(mask.to_vector<float>(), (std::vector{-HUGE_VAL, HUGE_VAL}));
+  EXPECT_EQ(mask.to_vector<float>(), (std::vector{-INFINITY, INFINITY}));
 }
 
 TEST(Optimizers, AStepInvalidatesTheGraphThatSavedTheWeight) {
