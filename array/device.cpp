@@ -12,8 +12,6 @@
 
 namespace lockstep {
 
-Device::Device(const char* name) : Device(std::string(name != nullptr ? name : "")) {}
-
 Device::Device(const std::string& name) {
   const std::size_t colon = name.find(':');
   const std::string_view kind = std::string_view(name).substr(0, colon);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <iosfwd>
 #include <string>
 
@@ -12,7 +13,9 @@ class Device {
   enum class Kind { cpu, cuda };
 
   Device() = default;
-  Device(const char* name);
+  /// A template, so that the 0 in `arange(-3, 0)` is not taken for a null name.
+  template <std::convertible_to<const char*> Name>
+  Device(const Name& name) : Device(text_of(name)) {}
   Device(const std::string& name);
 
   Kind kind() const { return kind_; }
@@ -21,6 +24,8 @@ class Device {
   bool operator==(const Device&) const = default;
 
  private:
+  static std::string text_of(const char* name) { return name != nullptr ? name : ""; }
+
   Kind kind_ = Kind::cpu;
   int index_ = -1;
 };

@@ -45,4 +45,15 @@ struct Size2d {
   std::int64_t width;
 };
 
+/// A depth, a height and a width, or one number for all three.
+struct Size3d {
+  Size3d(std::int64_t all) : depth(all), height(all), width(all) {}
+  Size3d(std::int64_t planes, std::int64_t rows, std::int64_t columns)
+      : depth(planes), height(rows), width(columns) {}
+
+  std::int64_t depth;
+  std::int64_t height;
+  std::int64_t width;
+};
+
 }  // namespace lockstep::args

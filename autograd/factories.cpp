@@ -2,7 +2,9 @@
 
 #include <lockstep/array/backend/compute.h>
 #include <lockstep/array/backend/draw.h>
+#include <lockstep/array/core/format.h>
 #include <lockstep/autograd/factories.h>
+#include <lockstep/autograd/ops.h>
 
 namespace lockstep {
 namespace {
@@ -43,7 +45,37 @@ Tensor ones(Shape shape, TensorOptions options) { return full(shape, 1, options)
 Tensor zeros_like(const Tensor& model) { return zeros(model.shape(), options_like(model)); }
 Tensor ones_like(const Tensor& model) { return ones(model.shape(), options_like(model)); }
 
+Tensor full_like(const args::Operand& model, args::Number value) {
+  return full(model.shape(), value, options_like(model));
+}
+
+Tensor eye(const args::Dims& size, TensorOptions options) {
+  const Shape& sizes = size.list;
+  if (sizes.empty() || sizes.size() > 2) detail::fail("eye: {} is not one size or two", sizes);
+  const Tensor matrix = zeros({sizes[0], sizes[sizes.size() - 1]}, {options.dtype, options.device});
+  matrix.diagonal().fill_(1);
+  return leaf(matrix, options);
+}
+
 Tensor arange(std::int64_t count, Device device) { return Tensor(detail::iota(count, device)); }
+
+Tensor arange(args::Number start, args::Number end, args::Number step) {
+  const bool is_whole = start.is_integer && end.is_integer && step.is_integer;
+  return arange(start, end, step, {is_whole ? Dtype::int64 : Dtype::float32});
+}
+
+Tensor arange(args::Number start, args::Number end, args::Number step, TensorOptions options) {
+  // A long double holds every int64, and the difference of any two.
+  const bool is_whole = start.is_integer && end.is_integer && step.is_integer;
+  const long double steps =
+      is_whole ? (static_cast<long double>(end.integer) - start.integer) / step.integer
+               : (end.real - start.real) / step.real;
+  if (!(steps >= 0 && steps < 0x1p62) || !std::isfinite(step.real)) {
+    detail::fail("arange: steps of {} do not lead from {} to {}", step.real, start.real, end.real);
+  }
+  const Tensor index = arange(static_cast<std::int64_t>(std::ceil(steps)), options.device);
+  return leaf(index.to(is_whole ? Dtype::int64 : Dtype::float64) * step + start, options);
+}
 
 Tensor linspace(double first, double last, std::int64_t count, TensorOptions options) {
   const auto number = [&](double value) {
@@ -62,6 +94,14 @@ Tensor linspace(double first, double last, std::int64_t count, TensorOptions opt
   const Array offsets = apply(Div{}, apply(Mul{}, index, number(last - first)), steps);
   return leaf(apply(Add{}, number(first), offsets), options);
 }
+
+Tensor logspace(args::Number first, args::Number last, std::int64_t count, TensorOptions options) {
+  const TensorOptions wide{Dtype::float64, options.device};
+  return leaf(pow(full({}, 10, wide), linspace(first.real, last.real, count, wide)), options);
+}
+
+Tensor rand_like(const args::Operand& model) { return rand(model.shape(), options_like(model)); }
+Tensor randn_like(const args::Operand& model) { return randn(model.shape(), options_like(model)); }
 
 Tensor rand(Shape shape, TensorOptions options) {
   return rand(shape, default_generator(), options);

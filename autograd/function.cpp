@@ -18,8 +18,17 @@
 
 namespace lockstep {
 namespace detail {
+
+struct PackedTensor {
+  std::any value;
+  std::shared_ptr<const SavedTensorsHooks::Unpack> unpack;
+  Spec spec;
+  std::uint64_t storage;  ///< The serial number of the original's memory.
+};
+
 namespace {
 
+thread_local const SavedTensorsHooks* saved_tensors_hooks = nullptr;
 std::atomic<std::uint64_t> sequence_clock = 0;
 thread_local std::uint64_t priority_clock = 0;
 
@@ -30,13 +39,36 @@ std::optional<std::size_t> position_of(const Tensor& tensor, const Tensors& amon
   return std::nullopt;
 }
 
-/// A number that grows whenever an input that needs a gradient is written to.
-std::uint64_t sum_of_versions(const Node& node, const Tensors& inputs) {
-  std::uint64_t sum = 0;
+/// The version of each input that needs a gradient. It is empty if none does.
+std::vector<std::uint64_t> versions_of(const Node& node, const Tensors& inputs) {
+  std::vector<std::uint64_t> versions;
   for (std::size_t index = 0; index < inputs.size(); ++index) {
-    if (node.edges[index].function) sum += array_of(inputs[index]).version();
+    if (!node.edges[index].function) continue;
+    versions.resize(inputs.size());
+    versions[index] = array_of(inputs[index]).version();
   }
-  return sum;
+  return versions;
+}
+
+/// Refuses a write to an input that history would not know of.
+void check_writes(const Function& function, const Tensors& inputs, const Tensors& results,
+                  const std::vector<std::uint64_t>& versions, const Tensors& dirty) {
+  for (const Tensor& tensor : dirty) {
+    if (position_of(tensor, inputs) && position_of(tensor, results)) continue;
+    fail("{}: a tensor given to mark_dirty() must be both an input and an output", function.name());
+  }
+  for (std::size_t index = 0; index < versions.size(); ++index) {
+    if (!node_of(function).edges[index].function) continue;
+    const Array& values = array_of(inputs[index]);
+    const auto explains_it = [&](const Tensor& other) {
+      return values.shares_memory_with(array_of(other));
+    };
+    if (values.version() == versions[index] || std::ranges::any_of(dirty, explains_it)) continue;
+    fail(
+        "{}: forward changed in place an input that requires grad; change a clone(), or call "
+        "mark_dirty()",
+        function.name());
+  }
 }
 
 Tensors call_forward(Function& function, const Tensors& inputs, ForwardRequests& requests) {
@@ -44,17 +76,14 @@ Tensors call_forward(Function& function, const Tensors& inputs, ForwardRequests&
   const Span span(SpanKind::compute, "forward", [&] { return function.name(); });
   const NoGrad unrecorded;
   const Scoped open(node.requests, &requests);
-  const std::uint64_t versions = sum_of_versions(node, inputs);
+  const std::vector<std::uint64_t> versions = versions_of(node, inputs);
   Tensors results = function.forward(inputs);
   for (std::size_t index = 0; index < results.size(); ++index) {
     if (results[index].defined()) continue;
     fail("{}: output {} of forward is undefined", function.name(), index);
   }
   function.setup_context(inputs, results);
-  if (sum_of_versions(node, inputs) != versions) {
-    fail("{}: forward changed in place an input that requires grad; change a clone()",
-         function.name());
-  }
+  check_writes(function, inputs, results, versions, requests.dirty);
   return results;
 }
 
@@ -75,12 +104,38 @@ bool link_alias(const Tensor& output, std::span<const Tensor> candidates, bool i
   return false;
 }
 
+void apply_pack_hook(SavedTensor& saved) {
+  const SavedTensorsHooks& hooks = *saved_tensors_hooks;
+  const NoGrad unrecorded;
+  const Tensor values(std::exchange(saved.array, {}));
+  saved.packed = std::make_shared<const PackedTensor>(
+      PackedTensor{FunctionAccess::pack(hooks)(values), FunctionAccess::unpack(hooks), Spec(values),
+                   ArrayAccess::storage(array_of(values))->serial});
+}
+
+/// The saved array, which may have changed since, and the version that it must have.
+std::pair<Array, std::uint64_t> stored_values(const Function& function, const SavedTensor& saved) {
+  if (!saved.packed) return {saved.array, saved.version};
+  const NoGrad unrecorded;
+  const Tensor values = (*saved.packed->unpack)(saved.packed->value);
+  if (!values.defined() || Spec(values) != saved.packed->spec) {
+    fail("{}: it saved a tensor of {}, but the unpack hook returned {}", function.name(),
+         to_string(saved.packed->spec),
+         values.defined() ? to_string(Spec(values)) : "an undefined one");
+  }
+  const Array& array = array_of(values);
+  const bool is_original = ArrayAccess::storage(array)->serial == saved.packed->storage;
+  return {array, is_original ? saved.version : array.version()};
+}
+
 SavedTensor pack(const Tensor& tensor, const Tensors& inputs, const Tensors& results,
-                 const Tensors& outputs) {
+                 const Tensors& outputs, const Tensors& dirty) {
   if (!tensor.defined()) return {};
   note_use_by_graph(array_of(tensor));
   SavedTensor saved{.array = array_of(tensor), .version = array_of(tensor).version()};
-  const auto output = position_of(tensor, inputs) ? std::nullopt : position_of(tensor, results);
+  if (saved_tensors_hooks != nullptr && Recomputation::current() == nullptr) apply_pack_hook(saved);
+  const bool is_input = position_of(tensor, inputs) && !position_of(tensor, dirty);
+  const auto output = is_input ? std::nullopt : position_of(tensor, results);
   if (!output) {
     saved.edge = gradient_edge(tensor);
   } else if (outputs[*output].requires_grad()) {
@@ -90,13 +145,14 @@ SavedTensor pack(const Tensor& tensor, const Tensors& inputs, const Tensors& res
 }
 
 Tensor unpack(const Function& function, const SavedTensor& saved, std::size_t index) {
-  if (!saved.array.defined()) return {};
-  Array values = at_version(saved.array, saved.version);
+  if (!saved.array.defined() && !saved.packed) return {};
+  const auto [stored, version] = stored_values(function, saved);
+  Array values = at_version(stored, version);
   if (!values.defined()) {
     fail(
         "{}: saved tensor {} (shape {}) was changed in place after it was saved: its version is {} "
         "but was {}. Change a clone(), or change it after backward",
-        function.name(), index, saved.array.shape(), saved.array.version(), saved.version);
+        function.name(), index, stored.shape(), stored.version(), version);
   }
   if (saved.edge.function) {
     const Tensor& leaf = node_of(*saved.edge.function).leaf;
@@ -162,23 +218,29 @@ Tensors run(const std::shared_ptr<Function>& function, const Tensors& inputs) {
   outputs.reserve(results.size());
   for (const Tensor& result : results) {
     const Tensor output(array_of(result));
-    if (!link_alias(output, inputs, node.is_view)) link_alias(output, outputs, false);
+    const bool is_dirty = position_of(result, requests.dirty).has_value();
+    if (!is_dirty && !link_alias(output, inputs, node.is_view)) link_alias(output, outputs, false);
     if (recorded && is_floating(output.dtype()) &&
         !position_of(result, requests.non_differentiable)) {
       impl_of(output).history = {function, outputs.size()};
     }
     outputs.push_back(output);
   }
-  if (!recorded) return outputs;
-
-  node.self = function;
-  for (const Tensor& output : outputs) node.outputs.emplace_back(output);
-  node.saved.reserve(requests.to_save.size());
-  for (const Tensor& tensor : requests.to_save) {
-    node.saved.push_back(pack(tensor, inputs, results, outputs));
+  if (recorded) {
+    node.self = function;
+    for (const Tensor& output : outputs) node.outputs.emplace_back(output);
+    node.saved.reserve(requests.to_save.size());
+    for (const Tensor& tensor : requests.to_save) {
+      node.saved.push_back(pack(tensor, inputs, results, outputs, requests.dirty));
+    }
+    node.stamp();
+    if (recomputation != nullptr) recomputation->note_node(function);
   }
-  node.stamp();
-  if (recomputation != nullptr) recomputation->note_node(function);
+  for (const Tensor& changed : requests.dirty) {
+    Tensor& output = outputs[*position_of(changed, results)];
+    if (recorded) take_history(changed, output);
+    output = changed;
+  }
   return outputs;
 }
 
@@ -286,5 +348,25 @@ void Function::save_for_backward(Tensors tensors) {
 void Function::mark_non_differentiable(Tensors outputs) {
   detail::requests_of(*this, "mark_non_differentiable").non_differentiable = std::move(outputs);
 }
+
+void Function::mark_dirty(Tensors inputs) {
+  detail::ForwardRequests& requests = detail::requests_of(*this, "mark_dirty");
+  const bool is_recorded =
+      std::ranges::any_of(node_->edges, [](const Edge& edge) { return edge.function != nullptr; });
+  for (const Tensor& input : inputs) {
+    if (is_recorded) detail::require_rewritable(name(), input);
+  }
+  requests.dirty = std::move(inputs);
+}
+
+SavedTensorsHooks::SavedTensorsHooks(Pack pack, Unpack unpack)
+    : pack_(std::move(pack)),
+      unpack_(std::make_shared<const Unpack>(std::move(unpack))),
+      outer_(detail::saved_tensors_hooks) {
+  if (!pack_ || !*unpack_) detail::fail("SavedTensorsHooks: a hook is an empty function");
+  detail::saved_tensors_hooks = this;
+}
+
+SavedTensorsHooks::~SavedTensorsHooks() { detail::saved_tensors_hooks = outer_; }
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <any>
 #include <cstddef>
 #include <functional>
 #include <memory>
@@ -80,6 +81,8 @@ class Function {
   /// Call these from forward() or setup_context().
   void save_for_backward(Tensors);
   void mark_non_differentiable(Tensors outputs);
+  /// For inputs that forward() changes in place. It must return each of them too.
+  void mark_dirty(Tensors inputs);
 
  private:
   friend detail::FunctionAccess;
@@ -98,6 +101,27 @@ class AccumulateGrad : public Function {
 
  private:
   Tensor variable_;
+};
+
+/// While one lives, each tensor that this thread's ops save for backward goes through `pack`, and
+/// the graph keeps only what that returns. Backward gets the tensor from `unpack`. So activations
+/// can be compressed, or moved off a GPU. The ops inside a checkpoint() save nothing, and call
+/// neither.
+class SavedTensorsHooks {
+ public:
+  using Pack = std::function<std::any(const Tensor&)>;
+  using Unpack = std::function<Tensor(const std::any&)>;
+
+  [[nodiscard]] SavedTensorsHooks(Pack, Unpack);
+  SavedTensorsHooks(const SavedTensorsHooks&) = delete;
+  SavedTensorsHooks& operator=(const SavedTensorsHooks&) = delete;
+  ~SavedTensorsHooks();
+
+ private:
+  friend detail::FunctionAccess;
+  Pack pack_;
+  std::shared_ptr<const Unpack> unpack_;
+  const SavedTensorsHooks* outer_;
 };
 
 /// Constructs F from `arguments`, runs it on `inputs` and records it.

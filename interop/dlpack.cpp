@@ -57,7 +57,7 @@ struct Exported {
   Array array;
   Shape shape = array.shape();
   Shape strides = array.strides();
-  DLManagedTensor managed{};
+  DLManagedTensor managed{};  // NOLINT(bugprone-invalid-enum-default-initialization): set next.
 };
 
 }  // namespace

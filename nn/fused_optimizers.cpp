@@ -1,10 +1,9 @@
 // SGD, Adam and AdamW. Each updates a parameter with one fused kernel, in one pass over memory.
-#include <limits>
-
 #include <lockstep/array/backend/backend.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/core/format.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
+#include <lockstep/nn/core/option_checks.h>
 #include <lockstep/nn/optimizer.h>
 
 namespace lockstep::optim {
@@ -12,13 +11,8 @@ namespace {
 
 using detail::Kernels;
 using detail::Output;
+using detail::require_range;
 using State = std::map<std::string, Tensor>;
-
-void require_range(const char* op, const char* name, double value,
-                   double limit = std::numeric_limits<double>::infinity()) {
-  if (value >= 0 && value < limit) return;
-  detail::fail("{}: {} must be at least 0 and below {}, not {}", op, name, limit, value);
-}
 
 SgdOptions checked(const SgdOptions& options) {
   require_range("Sgd", "momentum", options.momentum);

@@ -87,12 +87,56 @@ Tensor ConvTranspose2d::forward(const Tensor& input) {
   return conv_transpose2d(input, weight, bias, options);
 }
 
+Conv3d::Conv3d(std::int64_t in, std::int64_t out, args::Size3d kernel, Conv3dOptions chosen,
+               Bias wanted)
+    : options(chosen) {
+  const std::int64_t each = per_group("Conv3d", out, in, options.groups);
+  draw_parameters({out, each, kernel.depth, kernel.height, kernel.width}, out, wanted);
+}
+
+Tensor Conv3d::forward(const Tensor& input) {
+  ModuleAccess::require_wrapped_members("Conv3d", *this);
+  return conv3d(input, weight, bias, options);
+}
+
+ConvTranspose1d::ConvTranspose1d(std::int64_t in, std::int64_t out, std::int64_t kernel,
+                                 ConvTranspose1dOptions chosen, Bias wanted)
+    : options(chosen) {
+  draw_parameters({in, per_group("ConvTranspose1d", in, out, options.groups), kernel}, out, wanted);
+}
+
+Tensor ConvTranspose1d::forward(const Tensor& input) {
+  ModuleAccess::require_wrapped_members("ConvTranspose1d", *this);
+  return conv_transpose1d(input, weight, bias, options);
+}
+
+ConvTranspose3d::ConvTranspose3d(std::int64_t in, std::int64_t out, args::Size3d kernel,
+                                 ConvTranspose3dOptions chosen, Bias wanted)
+    : options(chosen) {
+  const std::int64_t each = per_group("ConvTranspose3d", in, out, options.groups);
+  draw_parameters({in, each, kernel.depth, kernel.height, kernel.width}, out, wanted);
+}
+
+Tensor ConvTranspose3d::forward(const Tensor& input) {
+  ModuleAccess::require_wrapped_members("ConvTranspose3d", *this);
+  return conv_transpose3d(input, weight, bias, options);
+}
+
+Embedding::Embedding(std::int64_t count, std::int64_t width, std::int64_t padding_id)
+    : Embedding(count, width) {
+  if (padding_id < -count || padding_id >= count) {
+    detail::fail("Embedding: the padding id {} is not one of {} rows", padding_id, count);
+  }
+  padding_idx = padding_id;
+  weight.detach().select(0, padding_id).zero_();
+}
+
 Embedding::Embedding(std::int64_t count, std::int64_t width)
     : weight(register_parameter("weight", randn({count, width}))) {}
 
 Tensor Embedding::forward(const Tensor& ids) {
   ModuleAccess::require_wrapped_members("Embedding", *this);
-  return embedding(ids, weight);
+  return padding_idx ? embedding(ids, weight, *padding_idx) : embedding(ids, weight);
 }
 
 std::vector<detail::LayerMember> Embedding::assignable_layer_members() const {
@@ -100,12 +144,15 @@ std::vector<detail::LayerMember> Embedding::assignable_layer_members() const {
 }
 
 BatchNorm::BatchNorm(std::int64_t channels, double epsilon, double update_rate)
+    : BatchNorm(channels, {.eps = epsilon, .momentum = update_rate}) {}
+
+BatchNorm::BatchNorm(std::int64_t channels, NormOptions options)
     : running_mean(register_buffer("running_mean", zeros({channels}))),
       running_var(register_buffer("running_var", ones({channels}))),
       num_batches_tracked(register_buffer("num_batches_tracked", zeros({}, {Dtype::int64}))),
-      eps(epsilon),
-      momentum(update_rate) {
-  neutral_parameters({channels}, Bias::with);
+      eps(options.eps),
+      momentum(options.momentum) {
+  if (options.affine) neutral_parameters({channels}, Bias::with);
 }
 
 Tensor BatchNorm::forward(const Tensor& input) {
@@ -124,31 +171,52 @@ std::vector<detail::LayerMember> BatchNorm::assignable_layer_members() const {
           {"num_batches_tracked", num_batches_tracked, true}};
 }
 
+InstanceNorm::InstanceNorm(std::int64_t channels, NormOptions options) : eps(options.eps) {
+  if (options.affine) neutral_parameters({channels}, Bias::with);
+}
+
+Tensor InstanceNorm::forward(const Tensor& input) {
+  ModuleAccess::require_wrapped_members("InstanceNorm", *this);
+  return instance_norm(input, weight, bias, eps);
+}
+
 LayerNorm::LayerNorm(const args::Dims& normalized_shape, double epsilon, Bias wanted)
-    : eps(epsilon) {
-  neutral_parameters(normalized_shape.list, wanted);
+    : eps(epsilon), shape_(normalized_shape.list) {
+  neutral_parameters(shape_, wanted);
+}
+
+LayerNorm::LayerNorm(const args::Dims& normalized_shape, NormOptions options)
+    : eps(options.eps), shape_(normalized_shape.list) {
+  if (options.affine) neutral_parameters(shape_, Bias::with);
 }
 
 Tensor LayerNorm::forward(const Tensor& input) {
   ModuleAccess::require_wrapped_members("LayerNorm", *this);
-  return layer_norm(input, weight.shape(), weight, bias, eps);
+  return layer_norm(input, weight.defined() ? weight.shape() : shape_, weight, bias, eps);
 }
 
-RMSNorm::RMSNorm(const args::Dims& normalized_shape, std::optional<double> epsilon) : eps(epsilon) {
-  neutral_parameters(normalized_shape.list, Bias::without);
+RMSNorm::RMSNorm(const args::Dims& normalized_shape, std::optional<double> epsilon)
+    : RMSNorm(normalized_shape, epsilon, /*affine=*/true) {}
+
+RMSNorm::RMSNorm(const args::Dims& normalized_shape, std::optional<double> epsilon, bool affine)
+    : eps(epsilon), shape_(normalized_shape.list) {
+  if (affine) neutral_parameters(shape_, Bias::without);
 }
 
 Tensor RMSNorm::forward(const Tensor& input) {
   ModuleAccess::require_wrapped_members("RMSNorm", *this);
-  return rms_norm(input, weight.shape(), weight, eps);
+  return rms_norm(input, weight.defined() ? weight.shape() : shape_, weight, eps);
 }
 
 GroupNorm::GroupNorm(std::int64_t group_count, std::int64_t channels, double epsilon)
-    : groups(group_count), eps(epsilon) {
+    : GroupNorm(group_count, channels, {.eps = epsilon, .affine = true}) {}
+
+GroupNorm::GroupNorm(std::int64_t group_count, std::int64_t channels, NormOptions options)
+    : groups(group_count), eps(options.eps) {
   if (groups < 1 || channels % groups != 0) {
     detail::fail("GroupNorm: {} channels do not divide into {} groups", channels, groups);
   }
-  neutral_parameters({channels}, Bias::with);
+  if (options.affine) neutral_parameters({channels}, Bias::with);
 }
 
 Tensor GroupNorm::forward(const Tensor& input) {
@@ -176,14 +244,41 @@ GELU::GELU(GeluApproximation approximation)
 Flatten::Flatten(int first, int last)
     : Lambda([=](const Tensor& x) { return x.flatten(first, last); }) {}
 
+Identity::Identity() : Lambda(std::identity()) {}
+ELU::ELU(double alpha) : Lambda([=](const Tensor& x) { return elu(x, alpha); }) {}
+
+Upsample::Upsample(InterpolateOptions options)
+    : Lambda([chosen = std::move(options)](const Tensor& x) { return interpolate(x, chosen); }) {}
+
+PixelShuffle::PixelShuffle(std::int64_t factor)
+    : Lambda([=](const Tensor& x) { return pixel_shuffle(x, factor); }) {}
+
+MaxPool1d::MaxPool1d(std::int64_t window, Pool1dOptions options)
+    : Lambda([=](const Tensor& x) { return max_pool1d(x, window, options); }) {}
+
 MaxPool2d::MaxPool2d(args::Size2d window, Pool2dOptions options)
     : Lambda([=](const Tensor& x) { return max_pool2d(x, window, options); }) {}
+
+MaxPool3d::MaxPool3d(args::Size3d window, Pool3dOptions options)
+    : Lambda([=](const Tensor& x) { return max_pool3d(x, window, options); }) {}
+
+AvgPool1d::AvgPool1d(std::int64_t window, Pool1dOptions options)
+    : Lambda([=](const Tensor& x) { return avg_pool1d(x, window, options); }) {}
 
 AvgPool2d::AvgPool2d(args::Size2d window, Pool2dOptions options)
     : Lambda([=](const Tensor& x) { return avg_pool2d(x, window, options); }) {}
 
+AvgPool3d::AvgPool3d(args::Size3d window, Pool3dOptions options)
+    : Lambda([=](const Tensor& x) { return avg_pool3d(x, window, options); }) {}
+
+AdaptiveAvgPool1d::AdaptiveAvgPool1d(std::int64_t output_size)
+    : Lambda([=](const Tensor& x) { return adaptive_avg_pool1d(x, output_size); }) {}
+
 AdaptiveAvgPool2d::AdaptiveAvgPool2d(args::Size2d output_size)
     : Lambda([=](const Tensor& x) { return adaptive_avg_pool2d(x, output_size); }) {}
+
+AdaptiveAvgPool3d::AdaptiveAvgPool3d(args::Size3d output_size)
+    : Lambda([=](const Tensor& x) { return adaptive_avg_pool3d(x, output_size); }) {}
 
 Tensor Sequential::forward(Tensor values) {
   for (const auto& layer : layers_) values = layer(values);

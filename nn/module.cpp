@@ -195,6 +195,30 @@ std::vector<NamedTensor> Module::named_buffers() const { return distinct(&Module
 Tensors Module::parameters() const { return without_names(named_parameters()); }
 Tensors Module::buffers() const { return without_names(named_buffers()); }
 
+std::vector<std::reference_wrapper<Module>> Module::children() const {
+  std::vector<std::reference_wrapper<Module>> found;
+  found.reserve(children_.size());
+  for (const Child& child : children_) found.emplace_back(*child.module);
+  return found;
+}
+
+std::vector<NamedModule> Module::named_children() const {
+  std::vector<NamedModule> found;
+  found.reserve(children_.size());
+  for (const auto& [name, child] : children_) found.push_back({name, *child});
+  return found;
+}
+
+std::vector<NamedModule> Module::named_modules() {
+  std::vector<NamedModule> found{{"", *this}};
+  for (const auto& [name, child] : children_) {
+    for (const auto& [below, module] : child->named_modules()) {
+      found.push_back({below.empty() ? name : fmt::format("{}.{}", name, below), module});
+    }
+  }
+  return found;
+}
+
 std::map<std::string, Tensor> Module::state() const {
   std::vector<NamedTensor> found;
   collect(&Module::parameters_, "", found);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <set>
@@ -29,6 +30,13 @@ namespace nn {
 struct NamedTensor {
   std::string name;  ///< With the names of the children on the way, as in "blocks.0.qkv.weight".
   Tensor tensor;
+};
+
+class Module;
+
+struct NamedModule {
+  std::string name;
+  Module& module;
 };
 
 /// The names that load_matching() skipped.
@@ -68,6 +76,11 @@ class Module {
   Tensors buffers() const;
   std::vector<NamedTensor> named_parameters() const;
   std::vector<NamedTensor> named_buffers() const;
+
+  std::vector<std::reference_wrapper<Module>> children() const;
+  std::vector<NamedModule> named_children() const;
+  /// This module, with an empty name, and then all that are below it, depth first.
+  std::vector<NamedModule> named_modules();
 
   /// With PyTorch's names and layouts. The arrays share the module's memory.
   std::map<std::string, Array> state_dict() const;

@@ -161,4 +161,56 @@ class AdamW : public Optimizer {
   std::vector<AdamWOptions> options_;
 };
 
+struct RMSpropOptions {
+  double lr = 1e-2;
+  double alpha = 0.99;
+  double eps = 1e-8;
+  double weight_decay = 0;
+  double momentum = 0;
+  bool centered = false;
+};
+
+class RMSprop : public Optimizer {
+ public:
+  using Options = RMSpropOptions;
+  static constexpr bool is_element_wise = true;
+
+  RMSprop(Tensors parameters, RMSpropOptions = {});
+  void add_group(Tensors parameters, RMSpropOptions);
+
+ protected:
+  void update(const Update&) override;
+  std::string kind() const override { return "RMSprop"; }
+
+ private:
+  std::vector<RMSpropOptions> options_;
+};
+
+struct MuonOptions {
+  double lr = 1e-3;
+  double weight_decay = 0.1;  ///< Decoupled.
+  double momentum = 0.95;
+  bool nesterov = true;
+  int ns_steps = 5;  ///< Newton-Schulz iterations.
+  /// Scale each step to the size that AdamW's would have, so that its rate can be reused.
+  bool match_rms_adamw = false;
+};
+
+/// Momentum that is orthogonalised before each step. It takes only matrices, and is meant for those
+/// of hidden layers. Give the other parameters to an AdamW.
+class Muon : public Optimizer {
+ public:
+  using Options = MuonOptions;
+
+  Muon(Tensors parameters, MuonOptions = {});
+  void add_group(Tensors parameters, MuonOptions);
+
+ protected:
+  void update(const Update&) override;
+  std::string kind() const override { return "Muon"; }
+
+ private:
+  std::vector<MuonOptions> options_;
+};
+
 }  // namespace lockstep::optim

@@ -64,7 +64,7 @@ class DataParallel {
   }
 
   void backward(const Tensor& loss, double count, BackwardOptions options = {}) {
-    ddp_->backward(loss, count, options);
+    ddp_->backward(loss, count, std::move(options));
   }
   [[nodiscard]] DistributedDataParallel::NoSync no_sync(bool active = true) {
     return ddp_->no_sync(active);

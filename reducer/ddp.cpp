@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <unordered_set>
@@ -65,15 +66,17 @@ struct Replicated {
   std::string problem;
 };
 
-detail::Request counted_request(const Tensor& loss, double count, BackwardOptions options) {
+detail::Request counted_request(const Tensor& loss, double count, const BackwardOptions& options) {
   if (!std::isfinite(count) || count < 0) {
     fail("backward: the count must be at least 0, not {}", count);
   }
   if (count > 0 && !loss.defined()) {
     fail("backward: the loss is undefined, but its count is {}", count);
   }
-  detail::Request request{.retain_graph = options.retain_graph || options.create_graph,
-                          .create_graph = options.create_graph};
+  if (!std::ranges::all_of(options.inputs, &Tensor::is_leaf)) {
+    fail("backward: with a count, `inputs` must be leaves");
+  }
+  detail::Request request = detail::Request::from(options);
   if (!loss.requires_grad()) return request;
   if (count > 0) {
     request.add_root("backward", loss, {});
@@ -135,6 +138,7 @@ void DistributedDataParallel::backward(const Tensor& loss, double count, Backwar
   } catch (const Error&) {
     mistake = std::current_exception();
     count = 0;
+    options.inputs.clear();
     request = counted_request(loss, count, options);
   }
   detail::Pass pass{.count = count};

@@ -47,8 +47,9 @@ Tensor SyncBatchNorm::forward(const Tensor& given_input) {
   constexpr const char* op = "SyncBatchNorm";
   detail::ModuleAccess::require_wrapped_members(op, *this);
   detail::require_same_float(op, input, {weight});
-  if (input.dim() < 2 || input.size(1) != weight.size(0)) {
-    detail::fail("{}: the input has shape {}, not [n, {}, ...]", op, input.shape(), weight.size(0));
+  if (input.dim() < 2 || input.size(1) != running_mean.size(0)) {
+    detail::fail("{}: the input has shape {}, not [n, {}, ...]", op, input.shape(),
+                 running_mean.size(0));
   }
   const Tensor x = detail::widened(input);
   const auto [mean, squares, count] = statistics_of_all(x, group);

@@ -155,6 +155,20 @@ struct Cos   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::cos(x);
 struct Tan   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::tan(x); } };
 struct Atan  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::atan(x); } };
 struct Erf   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::erf(x); } };
+struct Erfc  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::erfc(x); } };
+struct Trunc : Real<1> { ANY_DEVICE static auto of(auto x) { return std::trunc(x); } };
+struct Exp2  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::exp2(x); } };
+struct Log2  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::log2(x); } };
+struct Log10 : Real<1> { ANY_DEVICE static auto of(auto x) { return std::log10(x); } };
+struct Asin  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::asin(x); } };
+struct Acos  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::acos(x); } };
+struct Sinh  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::sinh(x); } };
+struct Cosh  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::cosh(x); } };
+struct Asinh : Real<1> { ANY_DEVICE static auto of(auto x) { return std::asinh(x); } };
+struct Acosh : Real<1> { ANY_DEVICE static auto of(auto x) { return std::acosh(x); } };
+struct Atanh : Real<1> { ANY_DEVICE static auto of(auto x) { return std::atanh(x); } };
+struct Atan2 : Real<2> { ANY_DEVICE static auto of(auto y, auto x) { return std::atan2(y, x); } };
+struct Hypot : Real<2> { ANY_DEVICE static auto of(auto a, auto b) { return std::hypot(a, b); } };
 struct Tanh  : Real<1> { ANY_DEVICE static auto of(auto x) { return math::tanh(x); } };
 
 struct Sigmoid  : Real<1>  { ANY_DEVICE static auto of(auto x) { return math::sigmoid(x); } };
@@ -209,6 +223,50 @@ struct Pow : Takes<2> {
     }
     return static_cast<std::int64_t>(result);
   }
+};
+
+/// The remainder with the sign of `a`, as in C. An integer division by 0 or -1 could trap.
+struct Fmod : Takes<2> {
+  ANY_DEVICE static auto of(std::floating_point auto a, auto b) { return std::fmod(a, b); }
+  ANY_DEVICE static std::int64_t of(std::int64_t a, std::int64_t b) {
+    return b == 0 || b == -1 ? 0 : a % b;
+  }
+};
+
+/// The remainder with the sign of `b`, as in Python.
+struct Remainder : Takes<2> {
+  ANY_DEVICE static auto of(auto a, auto b) {
+    const auto rest = Fmod::of(a, b);
+    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+  }
+};
+
+/// Python's a // b. Rounding a / b could carry it past a whole number, so the remainder goes first.
+struct FloorDivide : Takes<2> {
+  template <class T>
+  ANY_DEVICE static T of(T a, T b) {
+    const T rest = Fmod::of(a, b);
+    const T borrow = rest != 0 && (rest < 0) != (b < 0) ? 1 : 0;
+    if constexpr (std::is_integral_v<T>) {
+      return b == 0 || b == -1 ? a * b : a / b - borrow;
+    } else {
+      if (b == 0) return a / b;
+      const T quotient = std::nearbyint((a - rest) / b - borrow);
+      return quotient == 0 ? std::copysign(quotient, a / b) : quotient;
+    }
+  }
+};
+
+struct LogAddExp : Real<2> {
+  template <class T>
+  ANY_DEVICE static T of(T a, T b) {
+    const T gap = a == b ? 0 : std::abs(a - b);  // Equal infinities have no difference.
+    return Maximum::of(a, b) + std::log1p(std::exp(-gap));
+  }
+};
+
+struct XLogY : Real<2> {
+  ANY_DEVICE static auto of(auto x, auto y) { return x == 0 && !is_nan(y) ? 0 : x * std::log(y); }
 };
 
 struct Clamp : Takes<3> {
@@ -285,7 +343,9 @@ using All =
     List<Add, Sub, Mul, Div, Pow, Maximum, Minimum, Equal, NotEqual, Less, LessEqual, And, Or,
          IsFinite, Neg, Abs, Sign, Floor, Ceil, Round, Sqrt, Rsqrt, Exp, Expm1, Log, Log1p, Sin,
          Cos, Tan, Atan, Erf, Tanh, Sigmoid, Silu, Gelu, Relu, ReluGrad, AddScaled, Where, Clamp,
-         Lerp, Softplus, GeluGrad, GeluTanh, GeluTanhGrad, TanhGrad, SigmoidGrad, SiluGrad>;
+         Lerp, Softplus, GeluGrad, GeluTanh, GeluTanhGrad, TanhGrad, SigmoidGrad, SiluGrad, Erfc,
+         Trunc, Exp2, Log2, Log10, Asin, Acos, Sinh, Cosh, Asinh, Acosh, Atanh, Atan2, Hypot, Fmod,
+         Remainder, FloorDivide, LogAddExp, XLogY>;
 
 }  // namespace functor
 

@@ -212,7 +212,9 @@ constexpr WindowRange window_range(const Pooling& pooling, std::size_t axis, std
   const std::int64_t start = place * window.stride[axis] - window.padding[axis];
   const std::int64_t begin = std::max<std::int64_t>(start, 0);
   const std::int64_t end = std::min(start + window.size[axis], size);
-  return {begin, end, pooling.count_padding ? window.size[axis] : end - begin};
+  // With ceil_mode, the last window may reach past the padding too.
+  const std::int64_t padded = std::min(window.size[axis], size + window.padding[axis] - start);
+  return {begin, end, pooling.count_padding ? padded : end - begin};
 }
 
 }  // namespace lockstep::detail

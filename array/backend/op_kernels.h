@@ -63,6 +63,11 @@ struct AffineGrads {
   Array bias;
 };
 
+enum class Order { ascending, descending };
+enum class Direction { forward, inverse };
+/// How scatter_reduce combines the values that meet in one element.
+enum class Combine { max, min, product };
+
 /// The defaults. Their signatures and comments are the contract for a device's own versions too.
 namespace composite {
 
@@ -119,6 +124,22 @@ AffineGrads batch_norm_backward(const char* op, const Array& grad, const Array& 
                                 const Array& weight, const Array& mean,
                                 const Array& inverse_deviation, const Output& input_grad);
 
+// The defaults of the rest run on the host. They take arrays with any strides, of float32, float64
+// or int64.
+
+/// The int64 places of the first `count` elements of each last dimension, in a stable sort. NaN is
+/// the largest value.
+Array sort(const char* op, const Array&, Order, std::int64_t count);
+/// The inclusive prefix sums along the last dimension.
+Array cumsum(const char* op, const Array&);
+/// A copy of `input` [..., n], into which each of `source` [..., m] is combined at its `index`.
+Array scatter_reduce(const char* op, Combine, const Array& input, const Array& index,
+                     const Array& source);
+/// The row-major places of the elements of a boolean array that are true, as [count, dimensions].
+Array nonzero(const char* op, const Array&);
+/// The discrete Fourier transform, with no scaling, of complex values [..., n, 2].
+Array fft(const char* op, Direction, const Array&);
+
 }  // namespace composite
 
 /// One op kernel of one device: the versions that the device offers, and the default.
@@ -173,6 +194,11 @@ struct OpKernels {
   OpKernel<composite::layer_norm_backward> layer_norm_backward;
   OpKernel<composite::batch_norm> batch_norm;
   OpKernel<composite::batch_norm_backward> batch_norm_backward;
+  OpKernel<composite::sort> sort;
+  OpKernel<composite::cumsum> cumsum;
+  OpKernel<composite::scatter_reduce> scatter_reduce;
+  OpKernel<composite::nonzero> nonzero;
+  OpKernel<composite::fft> fft;
 
   /// The families whose kernels this device wants to be given float16 and bfloat16 as they are.
   /// It may still decline such a call of attention or convolution, whose composites widen for

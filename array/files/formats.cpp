@@ -11,6 +11,7 @@
 #include <utility>
 
 #include <lockstep/array/core/format.h>
+#include <lockstep/array/core/geometry.h>
 #include <lockstep/array/files/formats.h>
 
 namespace lockstep::detail {
@@ -48,7 +49,10 @@ void make_native(const Array& elements, StoredType type) {
 }  // namespace
 
 void refuse_known_impostors(std::string_view start, std::string_view wanted) {
-  constexpr std::array<std::pair<std::string_view, std::string_view>, 6> impostors{{
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 9> impostors{{
+      {"\x89HDF", "an HDF5 file"},
+      {"\x89PNG", "a PNG image"},
+      {"\xff\xd8\xff\xe0", "a JPEG image"},
       {"PK\x03\x04", "a zip archive (as .npz and .pt files are)"},
       {"\x1f\x8b\x08", "gzipped data"},
       {"\x93NUM", "an npy file"},
@@ -71,6 +75,15 @@ void append_size(Shape& shape, std::uint64_t size) {
   shape.push_back(static_cast<std::int64_t>(size));
 }
 
+void require_memory_for(const Shape& shape, Dtype dtype) {
+  const std::uint64_t memory =
+      static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  if (const std::size_t bytes = checked_bytes(shape, dtype); bytes > memory) {
+    fail("an array of shape {} takes {} MiB, but this machine has {} MiB", shape, bytes >> 20,
+         memory >> 20);
+  }
+}
+
 std::uint64_t stored_bytes(const Shape& shape, StoredType type) {
   return static_cast<std::uint64_t>(shape.numel()) * type.size;
 }
@@ -86,15 +99,6 @@ Array reverse_dimensions(const Array& array) {
   Shape backwards;
   for (int dim = array.dim() - 1; dim >= 0; --dim) backwards.push_back(dim);
   return array.permute(backwards).contiguous();
-}
-
-Array read_elements(InputFile& file, const Shape& shape, StoredType type) {
-  const std::uint64_t count = stored_bytes(shape, type);
-  const std::string what = fmt::format("data of shape {}", shape);
-  file.require(count, what);
-  const Array bytes = Array::empty({static_cast<std::int64_t>(count)}, Dtype::uint8);
-  file.read(bytes.data(), count, what);
-  return decode(bytes, shape, type);
 }
 
 void write_elements(AtomicFile& file, const Array& array) {

@@ -39,6 +39,9 @@ void refuse_known_impostors(std::string_view start, std::string_view wanted);
 /// Adds a size read from a file to `shape`, unless no array could have the result.
 void append_size(Shape& shape, std::uint64_t size);
 
+/// Refuses an array that this machine could not hold. A compressed file can claim any size.
+void require_memory_for(const Shape&, Dtype);
+
 /// Cannot overflow for a shape that append_size() built.
 std::uint64_t stored_bytes(const Shape&, StoredType);
 
@@ -48,7 +51,17 @@ Array decode(const Array& bytes, const Shape&, StoredType);
 /// The row-major array that Fortran-order elements mean, once decoded with their shape reversed.
 Array reverse_dimensions(const Array&);
 
-Array read_elements(InputFile&, const Shape&, StoredType);
+/// `file` is an InputFile, or has its require() and read().
+Array read_elements(auto& file, const Shape& shape, StoredType type) {
+  const std::uint64_t count = stored_bytes(shape, type);
+  const std::string what = "data of shape " + to_string(shape);
+  file.require(count, what);
+  require_memory_for(shape, type.dtype);
+  const Array bytes = Array::empty({static_cast<std::int64_t>(count)}, Dtype::uint8);
+  file.read(bytes.data(), count, what);
+  return decode(bytes, shape, type);
+}
+
 /// Row-major and little-endian, whatever the array's strides and device.
 void write_elements(AtomicFile&, const Array&);
 

@@ -1,5 +1,5 @@
 // npy: a magic string, two bytes of version, the header's length, the header, then the elements.
-// The header is a Python literal:
+// An npz file is a zip archive of these. The header is a Python literal:
 //
 //   {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }
 #include <algorithm>
@@ -9,6 +9,7 @@
 #include <utility>
 
 #include <lockstep/array/core/format.h>
+#include <lockstep/array/files/decoders.h>
 #include <lockstep/array/files/formats.h>
 #include <lockstep/array/files/npy.h>
 
@@ -160,8 +161,44 @@ std::string format_npy_header(const Shape& shape, Dtype dtype) {
                      listed.substr(1, listed.size() - 2), shape.size() == 1 ? "," : "");
 }
 
-Array read_npy(InputFile file) {
-  auto [type, fortran_order, shape] = read_npy_header(file);
+/// A member of an npz file, read as an InputFile is.
+struct NpyInZip {
+  void require(std::uint64_t count, std::string_view what) const {
+    if (count > member.remaining()) fail_cut_off(what, count, member.remaining());
+  }
+  void read(void* destination, std::size_t count, std::string_view what) const {
+    require(count, what);
+    member.read(destination, count);
+  }
+  std::string read_text(std::size_t count, std::string_view what) const {
+    std::string text(count, '\0');
+    read(text.data(), count, what);
+    return text;
+  }
+
+  ZipMember& member;
+};
+
+NpyHeader read_header_from(auto& file) {
+  const std::string start = file.read_text(npy_magic.size(), "the magic string");
+  if (start != npy_magic) {
+    refuse_known_impostors(start, "an npy file");
+    fail("this is not an npy file: it starts with '{}'", printable(start));
+  }
+  std::array<std::uint8_t, 2> version{};
+  file.read(version.data(), version.size(), "the version");
+  const auto [major, minor] = version;
+  if (major < 1 || major > 3 || minor != 0) fail("npy version {}.{} is unknown", major, minor);
+
+  constexpr std::uint32_t longest_header = 1 << 20;
+  std::uint32_t length = 0;
+  file.read(&length, major == 1 ? 2 : 4, "the header's length");
+  if (length > longest_header) fail("the header is damaged: it claims {} bytes", length);
+  return parse_npy_header(file.read_text(length, "the header"));
+}
+
+Array read_npy(auto file) {
+  auto [type, fortran_order, shape] = read_header_from(file);
   if (!fortran_order) return read_elements(file, shape, type);
 
   std::ranges::reverse(shape);
@@ -186,22 +223,31 @@ void write_npy(const std::filesystem::path& path, const Array& array) {
 
 }  // namespace
 
-NpyHeader read_npy_header(InputFile& file) {
-  const std::string start = file.read_text(npy_magic.size(), "the magic string");
-  if (start != npy_magic) {
-    refuse_known_impostors(start, "an npy file");
-    fail("this is not an npy file: it starts with '{}'", printable(start));
-  }
-  std::array<std::uint8_t, 2> version{};
-  file.read(version.data(), version.size(), "the version");
-  const auto [major, minor] = version;
-  if (major < 1 || major > 3 || minor != 0) fail("npy version {}.{} is unknown", major, minor);
+NpyHeader read_npy_header(InputFile& file) { return read_header_from(file); }
 
-  constexpr std::uint32_t longest_header = 1 << 20;
-  std::uint32_t length = 0;
-  file.read(&length, major == 1 ? 2 : 4, "the header's length");
-  if (length > longest_header) fail("the header is damaged: it claims {} bytes", length);
-  return parse_npy_header(file.read_text(length, "the header"));
+std::map<std::string, Array> read_npz(const std::filesystem::path& path,
+                                      const std::function<bool(const std::string&)>& is_wanted) {
+  if (const std::string start = file_contents(path, 8); !start.starts_with("PK")) {
+    refuse_known_impostors(start, "an npz file");
+    fail("this is not an npz file: it starts with '{}'", printable(start));
+  }
+  std::map<std::string, Array> arrays;
+  decoder<ZipDecoder>().for_each_member(path, [&](const std::string& file, ZipMember& member) {
+    if (file.ends_with("/data.pkl"))
+      fail("this is a file of torch.save. Save it as npz or safetensors");
+    if (!file.ends_with(".npy")) return;
+    const std::string name = file.substr(0, file.size() - 4);
+    if (arrays.contains(name)) fail("it has two arrays named '{}'", printable(name));
+    Array& array = arrays[name];
+    if (!is_wanted(name)) return;
+    naming_file(printable(file), [&] {
+      array = read_npy(NpyInZip{member});
+      // Only reading to the end verifies the checksum.
+      if (member.remaining() > 0)
+        fail("it is damaged: {} bytes follow the array", member.remaining());
+    });
+  });
+  return arrays;
 }
 
 }  // namespace lockstep::detail
@@ -210,6 +256,11 @@ namespace lockstep {
 
 Array load_npy(const std::filesystem::path& path) {
   return detail::naming_file(path, [&] { return detail::read_npy(detail::InputFile(path)); });
+}
+
+std::map<std::string, Array> load_npz(const std::filesystem::path& path) {
+  return detail::naming_file(
+      path, [&] { return detail::read_npz(path, [](const auto&) { return true; }); });
 }
 
 void save_npy(const std::filesystem::path& path, const Array& array) {

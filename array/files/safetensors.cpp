@@ -268,7 +268,9 @@ SafetensorsHeader read_safetensors_header(InputFile& file) {
 
 namespace lockstep {
 
-std::map<std::string, Array> load_safetensors(const std::filesystem::path& path) {
+namespace {
+
+std::map<std::string, Array> load_one_file(const std::filesystem::path& path) {
   return detail::naming_file(path, [&] {
     detail::InputFile file(path);
     std::map<std::string, Array> arrays;
@@ -277,6 +279,41 @@ std::map<std::string, Array> load_safetensors(const std::filesystem::path& path)
     }
     return arrays;
   });
+}
+
+/// For each file that an index names, the arrays that it must hold.
+std::map<std::string, std::set<std::string>> read_index(const std::filesystem::path& path) try {
+  const nlohmann::json index =
+      detail::parse_shallow_json(detail::file_contents(path, detail::longest_header));
+  std::map<std::string, std::set<std::string>> files;
+  for (const auto& [name, file] :
+       index.at("weight_map").get<std::map<std::string, std::string>>()) {
+    if (file.find('/') != std::string::npos)
+      detail::fail("'{}' is not in the folder of the index", detail::printable(file));
+    files[file].insert(name);
+  }
+  return files;
+} catch (const nlohmann::json::exception&) {
+  detail::fail(
+      "this is not an index of safetensors files, which is JSON with a 'weight_map' from names to "
+      "files");
+}
+
+}  // namespace
+
+std::map<std::string, Array> load_safetensors(const std::filesystem::path& path) {
+  if (!path.string().ends_with(".index.json")) return load_one_file(path);
+  std::map<std::string, Array> arrays;
+  for (const auto& [file, names] : detail::naming_file(path, [&] { return read_index(path); })) {
+    std::map<std::string, Array> held = load_one_file(path.parent_path() / file);
+    for (const std::string& name : names) {
+      if (!held.contains(name))
+        detail::fail("{}: it places '{}' in {}, which lacks it", path.string(),
+                     detail::printable(name), file);
+      arrays.insert(held.extract(name));
+    }
+  }
+  return arrays;
 }
 
 std::map<std::string, std::string> load_safetensors_metadata(const std::filesystem::path& path) {

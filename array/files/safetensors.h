@@ -8,7 +8,8 @@
 
 namespace lockstep {
 
-/// int8, int16 and uint16 become int32, and uint32 becomes int64.
+/// int8, int16 and uint16 become int32, and uint32 becomes int64. Given an index, such as
+/// model.safetensors.index.json, it loads all the files that the index names.
 std::map<std::string, Array> load_safetensors(const std::filesystem::path&);
 
 /// The file's `__metadata__`. It reads none of the arrays.

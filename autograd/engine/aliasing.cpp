@@ -62,6 +62,10 @@ void require_rewritable(std::string_view op, const Tensor& target) {
 
 void overwrite(const Tensor& target, const Tensor& value) {
   array_of(target).copy_(array_of(value));
+  take_history(target, value);
+}
+
+void take_history(const Tensor& target, const Tensor& value) {
   const Tensor& base = impl_of(target).alias.base;
   if (!base.defined()) {
     set_history(target, gradient_edge(value));

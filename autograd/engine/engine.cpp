@@ -13,6 +13,7 @@
 #include <algorithm>
 #include <exception>
 #include <queue>
+#include <span>
 #include <tuple>
 #include <vector>
 
@@ -49,6 +50,7 @@ class Task {
   bool is_pruned(const Function&, const Edge&);
   std::shared_ptr<GradientSink> direct_sink(const Function&, const Edge&);
   void run_leaf_now(const Edge&, const Tensor& gradient);
+  Array gradient_sum(const Function&, const Edge&);
 
  private:
   /// What this task knows about one node.
@@ -154,6 +156,11 @@ void Task::prune(std::vector<Visit*>& found) {
     visit->runs = std::ranges::any_of(node_of(*visit->function).edges, [&](const Edge& edge) {
       return visit_behind(edge) != nullptr;
     });
+    const Tensor& leaf = node_of(*visit->function).leaf;
+    if (request_.accumulates_wanted && leaf.defined() && !visit->captures.empty()) {
+      visit->runs = impl_of(leaf).wants_grad;
+      visit->captures.clear();
+    }
     announce(*visit);
   }
 }
@@ -312,6 +319,23 @@ void Task::run_leaf_now(const Edge& edge, const Tensor& gradient) {
   process(visit);
 }
 
+Array Task::gradient_sum(const Function& function, const Edge& edge) {
+  Visit* visit = visit_behind(edge);
+  if (running_ != &function || visit == nullptr || request_.create_graph ||
+      node_of(function).hooks) {
+    return {};
+  }
+  visit->gradients.resize(node_of(*visit->function).outputs.size());
+  Tensor& sum = visit->gradients[edge.output];
+  if (!sum.defined()) {
+    const Spec& spec = spec_of(edge);
+    sum = Tensor(Array::zeros(spec.shape, spec.dtype, spec.device));
+  } else if (!is_expendable(sum)) {
+    sum = Tensor(array_of(sum).clone());
+  }
+  return array_of(sum);
+}
+
 /// Turns runaway nesting into an error while there is still stack enough to throw it.
 void require_stack_room() {
   static thread_local const std::uintptr_t limit = [] {
@@ -328,6 +352,15 @@ void require_stack_room() {
   }
 }
 
+std::vector<Edge> edges_of(std::string_view op, const Tensors& inputs) {
+  std::vector<Edge> edges;
+  for (const Tensor& input : inputs) {
+    if (!input.requires_grad()) fail("{}: input {} does not require grad", op, edges.size());
+    edges.push_back(gradient_edge(input));
+  }
+  return edges;
+}
+
 Tensors run_task(const Request& request, Pass& pass) {
   Task task(request, pass, current_task);
   const Scoped current(current_task, &task);
@@ -337,6 +370,14 @@ Tensors run_task(const Request& request, Pass& pass) {
 }  // namespace
 
 // ---- passes -------------------------------------------------------------------------------------
+
+Request Request::from(const BackwardOptions& options) {
+  Request request{.retain_graph = options.retain_graph || options.create_graph,
+                  .create_graph = options.create_graph,
+                  .accumulates_wanted = true};
+  if (!options.inputs.empty()) request.wanted = edges_of("backward", options.inputs);
+  return request;
+}
 
 void Request::add_root(std::string_view op, const Tensor& output, const Tensor& gradient) {
   if (!output.defined()) fail("{}: the tensor is undefined", op);
@@ -414,6 +455,11 @@ Array gradient_buffer(const Function& function, std::size_t input) {
   return Array::empty(spec.shape, spec.dtype, spec.device);
 }
 
+Array gradient_sum(const Function& function, std::size_t input) {
+  if (!is_in_backward() || is_inspected()) return {};
+  return current_task->gradient_sum(function, node_of(function).edges[input]);
+}
+
 Tensor hand_over(const Function& function, std::size_t input, Tensor gradient) {
   const Edge& edge = node_of(function).edges[input];
   if (!is_in_backward() || is_inspected() || !current_task->direct_sink(function, edge)) {
@@ -429,13 +475,24 @@ Tensor hand_over(const Function& function, std::size_t input, Tensor gradient) {
 
 using detail::fail;
 
-void Tensor::backward(BackwardOptions options) const { backward(Tensor(), options); }
+void Tensor::backward() const { backward(Tensor(), {}); }
+void Tensor::backward(BackwardOptions options) const { backward(Tensor(), std::move(options)); }
+void Tensor::backward(const Tensor& gradient) const { backward(gradient, {}); }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is released.
 void Tensor::backward(const Tensor& gradient, BackwardOptions options) const {
-  detail::Request request{.retain_graph = options.retain_graph || options.create_graph,
-                          .create_graph = options.create_graph};
+  detail::Request request = detail::Request::from(options);
   request.add_root("backward", *this, gradient);
-  detail::run_backward(request);
+  const Tensors of_non_leaves = detail::run_backward(request);
+  const GradMode recording(options.create_graph);
+  for (std::size_t index = 0; index < of_non_leaves.size(); ++index) {
+    const auto is_this_one = [&](const Tensor& input) {
+      return input.is_same(options.inputs[index]);
+    };
+    const bool is_repeat = std::ranges::any_of(std::span(options.inputs).first(index), is_this_one);
+    if (!of_non_leaves[index].defined() || is_repeat) continue;
+    detail::accumulate_grad(detail::impl_of(options.inputs[index]), of_non_leaves[index].clone());
+  }
 }
 
 Tensors grad(const Tensors& outputs, const Tensors& inputs, GradOptions options) {
@@ -448,11 +505,7 @@ Tensors grad(const Tensors& outputs, const Tensors& inputs, GradOptions options)
   for (std::size_t index = 0; index < outputs.size(); ++index) {
     request.add_root("grad", outputs[index], options.grad_outputs[index]);
   }
-  auto& wanted = request.wanted.emplace();
-  for (const Tensor& input : inputs) {
-    if (!input.requires_grad()) fail("grad: input {} does not require grad", wanted.size());
-    wanted.push_back(detail::gradient_edge(input));
-  }
+  request.wanted = detail::edges_of("grad", inputs);
 
   Tensors gradients = detail::run_backward(request);
   for (std::size_t index = 0; index < gradients.size(); ++index) {

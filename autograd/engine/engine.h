@@ -23,7 +23,11 @@ struct Request {
   std::optional<std::vector<Edge>> wanted;
   bool retain_graph = false;
   bool create_graph = false;
+  /// For backward() with `inputs`: the wanted leaves accumulate their gradients, as without it.
+  bool accumulates_wanted = false;
 
+  /// For backward(), with no roots yet.
+  static Request from(const BackwardOptions&);
   /// An undefined `gradient` stands for 1, which only a tensor of one element can start from.
   void add_root(std::string_view op, const Tensor& output, const Tensor& gradient);
 };
@@ -45,6 +49,10 @@ bool is_pruned(const Function& function, const Edge& edge);
 /// Contiguous memory for the backward of `function` to compute an input's gradient into. Where it
 /// can, it is the very place where the gradient will end, such as a slot in a bucket.
 Array gradient_buffer(const Function& function, std::size_t input);
+
+/// The sum so far of an input's gradients, for a backward that would return mostly zeros to add its
+/// part to, and then return nothing. It is undefined if the gradient must be returned as usual.
+Array gradient_sum(const Function& function, std::size_t input);
 
 /// Passes on an input's finished gradient at once, so that its bucket can be all-reduced while
 /// `function` computes the other gradients. It returns what backward() must return for that input:

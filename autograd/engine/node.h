@@ -44,12 +44,16 @@ struct Spec {
 
 std::string to_string(const Spec&);
 
+/// What SavedTensorsHooks made of a saved tensor.
+struct PackedTensor;
+
 /// A tensor kept for backward, taken apart so that a saved output does not own its own Function.
 struct SavedTensor {
   Array array;
   std::uint64_t version = 0;
   Edge edge;
   std::optional<std::size_t> own_output;
+  std::shared_ptr<const PackedTensor> packed = {};  ///< In place of the array.
 };
 
 struct NodeHooks {
@@ -59,10 +63,11 @@ struct NodeHooks {
   HookList<Tensors(const Tensors&, const Tensors&)> after;
 };
 
-/// What a Function passes to save_for_backward() and mark_non_differentiable() during forward.
+/// What a Function passes to save_for_backward() and the two mark_ functions during forward.
 struct ForwardRequests {
   Tensors to_save;
   Tensors non_differentiable;
+  Tensors dirty;
 };
 
 struct Node {
@@ -122,6 +127,8 @@ class Interleaving {
 
 struct FunctionAccess {
   static Node& node(const Function& function) { return *function.node_; }
+  static const auto& pack(const SavedTensorsHooks& hooks) { return hooks.pack_; }
+  static const auto& unpack(const SavedTensorsHooks& hooks) { return hooks.unpack_; }
 };
 
 inline Node& node_of(const Function& function) { return FunctionAccess::node(function); }

@@ -58,6 +58,8 @@ class GradientSink {
   virtual void count_step() = 0;
   /// Whether other ranks have a replica of the leaf.
   virtual bool spans_ranks() const { return false; }
+  /// A collective: the mean of a number of each rank, weighted as their last gradients were.
+  virtual double mean_like_gradients(double own) const { return own; }
 };
 
 }  // namespace lockstep::detail

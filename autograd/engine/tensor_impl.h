@@ -135,6 +135,8 @@ void require_rewritable(std::string_view op, const Tensor& target);
 
 /// Gives `target` the values and the history of `value`, and its base the matching history.
 void overwrite(const Tensor& target, const Tensor& value);
+/// The same for a target that has those values already.
+void take_history(const Tensor& target, const Tensor& value);
 
 /// Derives a view's history anew, after a recorded write to its base.
 void follow_base(const Tensor& view);

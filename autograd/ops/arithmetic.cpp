@@ -1,5 +1,4 @@
-// The node behind every element-wise op, and the ops of several operands: arithmetic, comparisons
-// and selection.
+// The node behind every element-wise op, and arithmetic on several operands.
 #include <lockstep/autograd/engine/engine.h>
 #include <lockstep/autograd/ops/pointwise.h>
 
@@ -188,92 +187,85 @@ Tensor operator/(Number a, const Tensor& b) {
 
 namespace {
 
-Tensor test(const char* op, Functor predicate, const Tensor& a, const Tensor& b = {}) {
-  return Tensor(map(op, predicate, a, b));
+/// An integer has no value that could stand for the result of a division by zero.
+Tensor divide_whole(const Rule& rule, const Tensor& a, const Tensor& b) {
+  const Tensor result = pointwise(rule, {a, b});
+  if (!is_floating(result.dtype()) && result.numel() > 0 && (b == 0).any().item<bool>()) {
+    fail("{}: an integer is divided by zero", rule.op);
+  }
+  return result;
 }
 
-Tensor zero_unless(const Tensor& condition, const Tensor& grad) {
-  return where(condition, grad, constant("where", grad, 0));
+/// An angle has no derivative at the origin, where PyTorch gives 0.
+Tensor per_squared_radius(const At& at) {
+  const Tensor squares = at.a * at.a + at.b * at.b;
+  return at.grad / masked_fill(squares, squares == 0, 1);
 }
-
-/// The gradient for an operand of maximum() or minimum(). Equal operands share it.
-Tensor share_if_chosen(const Tensor& lost, const At& at) {
-  return masked_fill(where(at.a == at.b, at.grad / 2, at.grad), lost, 0);
-}
-
-constexpr unsigned reads_both = reads_a | reads_b;
-constexpr Partial unless_a_is_less{reads_both,
-                                   [](const At& at) { return share_if_chosen(at.a < at.b, at); }};
-constexpr Partial unless_b_is_less{reads_both,
-                                   [](const At& at) { return share_if_chosen(at.b < at.a, at); }};
 
 }  // namespace
 
-Tensor operator==(const Tensor& a, const Tensor& b) { return test("eq", functor::Equal{}, a, b); }
-Tensor operator!=(const Tensor& a, const Tensor& b) {
-  return test("ne", functor::NotEqual{}, a, b);
-}
-Tensor operator<(const Tensor& a, const Tensor& b) { return test("lt", functor::Less{}, a, b); }
-Tensor operator>(const Tensor& a, const Tensor& b) { return test("gt", functor::Less{}, b, a); }
-Tensor operator<=(const Tensor& a, const Tensor& b) {
-  return test("le", functor::LessEqual{}, a, b);
-}
-Tensor operator>=(const Tensor& a, const Tensor& b) {
-  return test("ge", functor::LessEqual{}, b, a);
+Tensor remainder(const args::Operand& a, const Tensor& b) {
+  constexpr Partial by_b{reads_a | reads_b,
+                         [](const At& at) { return -at.grad * floor_divide(at.a, at.b); }};
+  return divide_whole({"remainder", functor::Remainder{}, unchanged, by_b}, a, b);
 }
 
-Tensor operator==(const Tensor& a, Number b) { return a == constant("eq", a, b); }
-Tensor operator!=(const Tensor& a, Number b) { return a != constant("ne", a, b); }
-Tensor operator<(const Tensor& a, Number b) { return a < constant("lt", a, b); }
-Tensor operator>(const Tensor& a, Number b) { return a > constant("gt", a, b); }
-Tensor operator<=(const Tensor& a, Number b) { return a <= constant("le", a, b); }
-Tensor operator>=(const Tensor& a, Number b) { return a >= constant("ge", a, b); }
-
-Tensor logical_and(const Tensor& a, const Tensor& b) {
-  return test("logical_and", functor::And{}, a, b);
-}
-Tensor logical_or(const Tensor& a, const Tensor& b) {
-  return test("logical_or", functor::Or{}, a, b);
-}
-Tensor logical_not(const Tensor& a) { return a == 0; }
-Tensor isnan(const Tensor& a) { return test("isnan", functor::NotEqual{}, a, a); }
-Tensor isfinite(const Tensor& a) { return test("isfinite", functor::IsFinite{}, a); }
-
-Tensor where(const Tensor& condition, const Tensor& if_true, const Tensor& if_false) {
-  require_defined("where", condition);
-  if (condition.dtype() != Dtype::boolean) {
-    fail("where: the condition must be boolean, not {}", condition.dtype());
-  }
-  constexpr Partial by_true{reads_a, [](const At& at) { return zero_unless(at.a, at.grad); }};
-  constexpr Partial by_false{reads_a, [](const At& at) { return masked_fill(at.grad, at.a, 0); }};
-  return pointwise({"where", functor::Where{}, {}, by_true, by_false},
-                   {condition, if_true, if_false});
+Tensor fmod(const args::Operand& a, const Tensor& b) {
+  constexpr Partial by_b{reads_a | reads_b,
+                         [](const At& at) { return -at.grad * trunc(at.a / at.b); }};
+  return divide_whole({"fmod", functor::Fmod{}, unchanged, by_b}, a, b);
 }
 
-Tensor masked_fill(const Tensor& input, const Tensor& mask, Number value) {
-  const Tensor filler = fill_value("masked_fill", input, value);
-  require_defined("masked_fill", mask);
-  if (mask.dtype() != Dtype::boolean) {
-    fail("masked_fill: the mask must be boolean, not {}", mask.dtype());
-  }
-  broadcast_shapes("masked_fill", input.shape(), mask.shape());
-  return where(mask, filler, input);
+Tensor floor_divide(const args::Operand& a, const Tensor& b) {
+  return divide_whole(
+      {"floor_divide", functor::FloorDivide{}, piecewise_constant, piecewise_constant}, a, b);
 }
 
-Tensor maximum(const Tensor& a, const Tensor& b) {
-  return pointwise({"maximum", functor::Maximum{}, unless_a_is_less, unless_b_is_less}, {a, b});
+Tensor remainder(const args::Operand& a, Number b) {
+  return with_number("remainder", a, b,
+                     [](const Tensor& x, const Tensor& y) { return remainder(x, y); });
 }
 
-Tensor minimum(const Tensor& a, const Tensor& b) {
-  return pointwise({"minimum", functor::Minimum{}, unless_b_is_less, unless_a_is_less}, {a, b});
+Tensor fmod(const args::Operand& a, Number b) {
+  return with_number("fmod", a, b, [](const Tensor& x, const Tensor& y) { return fmod(x, y); });
 }
 
-Tensor clamp(const Tensor& input, Number low, Number high) {
-  constexpr Partial by_input{reads_a | reads_b | reads_c, [](const At& at) {
-                               return zero_unless(logical_and(at.a >= at.b, at.a <= at.c), at.grad);
-                             }};
-  return pointwise({"clamp", functor::Clamp{}, by_input},
-                   {input, constant("clamp", input, low), constant("clamp", input, high)});
+Tensor floor_divide(const args::Operand& a, Number b) {
+  return with_number("floor_divide", a, b,
+                     [](const Tensor& x, const Tensor& y) { return floor_divide(x, y); });
+}
+
+Tensor atan2(const args::Operand& y, const Tensor& x) {
+  constexpr Partial by_y{reads_a | reads_b,
+                         [](const At& at) { return per_squared_radius(at) * at.b; }};
+  constexpr Partial by_x{reads_a | reads_b,
+                         [](const At& at) { return per_squared_radius(at) * -at.a; }};
+  return pointwise({"atan2", functor::Atan2{}, by_y, by_x}, {y, x});
+}
+
+Tensor hypot(const args::Operand& a, const Tensor& b) {
+  constexpr Partial by_a{reads_a | reads_result,
+                         [](const At& at) { return at.grad * at.a / at.result; }};
+  constexpr Partial by_b{reads_b | reads_result,
+                         [](const At& at) { return at.grad * at.b / at.result; }};
+  return pointwise({"hypot", functor::Hypot{}, by_a, by_b}, {a, b});
+}
+
+Tensor logaddexp(const args::Operand& a, const Tensor& b) {
+  constexpr Partial by_a{reads_a | reads_b,
+                         [](const At& at) { return at.grad * sigmoid(at.a - at.b); }};
+  constexpr Partial by_b{reads_a | reads_b,
+                         [](const At& at) { return at.grad * sigmoid(at.b - at.a); }};
+  return pointwise({"logaddexp", functor::LogAddExp{}, by_a, by_b}, {a, b});
+}
+
+Tensor xlogy(const args::Operand& x, const Tensor& y) {
+  constexpr Partial by_x{reads_a | reads_b, [](const At& at) {
+                           return masked_fill(xlogy(at.grad, at.b),
+                                              logical_and(at.a == 0, at.b <= 0), 0);
+                         }};
+  constexpr Partial by_y{reads_a | reads_b, [](const At& at) { return at.grad * at.a / at.b; }};
+  return pointwise({"xlogy", functor::XLogY{}, by_x, by_y}, {x, y});
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// Scaled dot-product attention.
+// Scaled dot-product attention, and rotary position embedding.
 #include <algorithm>
 #include <cmath>
 #include <limits>
@@ -15,7 +15,8 @@ namespace {
 constexpr const char* op_name = "scaled_dot_product_attention";
 
 /// The textbook formula on {query, key, value, mask}, for derivatives that the kernels lack.
-Tensor attention_formula(const Tensors& inputs, const AttentionParams& params) {
+Tensor attention_formula(const Tensors& inputs, const AttentionParams& params,
+                         double dropout_p = 0) {
   constexpr double minus_infinity = -std::numeric_limits<double>::infinity();
   const Tensor query = widened(inputs[0]);
   const Tensor key = widened(inputs[1]);
@@ -30,7 +31,7 @@ Tensor attention_formula(const Tensors& inputs, const AttentionParams& params) {
   } else if (mask.defined()) {
     scores = scores + mask;
   }
-  const Tensor probabilities = softmax_rows(op_name, Softmax::masked, scores);
+  const Tensor probabilities = dropout(softmax_rows(op_name, Softmax::masked, scores), dropout_p);
   return matmul(probabilities, widened(inputs[2])).to(inputs[0].dtype());
 }
 
@@ -61,10 +62,35 @@ class Attention final : public Builtin {
   AttentionParams params_;
 };
 
+/// The queries of each group get a dimension of their own, along which keys and values broadcast.
+Tensor grouped_query_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                               AttentionOptions options) {
+  if (std::min({query.dim(), key.dim(), value.dim()}) < 3 || key.size(-3) != value.size(-3) ||
+      key.size(-3) == 0 || query.size(-3) % key.size(-3) != 0) {
+    fail("{}: the heads of queries {} do not divide among those of keys {} and values {}", op_name,
+         query.shape(), key.shape(), value.shape());
+  }
+  const Shape groups{key.size(-3), query.size(-3) / key.size(-3)};
+  if (Tensor& mask = options.mask; mask.defined() && mask.dim() >= 3) {
+    mask = mask.size(-3) == query.size(-3) ? mask.unflatten(-3, groups) : mask.unsqueeze(-3);
+    if (mask.size(-4) != 1 && mask.size(-4) * mask.size(-3) != query.size(-3)) {
+      fail("{}: the mask has {} heads, but the queries have {}", op_name, mask.size(-4),
+           query.size(-3));
+    }
+  }
+  options.enable_gqa = false;
+  return scaled_dot_product_attention(query.unflatten(-3, groups), key.unsqueeze(-3),
+                                      value.unsqueeze(-3), options)
+      .flatten(-4, -3);
+}
+
 }  // namespace
 
 Tensor scaled_dot_product_attention(const Tensor& given_query, const Tensor& given_key,
                                     const Tensor& given_value, const AttentionOptions& options) {
+  if (options.enable_gqa)
+    return grouped_query_attention(given_query, given_key, given_value, options);
+  require_fraction(op_name, "dropout_p", options.dropout_p);
   const Tensor query = autocast_down(given_query);
   const Tensor key = autocast_down(given_key);
   const Tensor value = autocast_down(given_value);
@@ -100,8 +126,45 @@ Tensor scaled_dot_product_attention(const Tensor& given_query, const Tensor& giv
 
   const auto width = static_cast<double>(query.size(-1));
   const AttentionParams params{options.is_causal, options.scale.value_or(1 / std::sqrt(width))};
-  if (mask.requires_grad()) return attention_formula(inputs, params).to(query.dtype());
+  if (mask.requires_grad() || options.dropout_p > 0) {
+    return attention_formula(inputs, params, options.dropout_p).to(query.dtype());
+  }
   return apply<Attention>(inputs, params)[0].to(query.dtype());
+}
+
+Tensor rotary_angles(const args::Operand& positions, std::int64_t width, double base) {
+  if (width < 2 || width % 2 != 0 || !(base > 0)) {
+    fail("rotary_angles: needs an even width and a positive base, not {} and {}", width, base);
+  }
+  const TensorOptions options{Dtype::float32, positions.device()};
+  const Tensor wavelengths = pow(full({}, base, options), arange(0, width, 2, options) / width);
+  return positions.to(Dtype::float32).unsqueeze(-1) * (1 / wavelengths);
+}
+
+Tensor rotary_embedding(const args::Operand& x, const Tensor& cosines, const Tensor& sines,
+                        RotaryOptions options) {
+  constexpr const char* op = "rotary_embedding";
+  require_same_float(op, x);
+  require_same_float(op, cosines, {sines});
+  require_shape(op, "tensor of sines", sines, cosines.shape());
+  const std::int64_t pairs = cosines.dim() > 0 ? cosines.size(-1) : 0;
+  if (x.dim() == 0 || pairs == 0 || 2 * pairs > x.size(-1) ||
+      !broadcasts_to(cosines.shape(), x.shape().with(x.dim() - 1, pairs))) {
+    fail("{}: angles of shape {} do not fit the pairs of shape {}", op, cosines.shape(), x.shape());
+  }
+  const auto rotated = [&](const Tensor& a, const Tensor& b) {
+    return Tensors{(a * cosines - b * sines).to(x.dtype()),
+                   (b * cosines + a * sines).to(x.dtype())};
+  };
+  const std::int64_t rest = x.size(-1) - 2 * pairs;
+  if (options.interleaved) {
+    const Tensors parts = x.split_with_sizes({2 * pairs, rest}, -1);
+    const Tensors sides = parts[0].unflatten(-1, {pairs, 2}).unbind(-1);
+    return cat({stack(rotated(sides[0], sides[1]), -1).flatten(-2), parts[1]}, -1);
+  }
+  const Tensors parts = x.split_with_sizes({pairs, pairs, rest}, -1);
+  const Tensors halves = rotated(parts[0], parts[1]);
+  return cat({halves[0], halves[1], parts[2]}, -1);
 }
 
 }  // namespace lockstep

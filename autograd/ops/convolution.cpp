@@ -1,54 +1,15 @@
-// Convolution and pooling.
-//
-// Images have PyTorch's shape, [n, channels, height, width], but kernels want the channels last in
-// memory. Results are views of that layout and element-wise ops keep it, so it is copied only once.
+// Convolution and transposed convolution, in one to three dimensions.
 #include <algorithm>
 
 #include <lockstep/array/backend/backend.h>
 #include <lockstep/autograd/engine/engine.h>
-#include <lockstep/autograd/ops/support.h>
+#include <lockstep/autograd/ops/windows.h>
 
 namespace lockstep {
 
 using namespace detail;
 
 namespace {
-
-void require_images(std::string_view op, const Tensor& images) {
-  require_same_float(op, images);
-  if (images.dim() != 4 || images.shape().erased(0).numel() == 0) {
-    fail("{}: the input has shape {}, not [n, channels, height, width]", op, images.shape());
-  }
-}
-
-Window make_window(std::string_view op, args::Size2d size, args::Size2d stride,
-                   args::Size2d padding, args::Size2d dilation) {
-  constexpr std::int64_t most = 1 << 30;  // Keeps every product of two of these from overflowing.
-  const auto pair = [&](std::string_view what, args::Size2d given, std::int64_t least) {
-    if (std::min(given.height, given.width) < least || std::max(given.height, given.width) > most) {
-      fail("{}: the {} must be from {} to {}, not ({}, {})", op, what, least, most, given.height,
-           given.width);
-    }
-    return Window::Pair{given.height, given.width};
-  };
-  return {pair("window", size, 1), pair("stride", stride, 1), pair("padding", padding, 0),
-          pair("dilation", dilation, 1)};
-}
-
-/// The shape of `images` with one pixel for each position of the window.
-Shape windowed_shape(std::string_view op, const Shape& images, const Window& window) {
-  Shape shape = images;
-  for (std::size_t axis = 0; axis < 2; ++axis) {
-    const std::int64_t reach = (window.size[axis] - 1) * window.dilation[axis] + 1;
-    const std::int64_t room = images[2 + axis] + 2 * window.padding[axis] - reach;
-    if (room < 0) {
-      fail("{}: a window that spans {} does not fit in shape {} with padding {}", op, reach, images,
-           window.padding[axis]);
-    }
-    shape[2 + axis] = room / window.stride[axis] + 1;
-  }
-  return shape;
-}
 
 /// A convolution relates three tensors, and any two give the third or its gradient.
 enum Role : std::size_t { input_role, weight_role, output_role, role_count };
@@ -94,10 +55,10 @@ class Convolution final : public Builtin {
 };
 
 void require_fit(const char* op, const Tensor& input, const Tensor& weight, std::int64_t groups,
-                 bool transposed) {
-  require_images(op, input);
+                 bool transposed, int dims = 2) {
+  require_spatial(op, input, dims);
   require_defined(op, weight);
-  const bool fits = weight.dim() == 4 && weight.numel() > 0 && groups > 0 &&
+  const bool fits = weight.dim() == dims + 2 && weight.numel() > 0 && groups > 0 &&
                     weight.size(0) % groups == 0 &&
                     input.size(1) == (transposed ? weight.size(0) : weight.size(1) * groups);
   if (!fits) {
@@ -130,165 +91,177 @@ Tensor convolve(const char* op, const Tensor& given_input, const Tensor& given_w
   return convolve_with_bias(op, output_role, params, {input, weight, Tensor()}, bias);
 }
 
-}  // namespace
-
-Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& bias,
-              Conv2dOptions options) {
-  return convolve("conv2d", input, weight, bias, options);
-}
-
-Tensor conv1d(const Tensor& input, const Tensor& weight, const Tensor& bias,
-              Conv1dOptions options) {
-  require_defined("conv1d", input);
-  require_defined("conv1d", weight);
-  if (input.dim() != 3 || weight.dim() != 3) {
-    fail("conv1d: the input and the weight have shapes {} and {}, but need three dimensions",
-         input.shape(), weight.shape());
+/// The length that a transposed convolution gives to one of `length`, along `axis` of the window.
+std::int64_t transposed_length(const char* op, const Shape& input, std::int64_t length,
+                               const Window& window, std::size_t axis, std::int64_t extra) {
+  if (extra < 0 || extra >= std::max(window.stride[axis], window.dilation[axis])) {
+    fail("{}: output_padding {} must be at least 0, and below the stride {} or the dilation {}", op,
+         extra, window.stride[axis], window.dilation[axis]);
   }
-  const Conv2dOptions one_row{
-      {1, options.stride}, {0, options.padding}, {1, options.dilation}, options.groups};
-  return convolve("conv1d", input.unsqueeze(2), weight.unsqueeze(2), bias, one_row).squeeze(2);
+  const std::int64_t result = (length - 1) * window.stride[axis] - 2 * window.padding[axis] +
+                              (window.size[axis] - 1) * window.dilation[axis] + extra + 1;
+  if (result < 1)
+    fail("{}: padding {} leaves nothing of shape {}", op, window.padding[axis], input);
+  return result;
 }
 
-Tensor conv_transpose2d(const Tensor& given_input, const Tensor& given_weight,
-                        const Tensor& given_bias, ConvTranspose2dOptions options) {
+Tensor convolve_transposed(const char* op, const Tensor& given_input, const Tensor& given_weight,
+                           const Tensor& given_bias, const ConvTranspose2dOptions& options) {
   const Tensor input = autocast_down(given_input);
   const Tensor weight = autocast_down(given_weight);
   const Tensor bias = autocast_down(given_bias);
-  constexpr const char* op = "conv_transpose2d";
   require_fit(op, input, weight, options.groups, true);
   require_same_float(op, input, {weight, bias});
   const Window window = make_window(op, {weight.size(2), weight.size(3)}, options.stride,
                                     options.padding, options.dilation);
-  Shape result = input.shape().with(1, weight.size(1) * options.groups);
-  for (std::size_t axis = 0; axis < 2; ++axis) {
-    const std::int64_t extra =
-        axis == 0 ? options.output_padding.height : options.output_padding.width;
-    if (extra < 0 || extra >= std::max(window.stride[axis], window.dilation[axis])) {
-      fail("{}: output_padding {} must be at least 0, and below the stride {} or the dilation {}",
-           op, extra, window.stride[axis], window.dilation[axis]);
-    }
-    std::int64_t& size = result[2 + axis];
-    size = (size - 1) * window.stride[axis] - 2 * window.padding[axis] +
-           (window.size[axis] - 1) * window.dilation[axis] + extra + 1;
-    if (size < 1) {
-      fail("{}: padding {} leaves nothing of shape {}", op, window.padding[axis], input.shape());
-    }
-  }
-  const ConvolutionParams params{window, options.groups, result, weight.shape(), input.shape()};
+  const Shape shape = input.shape();
+  const Shape result{
+      shape[0], weight.size(1) * options.groups,
+      transposed_length(op, shape, shape[2], window, 0, options.output_padding.height),
+      transposed_length(op, shape, shape[3], window, 1, options.output_padding.width)};
+  const ConvolutionParams params{window, options.groups, result, weight.shape(), shape};
   return convolve_with_bias(op, input_role, params, {Tensor(), weight, input}, bias);
 }
 
-namespace {
+Shape sizes_of(std::int64_t size) { return {size}; }
+Shape sizes_of(args::Size2d size) { return {size.height, size.width}; }
+Shape sizes_of(args::Size3d size) { return {size.depth, size.height, size.width}; }
 
-// In the two pooling nodes, images are [n, height, width, channels].
-
-class MaxPool final : public Builtin {
- public:
-  MaxPool(const char* op, const Pooling& pooling, const Shape& result)
-      : Builtin(op), pooling_(pooling), result_(result) {}
-
-  Tensors forward(const Tensors& inputs) override {
-    const Forward result = dispatch(op(), &OpKernels::max_pool, pooling_, inputs[0], result_);
-    save_for_backward({Tensor(result.saved)});
-    return {Tensor(result.output)};
-  }
-
-  Tensors backward(const Tensors& grads) override {
-    const Shape& input = input_spec(0).shape;
-    const Tensor indices = saved_tensors()[0];
-    if (!is_grad_enabled()) {
-      return {Tensor(
-          dispatch(op(), &OpKernels::max_pool_backward, pooling_, grads[0], indices, input))};
-    }
-    const Tensor index = indices.to(Dtype::int64).flatten(1, 2);
-    return {scatter_add_along(op(), grads[0].flatten(1, 2), 1, index, input[1] * input[2])
-                .reshape(input)};
-  }
-
- private:
-  Pooling pooling_;
-  Shape result_;
+/// An input with the padding that kernels cannot add, and the zeros that are left for them.
+struct Padded {
+  Tensor input;
+  Shape zeros;
 };
 
-/// Averaging and its transpose are each the other's derivative.
-Tensor average(const char* op, const Pooling& pooling, const Tensor& images, const Shape& result,
-               bool transposed = false) {
-  return linear_map(
-      op, images,
-      [=](const Array& x) {
-        Array y = empty_beside(x, result);
-        launch(op, transposed ? &Kernels::average_pool_backward : &Kernels::average_pool, pooling,
-               x.contiguous(), Output(y));
-        return y;
-      },
-      [=](const Tensor& grad, const Spec& input) {
-        return average(op, pooling, grad, input.shape, !transposed);
-      });
-}
-
-enum class Kind { max, average };
-
-/// An upper bound on the windows that cover one pixel. Its gradient has a term from each.
-std::int64_t most_windows_over_a_pixel(const Pooling& pooling, const Shape& input,
-                                       args::Size2d size) {
-  const auto along = [&](std::size_t axis, std::int64_t places) {
-    const Window& window = pooling.window;
-    return std::min(places, pooling.adaptive
-                                ? places / std::max<std::int64_t>(input[2 + axis], 1) + 2
-                                : divide_up(window.size[axis], window.stride[axis]));
-  };
-  return along(0, size.height) * along(1, size.width);
-}
-
-Tensor pool(const char* op, Kind kind, const Pooling& pooling, const Tensor& input,
-            args::Size2d size) {
-  const bool has_long_sums =
-      most_windows_over_a_pixel(pooling, input.shape(), size) > longest_float32_sum;
-  const Tensor images = channels_last(has_long_sums ? input.to(Dtype::float64)
-                                                    : kernel_operand(OpFamily::pooling, input));
-  const Shape result{input.size(0), size.height, size.width, input.size(1)};
-  const Tensor pooled = kind == Kind::max ? apply<MaxPool>({images}, op, pooling, result)[0]
-                                          : average(op, pooling, images, result);
-  return channels_first(pooled).to(input.dtype());
-}
-
-Tensor pool_by_window(const char* op, Kind kind, const Tensor& input, args::Size2d size,
-                      const Pool2dOptions& options) {
-  require_images(op, input);
-  const Window window = make_window(op, size, options.stride.value_or(size), options.padding, 1);
-  if (2 * window.padding[0] > size.height || 2 * window.padding[1] > size.width) {
-    fail("{}: padding ({}, {}) is more than half of the window ({}, {})", op, window.padding[0],
-         window.padding[1], size.height, size.width);
+template <class Options>
+Padded pad_for(const char* op, const Tensor& input, const Tensor& weight, const Options& options) {
+  Padded padded{input, sizes_of(options.padding)};
+  const auto dims = static_cast<int>(padded.zeros.size());
+  require_fit(op, input, weight, options.groups, false, dims);
+  std::vector<std::int64_t> widths;
+  for (int axis = dims; axis-- > 0;) {
+    std::int64_t& before = padded.zeros[axis];
+    std::int64_t after = before;
+    if (options.same_padding) {
+      if (before != 0 || sizes_of(options.stride)[axis] != 1) {
+        fail("{}: same_padding needs a stride of 1 and no padding, not {} and {}", op,
+             sizes_of(options.stride), sizes_of(options.padding));
+      }
+      const std::int64_t total = (weight.size(2 + axis) - 1) * sizes_of(options.dilation)[axis];
+      before = total / 2;
+      after = total - before;
+    }
+    const bool is_for_kernel = options.padding_mode == PaddingMode::zeros || before < 0;
+    widths.push_back(is_for_kernel ? 0 : before);
+    widths.push_back(is_for_kernel ? after - before : after);
+    if (!is_for_kernel) before = 0;
   }
-  const Shape result = windowed_shape(op, input.shape(), window);
-  return pool(op, kind, {window, false, options.count_include_pad}, input, {result[2], result[3]});
+  if (std::ranges::max(widths) > 0) padded.input = pad(input, widths, options.padding_mode);
+  return padded;
 }
 
-Tensor pool_to_size(const char* op, Kind kind, const Tensor& input, args::Size2d size) {
-  require_images(op, input);
-  if (size.height < 1 || size.width < 1) {
-    fail("{}: the output size must be positive, not ({}, {})", op, size.height, size.width);
-  }
-  return pool(op, kind, {.adaptive = true}, input, size);
+/// The window along the depth of volumes, as its axis 0.
+template <class Options>
+Window depth_window(const char* op, const Tensor& weight, const Options& options,
+                    std::int64_t padding) {
+  return make_window(op, weight.size(2), options.stride.depth, padding, options.dilation.depth);
 }
 
 }  // namespace
 
-Tensor max_pool2d(const Tensor& input, args::Size2d window, Pool2dOptions options) {
-  return pool_by_window("max_pool2d", Kind::max, input, window, options);
+Tensor conv1d(const Tensor& input, const Tensor& weight, const Tensor& bias,
+              Conv1dOptions options) {
+  const Padded padded = pad_for("conv1d", input, weight, options);
+  const Conv2dOptions one_row{
+      {1, options.stride}, {0, padded.zeros[0]}, {1, options.dilation}, options.groups};
+  return convolve("conv1d", padded.input.unsqueeze(2), weight.unsqueeze(2), bias, one_row)
+      .squeeze(2);
 }
 
-Tensor avg_pool2d(const Tensor& input, args::Size2d window, Pool2dOptions options) {
-  return pool_by_window("avg_pool2d", Kind::average, input, window, options);
+Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& bias,
+              Conv2dOptions options) {
+  const Padded padded = pad_for("conv2d", input, weight, options);
+  options.padding = {padded.zeros[0], padded.zeros[1]};
+  return convolve("conv2d", padded.input, weight, bias, options);
 }
 
-Tensor adaptive_max_pool2d(const Tensor& input, args::Size2d output_size) {
-  return pool_to_size("adaptive_max_pool2d", Kind::max, input, output_size);
+// The planes under each position of the window are stacked as channels, which is im2col along the
+// depth alone. One convolution of images then does the rest.
+Tensor conv3d(const args::Operand& input, const Tensor& weight, const Tensor& bias,
+              Conv3dOptions options) {
+  constexpr const char* op = "conv3d";
+  const Padded padded = pad_for(op, input, weight, options);
+  const Window window = depth_window(op, weight, options, padded.zeros[0]);
+  const std::int64_t depth = window_count(op, input.shape(), padded.input.size(2), window, 0);
+  Tensor voxels = autocast_down(padded.input).movedim(1, -1);
+  if (padded.zeros[0] > 0) {
+    const Tensor border = zeros(voxels.shape().with(1, padded.zeros[0]), options_like(voxels));
+    voxels = cat({border, voxels, border}, 1);
+  }
+  voxels = voxels.unflatten(-1, {options.groups, weight.size(1)});
+  Tensors taps;
+  for (std::int64_t tap = 0; tap < weight.size(2); ++tap) {
+    const std::int64_t first = tap * window.dilation[0];
+    taps.push_back(
+        voxels.slice(1, first, first + (depth - 1) * window.stride[0] + 1, window.stride[0]));
+  }
+  const Tensor images = channels_first(cat(taps, -1).flatten(-2).flatten(0, 1));
+  const Conv2dOptions in_plane{plane_of(options.stride),
+                               {padded.zeros[1], padded.zeros[2]},
+                               plane_of(options.dilation),
+                               options.groups};
+  return volumes_of(convolve(op, images, weight.transpose(1, 2).flatten(1, 2), bias, in_plane),
+                    input.size(0), depth);
 }
 
-Tensor adaptive_avg_pool2d(const Tensor& input, args::Size2d output_size) {
-  return pool_to_size("adaptive_avg_pool2d", Kind::average, input, output_size);
+Tensor conv_transpose1d(const args::Operand& input, const Tensor& weight, const Tensor& bias,
+                        ConvTranspose1dOptions options) {
+  constexpr const char* op = "conv_transpose1d";
+  require_fit(op, input, weight, options.groups, true, 1);
+  const ConvTranspose2dOptions one_row{{1, options.stride},
+                                       {0, options.padding},
+                                       {0, options.output_padding},
+                                       {1, options.dilation},
+                                       options.groups};
+  return convolve_transposed(op, input.unsqueeze(2), weight.unsqueeze(2), bias, one_row).squeeze(2);
+}
+
+Tensor conv_transpose2d(const Tensor& input, const Tensor& weight, const Tensor& bias,
+                        ConvTranspose2dOptions options) {
+  return convolve_transposed("conv_transpose2d", input, weight, bias, options);
+}
+
+// The transpose of conv3d(): each plane gives one plane for each tap along the depth, and those are
+// summed into their places.
+Tensor conv_transpose3d(const args::Operand& input, const Tensor& weight, const Tensor& given_bias,
+                        ConvTranspose3dOptions options) {
+  constexpr const char* op = "conv_transpose3d";
+  require_fit(op, input, weight, options.groups, true, 3);
+  const Window window = depth_window(op, weight, options, options.padding.depth);
+  const std::int64_t depth =
+      transposed_length(op, input.shape(), input.size(2), window, 0, options.output_padding.depth);
+  const ConvTranspose2dOptions in_plane{plane_of(options.stride), plane_of(options.padding),
+                                        plane_of(options.output_padding),
+                                        plane_of(options.dilation), options.groups};
+  const Tensor images =
+      convolve_transposed(op, planes_of(input), weight.transpose(1, 2).flatten(1, 2), {}, in_plane);
+  const std::int64_t taps = weight.size(2);
+  // [n, depth taps, height, width, channels]
+  const Tensor planes = channels_last(images)
+                            .unflatten(-1, {options.groups, taps, weight.size(1)})
+                            .movedim(4, 1)
+                            .flatten(-2)
+                            .unflatten(0, {input.size(0), input.size(2)})
+                            .flatten(1, 2);
+  const Tensor places = arange(input.size(2), input.device()).unsqueeze(1) * window.stride[0] +
+                        arange(taps, input.device()) * window.dilation[0];
+  const Tensor index = along(places.flatten(), 1, 5).expand_as(planes);
+  Tensor result = scatter_add_along(op, planes, 1, index, depth + 2 * window.padding[0]);
+  if (window.padding[0] > 0) result = result.narrow(1, window.padding[0], depth);
+  const Tensor bias = autocast_down(given_bias);
+  require_same_float(op, result, {bias});
+  require_shape(op, "bias", bias, {result.size(-1)});
+  return (bias.defined() ? result + bias : result).movedim(-1, 1);
 }
 
 }  // namespace lockstep

@@ -99,4 +99,47 @@ Tensor Tensor::clamp_(Number low, Number high) const {
       [&](const Tensor& x, const Tensor& /*floor*/) { return clamp(x, low, high); });
 }
 
+Tensor Tensor::sub_(Number value) const { return sub_(operand_in("sub_", *this, value)); }
+
+Tensor Tensor::sub_(const Tensor& other) const {
+  return update(
+      "sub_", *this, other,
+      [](const Array& x, const Array& y) { map_into("sub_", x, functor::Sub{}, x, y); },
+      [](const Tensor& x, const Tensor& y) { return x - y; });
+}
+
+Tensor Tensor::div_(Number value) const { return div_(operand_in("div_", *this, value)); }
+
+Tensor Tensor::div_(const Tensor& other) const {
+  return update(
+      "div_", *this, other,
+      [](const Array& x, const Array& y) { map_into("div_", x, functor::Div{}, x, y); },
+      [](const Tensor& x, const Tensor& y) { return x / y; });
+}
+
+Tensor Tensor::masked_fill_(const Tensor& mask, Number value) const {
+  return assign("masked_fill_", *this, masked_fill(*this, mask, value));
+}
+
+Tensor Tensor::scatter_(int dim, const Tensor& index, const Tensor& source) const {
+  return assign("scatter_", *this, scatter(dim, index, source));
+}
+
+Tensor Tensor::scatter_(int dim, const Tensor& index, Number value) const {
+  return assign("scatter_", *this, scatter(dim, index, value));
+}
+
+Tensor Tensor::scatter_add_(int dim, const Tensor& index, const Tensor& source) const {
+  return assign("scatter_add_", *this, scatter_add(dim, index, source));
+}
+
+Tensor& Tensor::operator+=(const args::Operand& other) { return *this = add_(other); }
+Tensor& Tensor::operator+=(Number value) { return *this = add_(value); }
+Tensor& Tensor::operator-=(const args::Operand& other) { return *this = sub_(other); }
+Tensor& Tensor::operator-=(Number value) { return *this = sub_(value); }
+Tensor& Tensor::operator*=(const args::Operand& other) { return *this = mul_(other); }
+Tensor& Tensor::operator*=(Number value) { return *this = mul_(value); }
+Tensor& Tensor::operator/=(const args::Operand& other) { return *this = div_(other); }
+Tensor& Tensor::operator/=(Number value) { return *this = div_(value); }
+
 }  // namespace lockstep

@@ -1,4 +1,5 @@
-// Ops that move elements: gather and scatter-add, each the other's derivative, and concatenation.
+// Ops that pick or place elements by index. Gather and scatter-add are each the other's derivative,
+// and most of the rest are composed of those two.
 #include <algorithm>
 
 #include <lockstep/array/core/dispatch.h>
@@ -57,21 +58,11 @@ class ScatterAdd final : public Builtin {
   std::int64_t size_;
 };
 
-Tensor as_indices(std::string_view op, const Tensor& indices) {
-  require_defined(op, indices);
-  if (is_floating(indices.dtype()) || indices.dtype() == Dtype::boolean) {
-    fail("{}: indices must be integers, not {}", op, indices.dtype());
-  }
-  return indices.to(Dtype::int64);
-}
-
 /// A list of indices along `dim`, repeated over the other dimensions of `shape`.
 Tensor index_grid(std::string_view op, const Tensor& indices, int dim, const Shape& shape) {
   const Tensor list = as_indices(op, indices);
   if (list.dim() > 1) fail("{}: indices must be a list, but have shape {}", op, list.shape());
-  Shape line = shape;
-  for (std::int64_t& size : line) size = 1;
-  return list.reshape(line.with(dim, list.numel())).expand(shape.with(dim, list.numel()));
+  return along(list, dim, static_cast<int>(shape.size())).expand(shape.with(dim, list.numel()));
 }
 
 }  // namespace
@@ -147,101 +138,77 @@ Tensor embedding(const Tensor& ids, const Tensor& weight) {
   return take_along(op, weight, 0, index_grid(op, ids.flatten(), 0, weight.shape())).reshape(shape);
 }
 
-namespace {
-
-class Cat final : public Builtin {
- public:
-  explicit Cat(int dim) : Builtin("cat"), dim_(dim) {}
-
-  Tensors forward(const Tensors& parts) override {
-    std::int64_t total = 0;
-    for (const Tensor& part : parts) total += sizes_.emplace_back(part.size(dim_));
-    const Tensor& first = parts[0];
-    const Array result =
-        Array::empty(first.shape().with(dim_, total), first.dtype(), first.device());
-    std::int64_t begin = 0;
-    for (const Tensor& part : parts) {
-      result.slice(dim_, begin, begin + part.size(dim_)).copy_(part);
-      begin += part.size(dim_);
-    }
-    return {Tensor(result)};
+Tensor embedding(const args::Operand& ids, const Tensor& weight, std::int64_t padding_idx) {
+  const Tensor rows = embedding(ids, weight);
+  const std::int64_t count = weight.size(0);
+  if (padding_idx < -count || padding_idx >= count) {
+    fail("embedding: padding_idx {} is not one of {} rows", padding_idx, count);
   }
-
-  Tensors backward(const Tensors& grads) override {
-    return grads[0].split_with_sizes(sizes_, dim_);
-  }
-
- private:
-  int dim_;
-  std::vector<std::int64_t> sizes_;
-};
-
-void require_parts(std::string_view op, const Tensors& parts) {
-  if (parts.empty()) fail("{}: needs at least one tensor", op);
-  for (const Tensor& part : parts) require_defined(op, part);
-  require_same_device(op, parts);
+  return where((ids == (padding_idx + count) % count).unsqueeze(-1), rows.detach(), rows);
 }
 
-Tensor pad_dim(Tensor input, int dim, std::int64_t before, std::int64_t after, args::Number value) {
-  const std::int64_t begin = std::max<std::int64_t>(-before, 0);
-  const std::int64_t end = input.size(dim) + std::min<std::int64_t>(after, 0);
-  if (begin > end) {
-    fail("pad: widths {} and {} cut more than dimension {} of shape {} has", before, after, dim,
-         input.shape());
-  }
-  if (before < 0 || after < 0) input = input.slice(dim, begin, end);
-  const auto border = [&](std::int64_t width) {
-    const Shape shape = input.shape().with(dim, std::max<std::int64_t>(width, 0));
-    return full(shape, value, options_like(input));
-  };
-  return cat({border(before), input, border(after)}, dim);
+Tensor index_copy(const args::Operand& input, std::int64_t dim, const Tensor& indices,
+                  const Tensor& source) {
+  constexpr const char* op = "index_copy";
+  require_defined(op, input);
+  require_defined(op, source);
+  const int axis = wrap_dim(op, dim, input.shape());
+  const Tensor index = index_grid(op, indices, axis, input.shape());
+  require_shape(op, "source", source, index.shape());
+  require_same_dtype(op, input, source);
+  if (indices.numel() == 0) return index_add(input, axis, indices, source);
+  const Tensor writers = last_writers(op, as_indices(op, indices).flatten(), 0, input.size(axis));
+  return where(along(writers >= 0, axis, input.dim()),
+               index_select(source, axis, clamp_min(writers, 0)), input);
 }
 
-}  // namespace
-
-Tensor cat(const Tensors& parts, int dim) {
-  require_parts("cat", parts);
-  const Shape first = parts[0].shape();
-  dim = wrap_dim("cat", dim, first);
-  Dtype dtype = parts[0].dtype();
-  for (const Tensor& part : parts) {
-    if (part.dim() != parts[0].dim() || part.shape().with(dim, first[dim]) != first) {
-      fail("cat: shapes {} and {} differ in a dimension other than {}", first, part.shape(), dim);
-    }
-    dtype = promote(dtype, part.dtype());
-  }
-  Tensors alike = parts;
-  for (Tensor& part : alike) part = part.to(dtype);
-  return apply<Cat>(alike, dim)[0];
+Tensor index_fill(const args::Operand& input, std::int64_t dim, const Tensor& indices,
+                  args::Number value) {
+  constexpr const char* op = "index_fill";
+  require_defined(op, input);
+  const int axis = wrap_dim(op, dim, input.shape());
+  const Tensor writers = last_writers(op, index_grid(op, indices, 0, {0}), 0, input.size(axis));
+  return masked_fill(input, along(writers >= 0, axis, input.dim()), value);
 }
 
-Tensor stack(const Tensors& parts, int dim) {
-  require_parts("stack", parts);
-  if (dim < -parts[0].dim() - 1 || dim > parts[0].dim()) {
-    fail("stack: shape {} has no place {} for a new dimension", parts[0].shape(), dim);
-  }
-  Tensors layers = parts;
-  for (Tensor& layer : layers) {
-    if (layer.shape() != parts[0].shape()) {
-      fail("stack: shapes {} and {} differ", parts[0].shape(), layer.shape());
-    }
-    layer = layer.unsqueeze(dim);
-  }
-  return cat(layers, dim);
+Tensor masked_select(const args::Operand& input, const Tensor& mask) {
+  require_mask("masked_select", mask);
+  const Tensors both = broadcast_tensors({input, mask});
+  return index_select(both[0].flatten(), 0, both[1].flatten().nonzero().squeeze(1));
 }
 
-Tensor pad(const Tensor& input, const std::vector<std::int64_t>& widths, args::Number value) {
-  require_defined("pad", input);
-  if (widths.size() % 2 != 0 || widths.size() / 2 > input.shape().size()) {
-    fail("pad: {} widths are not pairs for the dimensions of shape {}", widths.size(),
-         input.shape());
+Tensor masked_scatter(const args::Operand& input, const Tensor& mask, const Tensor& source) {
+  constexpr const char* op = "masked_scatter";
+  require_mask(op, mask);
+  const Tensors both = broadcast_tensors({input, mask});
+  const Tensor places = both[1].flatten().nonzero().squeeze(1);
+  if (places.numel() > source.numel()) {
+    fail("{}: the mask has {} places, but the source only {} values", op, places.numel(),
+         source.numel());
   }
-  Tensor result = input;
-  int dim = input.dim();
-  for (std::size_t pair = 0; pair < widths.size(); pair += 2) {
-    result = pad_dim(result, --dim, widths[pair], widths[pair + 1], value);
+  const Tensor values = source.flatten().slice(0, 0, places.numel());
+  return index_copy(both[0].flatten(), 0, places, values).reshape(both[0].shape());
+}
+
+Tensor one_hot(const args::Operand& ids, std::optional<std::int64_t> classes) {
+  constexpr const char* op = "one_hot";
+  const Tensor index = as_indices(op, ids).unsqueeze(-1);
+  if (classes ? *classes < 1 : index.numel() == 0) {
+    fail("{}: ids of shape {} need a positive number of classes", op, ids.shape());
   }
-  return result;
+  const std::int64_t count =
+      classes ? *classes : std::max<std::int64_t>(index.max().item<std::int64_t>(), 0) + 1;
+  return scatter_add_along(op, ones_like(index), ids.dim(), index, count);
+}
+
+Tensor bincount(const args::Operand& ids, std::int64_t minlength) {
+  constexpr const char* op = "bincount";
+  const Tensor index = as_indices(op, ids);
+  if (index.dim() != 1 || minlength < 0) {
+    fail("{}: needs a list and a length from 0, not shape {} and {}", op, index.shape(), minlength);
+  }
+  const std::int64_t needed = index.numel() > 0 ? index.max().item<std::int64_t>() + 1 : 0;
+  return scatter_add_along(op, ones_like(index), 0, index, std::max(needed, minlength));
 }
 
 }  // namespace lockstep

@@ -101,8 +101,42 @@ struct CrossEntropy final : Builtin {
 
 Tensor reduced(const Tensor& losses, Reduction reduction) {
   if (reduction == Reduction::none) return losses;
-  return reduction == Reduction::sum ? losses.sum() : losses.mean();
+  if (reduction == Reduction::mean) return losses.mean();
+  const bool is_per_sample = reduction == Reduction::batchmean && losses.dim() > 0;
+  return is_per_sample ? losses.sum() / losses.size(0) : losses.sum();
 }
+
+/// Integer targets, of which some may be ignored, with a weight for each class or none.
+class ClassLabels {
+ public:
+  ClassLabels(const char* op, const Tensor& targets, std::int64_t ignore_index,
+              const Tensor& weight)
+      : ignored_(as_indices(op, targets.dtype() == Dtype::boolean ? targets.to(Dtype::int64)
+                                                                  : targets) == ignore_index),
+        numbers_(masked_fill(targets.to(Dtype::int64), ignored_, 0)) {
+    if (weight.defined())
+      weights_ = take_along(op, widened(weight), 0, numbers_.flatten()).reshape_as(numbers_);
+  }
+
+  /// The class numbers, with 0 for those that are ignored.
+  const Tensor& numbers() const { return numbers_; }
+  Tensor times_weight(const Tensor& losses) const {
+    return weights_.defined() ? losses * weights_ : losses;
+  }
+
+  Tensor reduce(const Tensor& all_losses, Reduction reduction) const {
+    const Tensor losses = masked_fill(all_losses, ignored_, 0);
+    if (reduction != Reduction::mean) return reduced(losses, reduction);
+    const Tensor counted =
+        weights_.defined() ? masked_fill(weights_, ignored_, 0) : logical_not(ignored_);
+    return losses.sum() / counted.sum();
+  }
+
+ private:
+  Tensor ignored_;
+  Tensor numbers_;
+  Tensor weights_;
+};
 
 /// A target that merely broadcasts, as [n] does against [n, 1], is nearly always a mistake.
 void require_pair(std::string_view op, const Tensor& input, const Tensor& target) {
@@ -116,6 +150,43 @@ void require_pair(std::string_view op, const Tensor& input, const Tensor& target
 Tensor weighted(const Tensor& weights, const Tensor& values) {
   const Tensor infinite = abs(values.detach()) == std::numeric_limits<double>::infinity();
   return weights * masked_fill(values, logical_and(weights == 0, infinite), 0);
+}
+
+Tensor huber(const Tensor& input, const Tensor& target, Reduction reduction, double delta,
+             double divisor) {
+  const Tensor error = autocast_up(input) - target;
+  const Tensor x = widened(error);
+  const Tensor near = clamp(x, -delta, delta);
+  return (reduced(near * (x - near / 2), reduction) / divisor).to(error.dtype());
+}
+
+/// -log(p), up to 100. As in PyTorch, its slope is bounded but not cut off, so that a prediction
+/// that is certain and wrong still learns.
+struct BoundedSurprise final : Builtin {
+  BoundedSurprise() : Builtin("binary_cross_entropy") {}
+
+  Tensors forward(const Tensors& inputs) override {
+    save_for_backward(inputs);
+    return {clamp_max(-log(inputs[0]), 100)};
+  }
+  Tensors backward(const Tensors& grads) override {
+    return {-grads[0] / clamp_min(saved_tensors()[0], 1e-12)};
+  }
+};
+
+/// Mixes the losses that a target of 1 and a target of 0 would have.
+Tensor binary_entropy(const char* op, const Tensor& targets, const Tensor& if_one,
+                      const Tensor& if_zero, const BinaryCrossEntropyOptions& options) {
+  const auto scaled = [&](const Tensor& losses, const Tensor& weight) {
+    if (!weight.defined()) return losses;
+    if (!broadcasts_to(weight.shape(), losses.shape())) {
+      fail("{}: a weight of shape {} does not broadcast to {}", op, weight.shape(), losses.shape());
+    }
+    return losses * weight;
+  };
+  const Tensor losses =
+      scaled(weighted(targets, if_one), options.pos_weight) + weighted(1 - targets, if_zero);
+  return reduced(scaled(losses, options.weight), options.reduction);
 }
 
 }  // namespace
@@ -138,9 +209,15 @@ Tensor cross_entropy(const Tensor& given_logits, const Tensor& targets,
         op, logits.shape(), targets.dtype(), targets.shape());
   }
 
+  require_shape(op, "weight", options.weight, {logits.size(classes)});
+
   // The kernel takes class numbers with no smoothing. Other cases are composed of ops.
   const bool has_kernel = !are_probabilities && smoothing == 0;
-  const Tensor log_probabilities = has_kernel ? Tensor() : log_softmax(widened(logits), classes);
+  Tensor log_probabilities = has_kernel ? Tensor() : log_softmax(widened(logits), classes);
+  if (!has_kernel && options.weight.defined()) {
+    log_probabilities =
+        weighted(along(widened(options.weight), classes, logits.dim()), log_probabilities);
+  }
   const auto smoothed_loss = [&](const Tensor& log_probability) {
     if (smoothing == 0) return -log_probability;
     // lerp() would subtract one term from the other, which gives NaN if a logit is minus infinity.
@@ -152,24 +229,37 @@ Tensor cross_entropy(const Tensor& given_logits, const Tensor& targets,
     return reduced(losses, options.reduction).to(logits.dtype());
   }
 
-  const Tensor labels = targets.to(Dtype::int64);
-  const Tensor ignored = labels == options.ignore_index;
-  const Tensor index = masked_fill(labels, ignored, 0).unsqueeze(classes);
+  const ClassLabels labels(op, targets, options.ignore_index, options.weight);
+  const Tensor index = labels.numbers().unsqueeze(classes);
   Tensor losses;
   if (has_kernel) {
     const auto swapped = [&](const Tensor& x) {
       return classes == x.dim() - 1 ? x : x.transpose(classes, -1);
     };
     const Tensors inputs{swapped(kernel_operand(OpFamily::softmax, logits)), swapped(index)};
-    losses = widened(swapped(apply<CrossEntropy>(inputs)[0]).squeeze(classes));
+    losses = labels.times_weight(widened(swapped(apply<CrossEntropy>(inputs)[0]).squeeze(classes)));
   } else {
     losses = smoothed_loss(take_along(op, log_probabilities, classes, index).squeeze(classes));
   }
-  losses = masked_fill(losses, ignored, 0);
-  if (options.reduction != Reduction::mean) {
-    return reduced(losses, options.reduction).to(logits.dtype());
+  return labels.reduce(losses, options.reduction).to(logits.dtype());
+}
+
+Tensor nll_loss(const args::Operand& log_probabilities, const Tensor& targets,
+                const NllLossOptions& options) {
+  constexpr const char* op = "nll_loss";
+  const Tensor input = autocast_up(log_probabilities);
+  require_same_float(op, input);
+  require_defined(op, targets);
+  const int classes = input.dim() == 1 ? 0 : 1;
+  if (input.dim() == 0 || targets.shape() != input.shape().erased(classes)) {
+    fail("{}: an input of shape {} does not fit targets of shape {}", op, input.shape(),
+         targets.shape());
   }
-  return (losses.sum() / logical_not(ignored).sum()).to(logits.dtype());
+  require_shape(op, "weight", options.weight, {input.size(classes)});
+  const ClassLabels labels(op, targets, options.ignore_index, options.weight);
+  const Tensor picked =
+      take_along(op, input, classes, labels.numbers().unsqueeze(classes)).squeeze(classes);
+  return labels.reduce(labels.times_weight(-widened(picked)), options.reduction).to(input.dtype());
 }
 
 Tensor mse_loss(const Tensor& input, const Tensor& target, Reduction reduction) {
@@ -182,11 +272,55 @@ Tensor l1_loss(const Tensor& input, const Tensor& target, Reduction reduction) {
   return reduced(abs(autocast_up(input) - target), reduction);
 }
 
+Tensor huber_loss(const args::Operand& input, const Tensor& target, Reduction reduction,
+                  double delta) {
+  require_pair("huber_loss", input, target);
+  if (!(delta > 0)) fail("huber_loss: delta must be positive, not {}", delta);
+  return huber(input, target, reduction, delta, 1);
+}
+
+Tensor smooth_l1_loss(const args::Operand& input, const Tensor& target, Reduction reduction,
+                      double beta) {
+  require_pair("smooth_l1_loss", input, target);
+  if (!(beta >= 0)) fail("smooth_l1_loss: beta must not be negative, but is {}", beta);
+  return beta == 0 ? l1_loss(input, target, reduction)
+                   : huber(input, target, reduction, beta, beta);
+}
+
+Tensor kl_div(const args::Operand& log_probabilities, const Tensor& target, Reduction reduction,
+              bool log_target) {
+  require_pair("kl_div", log_probabilities, target);
+  const Tensor input = autocast_up(log_probabilities);
+  const Tensor x = widened(input);
+  const Tensor y = widened(target);
+  return reduced(log_target ? exp(y) * (y - x) : xlogy(y, y) - y * x, reduction).to(input.dtype());
+}
+
 Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targets,
                                         Reduction reduction) {
-  require_pair("binary_cross_entropy_with_logits", logits, targets);
+  return binary_cross_entropy_with_logits(logits, targets, BinaryCrossEntropyOptions{reduction});
+}
+
+Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targets,
+                                        const BinaryCrossEntropyOptions& options) {
+  constexpr const char* op = "binary_cross_entropy_with_logits";
+  require_pair(op, logits, targets);
   const Tensor x = autocast_up(logits);
-  return reduced(weighted(targets, softplus(-x)) + weighted(1 - targets, softplus(x)), reduction);
+  return binary_entropy(op, targets, softplus(-x), softplus(x), options);
+}
+
+Tensor binary_cross_entropy(const args::Operand& probabilities, const Tensor& targets,
+                            const BinaryCrossEntropyOptions& options) {
+  constexpr const char* op = "binary_cross_entropy";
+  require_pair(op, probabilities, targets);
+  const Tensor input = autocast_up(probabilities);
+  const Tensor p = widened(input);
+  if (!logical_and(p >= 0, p <= 1).all().item<bool>()) {
+    fail("{}: probabilities must be from 0 to 1, but go from {} to {}", op, p.min().item<double>(),
+         p.max().item<double>());
+  }
+  const auto surprise = [](const Tensor& chance) { return apply<BoundedSurprise>({chance})[0]; };
+  return binary_entropy(op, targets, surprise(p), surprise(1 - p), options).to(input.dtype());
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// matmul and linear.
+// matmul and linear, and the products that are special cases of them.
 #include <lockstep/autograd/engine/engine.h>
 #include <lockstep/autograd/ops/support.h>
 
@@ -112,6 +112,44 @@ Tensor linear(const Tensor& given_input, const Tensor& given_weight, const Tenso
   Tensor rows = apply<Linear>({as_rows(input), weight, bias})[0];
   if (input.dim() == 2) return rows;
   return rows.reshape(input.shape().with(input.dim() - 1, weight.size(0)));
+}
+
+Tensor bmm(const args::Operand& a, const Tensor& b) {
+  if (a.dim() != 3 || b.dim() != 3 || a.size(0) != b.size(0)) {
+    fail("bmm: shapes {} and {} are not equally many matrices", a.shape(), b.shape());
+  }
+  return matmul(a, b);
+}
+
+Tensor dot(const args::Operand& a, const Tensor& b) {
+  if (a.dim() != 1 || b.dim() != 1)
+    fail("dot: shapes {} and {} are not vectors", a.shape(), b.shape());
+  return matmul(a, b);
+}
+
+Tensor outer(const args::Operand& a, const Tensor& b) {
+  if (a.dim() != 1 || b.dim() != 1)
+    fail("outer: shapes {} and {} are not vectors", a.shape(), b.shape());
+  return a.unsqueeze(1) * b;
+}
+
+Tensor cross(const args::Operand& a, const Tensor& b, std::int64_t dim) {
+  const int axis = wrap_dim("cross", dim, a.shape());
+  if (a.dim() != b.dim() || a.size(axis) != 3 || b.size(axis) != 3) {
+    fail("cross: dimension {} of shapes {} and {} must have size 3", dim, a.shape(), b.shape());
+  }
+  require_same_dtype("cross", a, b);
+  const auto rolled = [&](const Tensor& x, int shift) { return widened(x).roll(shift, axis); };
+  return (rolled(a, -1) * rolled(b, 1) - rolled(a, 1) * rolled(b, -1)).to(a.dtype());
+}
+
+Tensor cdist(const args::Operand& a, const Tensor& b, double p) {
+  require_same_float("cdist", a, {b});
+  if (a.dim() < 2 || b.dim() < 2 || a.size(-1) != b.size(-1) || !(p >= 0)) {
+    fail("cdist: the rows of shapes {} and {} have no distance of order {}", a.shape(), b.shape(),
+         p);
+  }
+  return (a.unsqueeze(-2) - b.unsqueeze(-3)).norm(a.size(-1) == 0 ? 1 : p, -1);
 }
 
 }  // namespace lockstep

@@ -1,4 +1,4 @@
-// Layer norm, RMS norm, group norm and batch norm.
+// Layer norm, RMS norm, group norm and batch norm, and division by a vector norm.
 #include <limits>
 
 #include <lockstep/array/backend/backend.h>
@@ -185,9 +185,7 @@ Tensor batch_norm(const Tensor& given_input, const Tensor& running_mean, const T
     fail("{}: training needs more than one value for each channel, but the shape is {}", op,
          input.shape());
   }
-  Shape order;
-  for (int dim = 0; dim < input.dim(); ++dim) order.push_back(dim);
-  order = order.erased(1).inserted(order.size() - 1, 1);
+  const Shape order = all_dims(input).erased(1).inserted(input.dim() - 1, 1);
   const auto operand = [](const Tensor& x) { return kernel_operand(OpFamily::batch_norm, x); };
   const Tensor moved = operand(input).permute(order);
   const Tensors results = apply<BatchNormNode>(
@@ -199,6 +197,31 @@ Tensor batch_norm(const Tensor& given_input, const Tensor& running_mean, const T
     if (running_var.defined()) running_var.lerp_(results[2] * unbias, options.momentum);
   }
   return results[0].reshape(moved.shape()).permute(inverse_permutation(order)).to(input.dtype());
+}
+
+Tensor instance_norm(const args::Operand& input, const Tensor& weight, const Tensor& bias,
+                     double eps) {
+  constexpr const char* op = "instance_norm";
+  require_channels(op, autocast_up(input), weight, bias);
+  if (input.shape().erased(0).erased(0).numel() == 1) {
+    fail("{}: needs more than one value in each channel of a sample, but the shape is {}", op,
+         input.shape());
+  }
+  return group_norm(input, std::max<std::int64_t>(input.size(1), 1), weight, bias, eps);
+}
+
+Tensor normalize(const args::Operand& input, NormalizeOptions options) {
+  require_same_float("normalize", input);
+  const Tensor x = widened(input);
+  return (x / clamp_min(x.norm(options.p, options.dim, true), options.eps)).to(input.dtype());
+}
+
+Tensor cosine_similarity(const args::Operand& a, const Tensor& b, std::int64_t dim, double eps) {
+  require_same_float("cosine_similarity", a, {b});
+  const Tensors both = broadcast_tensors({widened(a), widened(b)});
+  const NormalizeOptions options{.dim = wrap_dim("cosine_similarity", dim, both[0].shape()),
+                                 .eps = eps};
+  return (normalize(both[0], options) * normalize(both[1], options)).sum(dim).to(a.dtype());
 }
 
 }  // namespace lockstep

@@ -25,6 +25,9 @@ struct Partial {
   Tensor (*times_grad)(const At&) = nullptr;  ///< Null for an operand that never has a gradient.
 };
 
+inline constexpr Partial piecewise_constant{nothing,
+                                            [](const At& at) { return zeros_like(at.grad); }};
+
 struct Rule {
   const char* op;
   Functor functor;

@@ -1,5 +1,6 @@
 // Reductions over some or all dimensions.
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include <lockstep/autograd/ops/support.h>
@@ -10,12 +11,6 @@ using namespace detail;
 using args::Dims;
 
 namespace {
-
-Shape all_dims(const Tensor& tensor) {
-  Shape dims;
-  for (int dim = 0; dim < tensor.dim(); ++dim) dims.push_back(dim);
-  return dims;
-}
 
 /// The dimensions of one reduction, checked, and the shapes that follow from them.
 struct ReducedDims {
@@ -110,7 +105,92 @@ class Variance final : public Builtin {
   double degrees_of_freedom_;
 };
 
+/// The product along `dim`, by multiplying its halves again and again. Unlike a quotient of the
+/// whole product, the derivatives of that are right where a factor is 0.
+Tensor pairwise_product(Tensor x, int dim) {
+  if (x.size(dim) == 0) return x.sum(dim, true) + 1;
+  while (x.size(dim) > 1) {
+    const std::int64_t half = x.size(dim) / 2;
+    const Tensors parts = x.split_with_sizes({half, half, x.size(dim) % 2}, dim);
+    x = parts[2].size(dim) == 0 ? parts[0] * parts[1] : cat({parts[0] * parts[1], parts[2]}, dim);
+  }
+  return x;
+}
+
+/// x to a positive power, with a derivative of 0 where x is 0. That is the subgradient of a norm.
+Tensor power_from_zero(const Tensor& x, double exponent) {
+  const Tensor is_zero = x == 0;
+  const Tensor base = masked_fill(x, is_zero, 1);
+  return masked_fill(exponent == 0.5 ? sqrt(base) : base.pow(exponent), is_zero, 0);
+}
+
+Tensor truths(const char* op, const Tensor& input, const Dims& dims, bool keepdim, bool wanted) {
+  const ReducedDims over(op, input, dims, keepdim);
+  return wide_sum(wanted ? input != 0 : input == 0, over);
+}
+
+/// As in PyTorch, all() and any() of uint8 are uint8.
+Tensor as_verdict_on(const Tensor& input, const Tensor& flags) {
+  return input.dtype() == Dtype::uint8 ? flags.to(Dtype::uint8) : flags;
+}
+
 }  // namespace
+
+Tensor Tensor::prod(const Dims& dims, bool keepdim) const {
+  const ReducedDims over("prod", *this, dims, keepdim);
+  Tensor product = widened(*this);
+  for (const std::int64_t dim : over.dims)
+    product = pairwise_product(product, static_cast<int>(dim));
+  product = unshared(product, *this).reshape(over.result_shape);
+  return is_floating(dtype()) ? product.to(dtype()) : product;
+}
+
+Tensor Tensor::std(const Dims& dims, bool keepdim, double correction) const {
+  require_same_float("std", *this);
+  return power_from_zero(widened(*this).var(dims, keepdim, correction), 0.5).to(dtype());
+}
+
+Tensor Tensor::norm(double p, const Dims& dims, bool keepdim) const {
+  require_same_float("norm", *this);
+  const ReducedDims over("norm", *this, dims, keepdim);
+  const Tensor x = widened(*this);
+  const auto of_order_p = [&] {
+    if (p == 2) return power_from_zero(wide_sum(x * x, over), 0.5);
+    if (p == 1) return wide_sum(abs(x), over);
+    if (p == 0) return wide_sum(abs(sign(x)), over);
+    if (std::isinf(p)) return p > 0 ? abs(x).max(dims, keepdim) : abs(x).min(dims, keepdim);
+    if (p < 0) return wide_sum(abs(x).pow(p), over).pow(1 / p);
+    return power_from_zero(wide_sum(power_from_zero(abs(x), p), over), 1 / p);
+  };
+  return of_order_p().to(dtype());
+}
+
+Tensor Tensor::all(const Dims& dims, bool keepdim) const {
+  return as_verdict_on(*this, truths("all", *this, dims, keepdim, false) == 0);
+}
+
+Tensor Tensor::any(const Dims& dims, bool keepdim) const {
+  return as_verdict_on(*this, truths("any", *this, dims, keepdim, true) > 0);
+}
+
+Tensor Tensor::count_nonzero(const Dims& dims) const {
+  return truths("count_nonzero", *this, dims, false, true);
+}
+
+Tensor Tensor::nansum(const Dims& dims, bool keepdim) const {
+  return masked_fill(*this, isnan(*this), 0).sum(dims, keepdim);
+}
+
+Tensor Tensor::nanmean(const Dims& dims, bool keepdim) const {
+  require_same_float("nanmean", *this);
+  return (widened(*this).nansum(dims, keepdim) / logical_not(isnan(*this)).sum(dims, keepdim))
+      .to(dtype());
+}
+
+Tensor Tensor::trace() const {
+  if (dim() != 2) fail("trace: shape {} is no matrix", shape());
+  return diagonal().sum();
+}
 
 Tensor Tensor::sum(const Dims& dims, bool keepdim) const {
   const Tensor total = wide_sum(*this, ReducedDims("sum", *this, dims, keepdim));
@@ -162,6 +242,14 @@ Tensor Tensor::mean() const { return mean(all_dims(*this)); }
 Tensor Tensor::var() const { return var(all_dims(*this)); }
 Tensor Tensor::max() const { return max(all_dims(*this)); }
 Tensor Tensor::min() const { return min(all_dims(*this)); }
+Tensor Tensor::prod() const { return prod(all_dims(*this)); }
+Tensor Tensor::std() const { return std(all_dims(*this)); }
+Tensor Tensor::all() const { return all(all_dims(*this)); }
+Tensor Tensor::any() const { return any(all_dims(*this)); }
+Tensor Tensor::count_nonzero() const { return count_nonzero(all_dims(*this)); }
+Tensor Tensor::nansum() const { return nansum(all_dims(*this)); }
+Tensor Tensor::nanmean() const { return nanmean(all_dims(*this)); }
+Tensor Tensor::norm(double p) const { return norm(p, all_dims(*this)); }
 Tensor Tensor::argmax() const { return detach().flatten().argmax(0); }
 Tensor Tensor::argmin() const { return detach().flatten().argmin(0); }
 

@@ -46,6 +46,19 @@ void require_same_device(std::string_view op, const Tensors& tensors) {
   for (const Tensor& tensor : tensors) device.include(tensor);
 }
 
+void require_same_dtype(std::string_view op, const Tensor& a, const Tensor& b) {
+  require_defined(op, a);
+  require_defined(op, b);
+  if (a.dtype() == b.dtype()) return;
+  fail("{}: needs operands of one dtype, not {} and {}", op, a.dtype(), b.dtype());
+}
+
+void require_mask(std::string_view op, const Tensor& mask) {
+  require_defined(op, mask);
+  if (mask.dtype() != Dtype::boolean)
+    fail("{}: the mask must be boolean, not {}", op, mask.dtype());
+}
+
 void require_shape(std::string_view op, std::string_view role, const Tensor& tensor,
                    const Shape& shape) {
   if (!tensor.defined() || tensor.shape() == shape) return;
@@ -83,6 +96,49 @@ Tensor per_channel(const Tensor& values, const Tensor& like) {
 
 Array contiguous_array(const Tensor& tensor) {
   return tensor.defined() ? array_of(tensor).contiguous() : Array();
+}
+
+Tensor as_indices(std::string_view op, const Tensor& indices) {
+  require_defined(op, indices);
+  if (is_floating(indices.dtype()) || indices.dtype() == Dtype::boolean) {
+    fail("{}: indices must be integers, not {}", op, indices.dtype());
+  }
+  return indices.to(Dtype::int64);
+}
+
+Tensor select_places(const char* op, const Tensor& input, int dim,
+                     const std::vector<std::int64_t>& places) {
+  const Shape order = memory_order(array_of(input).strides());
+  const Shape back = inverse_permutation(order);
+  const Tensor stored = input.permute(order);
+  const auto axis = static_cast<int>(back[dim]);
+  const Tensor list(Array::from_vector(places, {std::ssize(places)}).to(input.device()));
+  const Tensor index =
+      along(list, axis, input.dim()).expand(stored.shape().with(axis, list.numel()));
+  return take_along(op, stored, axis, index).permute(back);
+}
+
+Tensor unshared(const Tensor& result, const Tensor& input) {
+  return array_of(result).shares_memory_with(array_of(input)) ? result.clone() : result;
+}
+
+Tensor along(const Tensor& vector, int dim, int dims) {
+  Shape shape;
+  for (int other = 0; other < dims; ++other) shape.push_back(other == dim ? vector.numel() : 1);
+  return vector.reshape(shape);
+}
+
+Shape all_dims(const Tensor& tensor) {
+  Shape dims;
+  for (int dim = 0; dim < tensor.dim(); ++dim) dims.push_back(dim);
+  return dims;
+}
+
+Shape spliced(const Shape& shape, int first, int end, const Shape& sizes) {
+  Shape result = shape.slice(0, first);
+  for (const std::int64_t size : sizes) result.push_back(size);
+  for (const std::int64_t size : shape.slice(end, shape.size())) result.push_back(size);
+  return result;
 }
 
 Tensor constant(std::string_view op, const Tensor& other, args::Number number) {

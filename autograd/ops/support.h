@@ -4,6 +4,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include <lockstep/array/backend/backend.h>
 #include <lockstep/array/backend/compute.h>
@@ -70,6 +71,8 @@ Tensor linear_map(const char* op, const Tensor& input, Compute compute, Transpos
 void require_same_float(std::string_view op, const Tensor& first, const Tensors& others = {});
 /// For an op whose kernels would not notice, since it copies its operands. Undefined ones pass.
 void require_same_device(std::string_view op, const Tensors&);
+void require_same_dtype(std::string_view op, const Tensor&, const Tensor&);
+void require_mask(std::string_view op, const Tensor&);
 void require_shape(std::string_view op, std::string_view role, const Tensor&, const Shape&);
 void require_fraction(std::string_view op, std::string_view role, double);
 
@@ -100,6 +103,23 @@ Tensor take_along(const char* op, const Tensor& source, int dim, const Tensor& i
 /// Its transpose: `source` summed into zeros that have `size` along `dim`.
 Tensor scatter_add_along(const char* op, const Tensor& source, int dim, const Tensor& index,
                          std::int64_t size);
+
+/// For each of `size` places along `dim`, the last position in `index` that names it, or -1.
+Tensor last_writers(const char* op, const Tensor& index, int dim, std::int64_t size);
+
+/// int64 `indices`, which must be integers.
+Tensor as_indices(std::string_view op, const Tensor& indices);
+/// The elements at `places` along `dim`. The result's dimensions lie in memory as the input's do.
+Tensor select_places(const char* op, const Tensor&, int dim,
+                     const std::vector<std::int64_t>& places);
+/// `result`, or a copy if it is a view of `input`. It is for ops that promise new memory.
+Tensor unshared(const Tensor& result, const Tensor& input);
+/// A vector, reshaped to lie along `dim` of a tensor of `dims` dimensions.
+Tensor along(const Tensor& vector, int dim, int dims);
+/// 0 to the number of dimensions - 1.
+Shape all_dims(const Tensor&);
+/// The sizes of `shape`, with those from `first` up to but without `end` replaced by `sizes`.
+Shape spliced(const Shape& shape, int first, int end, const Shape& sizes);
 
 /// Softmax along the last dimension.
 Tensor softmax_rows(const char* op, Softmax, const Tensor&);

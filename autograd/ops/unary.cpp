@@ -1,7 +1,6 @@
-// Element-wise functions of one tensor, activations among them.
+// The mathematical functions of one tensor.
 #include <numbers>
 
-#include <lockstep/array/backend/draw.h>
 #include <lockstep/autograd/ops/pointwise.h>
 
 namespace lockstep {
@@ -10,17 +9,17 @@ using namespace detail;
 
 namespace {
 
-constexpr Partial flat{nothing, [](const At& at) { return zeros_like(at.grad); }};
-
 /// Integers are whole already, and float32 would lose the digits of large ones.
 Tensor to_whole(const char* op, Functor rounding, const Tensor& x) {
   require_defined(op, x);
-  return is_floating(x.dtype()) ? pointwise({op, rounding, flat}, {x}) : x.clone();
+  return is_floating(x.dtype()) ? pointwise({op, rounding, piecewise_constant}, {x}) : x.clone();
 }
 
 }  // namespace
 
-Tensor sign(const Tensor& x) { return pointwise({"sign", functor::Sign{}, flat}, {x}); }
+Tensor sign(const Tensor& x) {
+  return pointwise({"sign", functor::Sign{}, piecewise_constant}, {x});
+}
 Tensor floor(const Tensor& x) { return to_whole("floor", functor::Floor{}, x); }
 Tensor ceil(const Tensor& x) { return to_whole("ceil", functor::Ceil{}, x); }
 Tensor round(const Tensor& x) { return to_whole("round", functor::Round{}, x); }
@@ -89,87 +88,73 @@ Tensor erf(const Tensor& x) {
   return pointwise({"erf", functor::Erf{}, slope}, {x});
 }
 
-namespace {
-
-// Where a fused kernel exists, the formula is needed only for higher derivatives.
-
-Tensor relu_slope(const At& at) {
-  if (!is_grad_enabled()) return fused_slope(functor::ReluGrad{}, at, at.result);
-  return masked_fill(at.grad, at.result <= 0, 0);
+Tensor erfc(const args::Operand& x) {
+  constexpr Partial slope{reads_a, [](const At& at) {
+                            return at.grad * (-2 * std::numbers::inv_sqrtpi) * exp(-at.a.pow(2));
+                          }};
+  return pointwise({"erfc", functor::Erfc{}, slope}, {x});
 }
 
-Tensor gelu_slope(const At& at) {
-  if (!is_grad_enabled()) return fused_slope(functor::GeluGrad{}, at, at.a);
-  const Tensor u = at.a / std::numbers::sqrt2;
-  return at.grad * ((1 + erf(u)) / 2 + u * exp(-u.pow(2)) * std::numbers::inv_sqrtpi);
+Tensor exp2(const args::Operand& x) {
+  constexpr Partial slope{reads_result,
+                          [](const At& at) { return at.grad * at.result * std::numbers::ln2; }};
+  return pointwise({"exp2", functor::Exp2{}, slope}, {x});
 }
 
-Tensor gelu_tanh_slope(const At& at) {
-  if (!is_grad_enabled()) return fused_slope(functor::GeluTanhGrad{}, at, at.a);
-  using functor::GeluTanh;
-  const Tensor square = at.a.pow(2);
-  const Tensor gate = sigmoid(at.a * (GeluTanh::linear + GeluTanh::cubic * square));
-  return at.grad * gate *
-         (1 + at.a * (1 - gate) * (GeluTanh::linear + 3 * GeluTanh::cubic * square));
+Tensor log2(const args::Operand& x) {
+  constexpr Partial slope{reads_a,
+                          [](const At& at) { return at.grad / (at.a * std::numbers::ln2); }};
+  return pointwise({"log2", functor::Log2{}, slope}, {x});
 }
 
-Tensor tanh_slope(const At& at) {
-  if (!is_grad_enabled()) return fused_slope(functor::TanhGrad{}, at, at.result);
-  return at.grad * (1 - at.result.pow(2));
+Tensor log10(const args::Operand& x) {
+  constexpr Partial slope{reads_a,
+                          [](const At& at) { return at.grad / (at.a * std::numbers::ln10); }};
+  return pointwise({"log10", functor::Log10{}, slope}, {x});
 }
 
-Tensor sigmoid_slope(const At& at) {
-  if (!is_grad_enabled()) return fused_slope(functor::SigmoidGrad{}, at, at.result);
-  return at.grad * at.result * (1 - at.result);
+Tensor asin(const args::Operand& x) {
+  constexpr Partial slope{reads_a, [](const At& at) { return at.grad * rsqrt(1 - at.a.pow(2)); }};
+  return pointwise({"asin", functor::Asin{}, slope}, {x});
 }
 
-Tensor silu_slope(const At& at) {
-  if (!is_grad_enabled()) return fused_slope(functor::SiluGrad{}, at, at.a);
-  const Tensor gate = sigmoid(at.a);
-  return at.grad * gate * (1 + at.a * (1 - gate));
+Tensor acos(const args::Operand& x) {
+  constexpr Partial slope{reads_a, [](const At& at) { return -at.grad * rsqrt(1 - at.a.pow(2)); }};
+  return pointwise({"acos", functor::Acos{}, slope}, {x});
 }
 
-}  // namespace
-
-Tensor tanh(const Tensor& x) {
-  return pointwise({"tanh", functor::Tanh{}, {reads_result, tanh_slope}}, {x});
+Tensor sinh(const args::Operand& x) {
+  constexpr Partial slope{reads_a, [](const At& at) { return at.grad * cosh(at.a); }};
+  return pointwise({"sinh", functor::Sinh{}, slope}, {x});
 }
 
-Tensor sigmoid(const Tensor& x) {
-  return pointwise({"sigmoid", functor::Sigmoid{}, {reads_result, sigmoid_slope}}, {x});
+Tensor cosh(const args::Operand& x) {
+  constexpr Partial slope{reads_a, [](const At& at) { return at.grad * sinh(at.a); }};
+  return pointwise({"cosh", functor::Cosh{}, slope}, {x});
 }
 
-Tensor softplus(const Tensor& x) {
-  constexpr Partial slope{reads_a, [](const At& at) { return at.grad * sigmoid(at.a); }};
-  return pointwise({"softplus", functor::Softplus{}, slope}, {x});
+Tensor asinh(const args::Operand& x) {
+  constexpr Partial slope{reads_a, [](const At& at) { return at.grad * rsqrt(at.a.pow(2) + 1); }};
+  return pointwise({"asinh", functor::Asinh{}, slope}, {x});
 }
 
-Tensor relu(const Tensor& x) {
-  return pointwise({"relu", functor::Relu{}, {reads_result, relu_slope}}, {x});
+Tensor acosh(const args::Operand& x) {
+  constexpr Partial slope{reads_a, [](const At& at) { return at.grad * rsqrt(at.a.pow(2) - 1); }};
+  return pointwise({"acosh", functor::Acosh{}, slope}, {x});
 }
 
-Tensor leaky_relu(const Tensor& x, double negative_slope) {
-  require_same_float("leaky_relu", x);
-  return where(x > 0, x, x * negative_slope);
+Tensor atanh(const args::Operand& x) {
+  constexpr Partial slope{reads_a, [](const At& at) { return at.grad / (1 - at.a.pow(2)); }};
+  return pointwise({"atanh", functor::Atanh{}, slope}, {x});
 }
 
-Tensor silu(const Tensor& x) {
-  return pointwise({"silu", functor::Silu{}, {reads_a, silu_slope}}, {x});
-}
+Tensor trunc(const args::Operand& x) { return to_whole("trunc", functor::Trunc{}, x); }
+Tensor square(const args::Operand& x) { return x.pow(2); }
+Tensor reciprocal(const args::Operand& x) { return 1.0 / x; }
 
-Tensor gelu(const Tensor& x, GeluApproximation approximation) {
-  if (approximation == GeluApproximation::tanh) {
-    return pointwise({"gelu", functor::GeluTanh{}, {reads_a, gelu_tanh_slope}}, {x});
-  }
-  return pointwise({"gelu", functor::Gelu{}, {reads_a, gelu_slope}}, {x});
-}
-
-Tensor dropout(const Tensor& x, double p) {
-  require_same_float("dropout", x);
-  require_fraction("dropout", "the probability", p);
-  if (p == 0) return x;
-  const Distribution keep{Distribution::Kind::bernoulli, 1 - p, p < 1 ? 1 / (1 - p) : 0};
-  return x * Tensor(random_array(keep, x.shape(), x.dtype(), x.device(), default_generator()));
+Tensor frac(const args::Operand& x) {
+  require_same_float("frac", x);
+  return x - trunc(x.detach());
 }
 
 }  // namespace lockstep

@@ -1,6 +1,10 @@
 // Views and copies. All are linear, so each derivative is the op that undoes it.
+#include <algorithm>
+#include <functional>
 #include <numeric>
 
+#include <lockstep/array/core/access.h>
+#include <lockstep/autograd/engine/engine.h>
 #include <lockstep/autograd/ops/support.h>
 
 namespace lockstep {
@@ -11,17 +15,51 @@ namespace {
 
 Tensor same_gradient(const Tensor& grad, const Spec& /*input*/) { return grad; }
 
-/// The transpose of slice(): `part`, placed among zeros.
-Tensor unslice(const Tensor& part, const Shape& whole, int dim, std::int64_t begin,
-               std::int64_t end, std::int64_t step) {
+/// Gives a part of any array of one shape, in which no element occurs twice.
+using PartOf = std::function<Array(const Array&)>;
+
+Tensor part(const char* op, const Tensor& whole, PartOf);
+
+/// The transpose of part(): `values`, placed among zeros.
+Tensor among_zeros(const char* op, const Tensor& values, const Shape& whole,
+                   const PartOf& part_of) {
   return linear_map(
-      "unslice", part,
+      "unslice", values,
       [=](const Array& x) {
         Array result = Array::zeros(whole, x.dtype(), x.device());
-        result.slice(dim, begin, end, step).copy_(x);
+        part_of(result).copy_(x);
         return result;
       },
-      [=](const Tensor& grad, const Spec&) { return grad.slice(dim, begin, end, step); });
+      [=](const Tensor& grad, const Spec&) { return part(op, grad, part_of); });
+}
+
+/// A view of some of a tensor's elements. Its backward adds to the gradient that the engine is
+/// summing. Padding each part with zeros would make a loop over a sequence quadratic.
+class Part final : public Builtin {
+ public:
+  Part(const char* op, PartOf part_of) : Builtin(op), part_of_(std::move(part_of)) {
+    node_of(*this).is_view = true;
+  }
+
+  Tensors forward(const Tensors& inputs) override {
+    return {Tensor(part_of_(array_of(inputs[0])))};
+  }
+
+  Tensors backward(const Tensors& grads) override {
+    const Array sum = gradient_sum(*this, 0);
+    if (!sum.defined()) return {among_zeros(op(), grads[0], input_spec(0).shape, part_of_)};
+    const Array target = part_of_(sum);
+    map_into(op(), target, functor::Add{}, target, grads[0]);
+    return Tensors(1);
+  }
+
+ private:
+  PartOf part_of_;
+};
+
+Tensor part(const char* op, const Tensor& whole, PartOf part_of) {
+  require_defined(op, whole);
+  return apply<Part>({whole}, op, std::move(part_of))[0];
 }
 
 /// One node for all the parts, so that their gradients are joined rather than padded and summed.
@@ -111,20 +149,63 @@ Tensor Tensor::expand(Shape wanted) const {
 }
 
 Tensor Tensor::slice(int dim, std::int64_t begin, std::int64_t end, std::int64_t step) const {
-  return linear_map(
-      "slice", *this, [=](const Array& x) { return x.slice(dim, begin, end, step); },
-      [=](const Tensor& grad, const Spec& input) {
-        return unslice(grad, input.shape, dim, begin, end, step);
-      });
+  return part("slice", *this, [=](const Array& x) { return x.slice(dim, begin, end, step); });
 }
 
 Tensor Tensor::select(int dim, std::int64_t index) const {
-  return linear_map(
-      "select", *this, [=](const Array& x) { return x.select(dim, index); },
-      [=](const Tensor& grad, const Spec& input) {
-        const std::int64_t end = index == -1 ? INT64_MAX : index + 1;
-        return unslice(grad.unsqueeze(dim), input.shape, dim, index, end, 1);
-      });
+  return part("select", *this, [=](const Array& x) { return x.select(dim, index); });
+}
+
+Tensor Tensor::narrow(int dim, std::int64_t begin, std::int64_t length) const {
+  const std::int64_t whole = size(wrap_dim("narrow", dim, shape()));
+  const std::int64_t first = begin < 0 ? begin + whole : begin;
+  if (first < 0 || length < 0 || length > whole - first) {
+    fail("narrow: {} elements from {} are not in dimension {} of shape {}", length, begin, dim,
+         shape());
+  }
+  return slice(dim, first, first + length);
+}
+
+Tensor Tensor::diagonal(std::int64_t offset, int first, int second) const {
+  first = wrap_dim("diagonal", first, shape());
+  second = wrap_dim("diagonal", second, shape());
+  if (first == second) fail("diagonal: both dimensions are {}", first);
+  return part("diagonal", *this, [=](const Array& whole) {
+    const Array x = offset < 0 ? whole.slice(first, -offset, INT64_MAX)
+                               : whole.slice(second, offset, INT64_MAX);
+    const auto replace_both = [&](const Shape& values, std::int64_t last) {
+      Shape rest = values.erased(std::max(first, second)).erased(std::min(first, second));
+      rest.push_back(last);
+      return rest;
+    };
+    return ArrayAccess::view(x, replace_both(x.shape(), std::min(x.size(first), x.size(second))),
+                             replace_both(x.strides(), x.stride(first) + x.stride(second)),
+                             ArrayAccess::offset(x));
+  });
+}
+
+Tensor Tensor::movedim(int from, int to) const {
+  from = wrap_dim("movedim", from, shape());
+  return permute(all_dims(*this).erased(from).inserted(wrap_dim("movedim", to, shape()), from));
+}
+
+Tensor Tensor::t() const {
+  if (dim() > 2) fail("t: shape {} has more than two dimensions; use transpose()", shape());
+  return dim() == 2 ? transpose(0, 1) : reshape(shape());
+}
+
+Tensor Tensor::unflatten(int dim, Shape sizes) const {
+  dim = wrap_dim("unflatten", dim, shape());
+  if (sizes.empty()) fail("unflatten: needs at least one size");
+  return reshape(spliced(shape(), dim, dim + 1, resolve_reshape({size(dim)}, sizes, "unflatten")));
+}
+
+Tensor Tensor::squeeze() const {
+  Shape kept;
+  for (const std::int64_t size : shape()) {
+    if (size != 1) kept.push_back(size);
+  }
+  return reshape(kept);
 }
 
 Tensor Tensor::flatten(int first, int last) const {
@@ -155,14 +236,51 @@ Tensors Tensor::split(std::int64_t size, int dim) const {
 
 Tensors Tensor::split_with_sizes(const std::vector<std::int64_t>& sizes, int dim) const {
   const std::int64_t whole = size(wrap_dim("split", dim, shape()));
-  for (const std::int64_t part : sizes) {
-    if (part < 0 || part > whole) fail("split: a part of {} cannot come from {}", part, whole);
+  for (const std::int64_t each : sizes) {
+    if (each < 0 || each > whole) fail("split: a part of {} cannot come from {}", each, whole);
   }
   if (const auto total = std::reduce(sizes.begin(), sizes.end()); total != whole) {
     fail("split: the parts add up to {}, but dimension {} of shape {} has {}", total, dim, shape(),
          whole);
   }
   return apply<Split>({*this}, sizes, dim);
+}
+
+Tensors Tensor::chunk(std::int64_t count, int dim) const {
+  if (count < 1) fail("chunk: the number of parts must be positive, not {}", count);
+  const std::int64_t whole = size(wrap_dim("chunk", dim, shape()));
+  if (whole == 0) return split_with_sizes(std::vector<std::int64_t>(count), dim);
+  return split(divide_up(whole, std::min(count, whole)), dim);
+}
+
+Tensors Tensor::unbind(int dim) const {
+  if (size(wrap_dim("unbind", dim, shape())) == 0) return {};
+  Tensors parts = split(1, dim);
+  for (Tensor& each : parts) each = each.squeeze(dim);
+  return parts;
+}
+
+Tensors broadcast_tensors(const Tensors& tensors) {
+  Shape shape;
+  for (const Tensor& tensor : tensors)
+    shape = broadcast_shapes("broadcast_tensors", shape, tensor.shape());
+  Tensors views;
+  for (const Tensor& tensor : tensors) views.push_back(tensor.expand(shape));
+  return views;
+}
+
+Tensors meshgrid(const Tensors& vectors) {
+  if (vectors.empty()) fail("meshgrid: needs at least one tensor");
+  require_same_device("meshgrid", vectors);
+  Tensors axes;
+  for (const Tensor& vector : vectors) {
+    if (vector.dim() > 1 || vector.dtype() != vectors[0].dtype()) {
+      fail("meshgrid: needs vectors of {}, but one is {} {}", vectors[0].dtype(), vector.dtype(),
+           vector.shape());
+    }
+    axes.push_back(along(vector, static_cast<int>(axes.size()), static_cast<int>(vectors.size())));
+  }
+  return broadcast_tensors(axes);
 }
 
 }  // namespace lockstep

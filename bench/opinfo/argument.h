@@ -5,6 +5,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <stdexcept>
 #include <string>
@@ -49,6 +50,7 @@ struct Arg {
     return given() ? registers.at(value["register"]) : Tensor();
   }
   Tensor tensor() const { return *this; }
+  Tensor input() const { return (*this)["input"]; }
   Tensors tensors() const {
     Tensors all;
     for (std::size_t index = 0; index < value.size(); ++index) all.push_back(item(index));
@@ -83,6 +85,27 @@ struct Arg {
     const std::vector<int64_t> all = list();
     need(all.size() == 1 || all.size() == 2, name + " of that length");
     return {all.front(), all.back()};
+  }
+  args::Size3d triple() const {
+    const std::vector<int64_t> all = list();
+    need(all.size() == 1 || all.size() == 3, name + " of that length");
+    return {all.front(), all[all.size() / 2], all.back()};
+  }
+  /// As an int64, a Size2d or a Size3d.
+  template <class Size>
+  Size sizes() const {
+    if constexpr (std::is_integral_v<Size>) {
+      return integer();
+    } else if constexpr (std::is_same_v<Size, args::Size2d>) {
+      return pair();
+    } else {
+      return triple();
+    }
+  }
+  template <class Choice>
+  Choice choice(const std::map<std::string, Choice>& by_name) const {
+    need(value.is_string() && by_name.contains(text()), name + "=" + value.dump());
+    return by_name.at(text());
   }
 
   std::string name;

@@ -16,7 +16,7 @@ from torch.testing._internal.common_optimizers import optim_db
 from torch.testing._internal.opinfo import core
 
 from .case import Case, in_place, optimize
-from .signatures import BORROWED, BORROWED_LAYERS, LAYERS, PARAMETERS, UNCOMPARED
+from .signatures import BORROWED, BORROWED_LAYERS, FOURIER, LAYERS, PARAMETERS, UNCOMPARED
 from .tensors import map_tensors, tensors_in
 from .tracing import one_step
 
@@ -27,13 +27,22 @@ def gradients(output: Tensor, leaves: list[Tensor]) -> Any:
 
 
 @one_step
-def layer(module: torch.nn.Module, state: dict[str, Tensor], x: Tensor) -> list[Tensor]:
+def fourier(kind: str, x: Tensor, size: Any, dim: Any, norm: str) -> Tensor:
+    """A function of torch.fft, on complex values as pairs of reals."""
+    values = x if kind.startswith("r") else torch.complex(x[..., 0], x[..., 1])
+    y = getattr(torch.fft, kind)(values, size, dim, norm)
+    return torch.view_as_real(y) if y.is_complex() else y
+
+
+@one_step
+def layer(module: torch.nn.Module, state: dict[str, Tensor], x: Tensor, more: Any) -> list[Tensor]:
     own = {name: state[name].clone().requires_grad_() for name, _ in module.named_parameters()}
     buffers = {name: value.clone() for name, value in state.items() if name not in own}
-    y = torch.func.functional_call(module, own | buffers, (x,))
+    states = [tuple(more)] if len(more) == 2 else more  # An LSTM takes its two as one.
+    outputs = tensors_in(torch.func.functional_call(module, own | buffers, (x, *states)))
     if own:
-        y.sin().sum().backward(retain_graph=True)
-    return [y, *(own[name].grad for name in sorted(own)), *map(buffers.get, sorted(buffers))]
+        outputs[0].sin().sum().backward(retain_graph=True)
+    return [*outputs, *(own[name].grad for name in sorted(own)), *map(buffers.get, sorted(buffers))]
 
 
 def overlaps_itself(x: Tensor) -> bool:
@@ -54,11 +63,32 @@ def make_smaller_tensor(*sizes: Any, **options: Any) -> Tensor:
     return torch.testing.make_tensor(*sizes, **options)
 
 
+def our_name(name: str) -> str:
+    return name.removeprefix("nn.functional.").removeprefix("fft.").replace("linalg.", "linalg_")
+
+
+def fourier_cases(info: Any) -> Iterator[Case]:
+    kind = our_name(info.name)
+    for dtype in (float32, float64) if kind.startswith("r") else (torch.cfloat, torch.cdouble):
+        for sample in info.sample_inputs_func(info, "cpu", dtype, False):
+            x, given = sample.input, sample.kwargs
+            x = (torch.view_as_real(x) if x.is_complex() else x).requires_grad_()
+            usual = {"2": (-2, -1), "n": None}.get(kind[-1], -1)
+            size, norm = given.get("n", given.get("s")), given.get("norm") or "backward"
+            yield Case(info.name, fourier, (kind, x, size, given.get("dim", usual), norm))
+
+
 def opinfo_cases(wanted: re.Pattern[str]) -> Iterator[Case]:
     core.make_tensor = make_smaller_tensor
     for info in op_db:
-        name = info.name.removeprefix("nn.functional.")
-        if name not in PARAMETERS or not wanted.search(f"op_db {info.name}"):
+        name = our_name(info.name)
+        if name in FOURIER:
+            yield from fourier_cases(info)
+        if (
+            name not in PARAMETERS
+            or info.name == "nn.functional.unfold"
+            or not wanted.search(f"op_db {info.name}")
+        ):
             continue
         pointwise = isinstance(info, core.UnaryUfuncInfo | core.BinaryUfuncInfo)
         function = getattr(F, name) if "attention" in name else info.op  # Which reseeds, slowly.
@@ -102,13 +132,16 @@ def module_cases() -> Iterator[Case]:
                 yield Case(name, module, args)
                 continue
             state = {key: x + torch.rand(x.shape).to(x) for key, x in module.state_dict().items()}
-            yield Case(name, layer, (module, state, *args))
+            if isinstance(args[0], Tensor):  # And not a packed sequence.
+                yield Case(name, layer, (module, state, args[0], tensors_in(args[1:])))
 
 
 def optimizer_cases() -> Iterator[Case]:
     for info, dtype, max_norm in itertools.product(optim_db, (float32, float64), (None, 1.0)):
         for sample in (
-            info.optim_inputs_func("cpu") if info.name in ("SGD", "Adam", "AdamW") else ()
+            info.optim_inputs_func("cpu")
+            if info.name in ("SGD", "Adam", "AdamW", "RMSprop")
+            else ()
         ):
             x, *grads = torch.randn(21, 7, 11, dtype=dtype)
             options = info.optim_cls([x], **sample.kwargs).defaults
@@ -120,6 +153,6 @@ def optimizer_cases() -> Iterator[Case]:
 def ops_present_and_absent() -> tuple[set[str], set[str]]:
     """The names in op_db that Lockstep has, and those that it lacks."""
     names = {info.name for info in op_db}
-    ours = PARAMETERS.keys() - BORROWED.keys() | UNCOMPARED
-    present = {name for name in names if name.removeprefix("nn.functional.") in ours}
+    ours = PARAMETERS.keys() - BORROWED.keys() | UNCOMPARED | set(FOURIER)
+    present = {name for name in names if our_name(name) in ours} - {"nn.functional.unfold"}
     return present, names - present

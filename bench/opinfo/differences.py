@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, int64
 
 from .tensors import cotangent
 from .tracing import Trace
@@ -44,8 +44,10 @@ def names_a_dimension_of_a_scalar(call: Call) -> bool:
 
 
 def lacks_the_batch(call: Call) -> bool:
+    if call.op in ("lstm", "gru"):
+        return call.has_dimensions(2)
     slides = re.search("conv|pool", call.op) is not None
-    return slides and call.has_dimensions(2 if "1d" in call.op else 3)
+    return slides and any(f"{n}d" in call.op and call.has_dimensions(n + 1) for n in (1, 2, 3))
 
 
 def has_a_negative_index(call: Call) -> bool:
@@ -59,7 +61,7 @@ def has_too_many_dimensions(call: Call) -> bool:
 
 REFUSED_CALLS: dict[str, Callable[[Call], bool]] = {
     "A scalar has no dimension to name": names_a_dimension_of_a_scalar,
-    "Convolution and pooling need the batch dimension": lacks_the_batch,
+    "Convolution, pooling and the recurrent layers need the batch dimension": lacks_the_batch,
     "Indices count from 0 and are never negative": has_a_negative_index,
     "A tensor has at most 8 dimensions": has_too_many_dimensions,
 }
@@ -67,7 +69,7 @@ REFUSED_CALLS: dict[str, Callable[[Call], bool]] = {
 # By a pattern of Lockstep's message.
 REFUSALS = {
     "Products, convolution, pooling and `logsumexp` take no integers": (
-        r"(matmul|linear|conv\w+|\w+_pool2d|logsumexp): needs a floating-point tensor"
+        r"(matmul|linear|conv\w+|\w+_pool\dd|logsumexp): needs a floating-point tensor"
     ),
     "The weight and bias of a normalisation have the input's dtype": (
         r"\w+_norm: needs operands of one dtype, not bfloat16 and float32"
@@ -78,6 +80,9 @@ REFUSALS = {
     ),
     "An empty tensor must have a shape that fits, like any other": (
         r"cat: shapes? .*\[0\]|batch_norm: the input has shape \[0\]|gather: .*, 0\] differ"
+    ),
+    "A product of `scatter_reduce` with a factor of 0 has no second derivative": (
+        r"scatter_reduce: a product with a factor of 0"
     ),
     "`view` may fail where PyTorch's does not": r"view: .* has no view of shape",
 }
@@ -110,6 +115,12 @@ ACCEPTANCES = {
     "Normalising over no elements or no dimensions is allowed": (
         r"Expected (number of channels|HxW) to be greater than 0|normalized_shape to be at least 1-"
     ),
+    "`hardsigmoid` has a second derivative, and `norm(0)` a first": (
+        r"hardsigmoid_backward is not implemented|appears to not have been used in the graph"
+    ),
+    "`floor_divide` has a gradient of 0": r"floor_divide is not implemented",
+    "`hypot` and `logaddexp` take integers": r'"(hypot|logaddexp)_cpu" not implemented',
+    "Antialiasing takes bfloat16": r"compute_index_ranges_weights. not implemented",
     "A view may be changed in place after a write has given its base a history": (
         r"a leaf Variable that requires grad is being used in an in-place"
     ),
@@ -179,11 +190,50 @@ def negative_zero_of_gelu(m: Mismatch) -> Any:
     return m.call.op == "gelu" and (m.ours == 0) & (m.theirs == 0) & m.x.signbit()
 
 
-def truncated_linspace(m: Mismatch) -> Any:
-    if m.call.op != "linspace" or m.ours.is_floating_point():
+def truncated_sequence(m: Mismatch) -> Any:
+    if m.call.op not in ("linspace", "logspace", "arange") or m.ours.is_floating_point():
         return False
-    has_fraction = any(m.call.arguments[end] % 1 != 0 for end in ("start", "end"))
-    return has_fraction and (m.ours - m.theirs).abs() == 1
+    has_fraction = any(
+        (m.call.arguments.get(name) or 0) % 1 != 0 for name in ("start", "end", "step")
+    )
+    return has_fraction and (m.call.op != "linspace" or (m.ours - m.theirs).abs() == 1)
+
+
+def place_among_ties(m: Mismatch) -> Any:
+    is_order = m.call.op in ("sort", "argsort", "topk", "kthvalue", "median")
+    if not is_order or m.ours.dtype != int64 or m.name != f"value {len(m.trace.registers) - 1}":
+        return False
+    dim = m.call.arguments["dim"]
+    places = [
+        each if each.dim() == m.x.dim() else each.unsqueeze(dim) for each in (m.ours, m.theirs)
+    ]
+    return (m.x.gather(dim, places[0]) == m.x.gather(dim, places[1])).view(m.ours.shape)
+
+
+def overwritten_source(m: Mismatch) -> Any:
+    if not m.is_gradient_of("index_copy", "scatter"):
+        return False
+    index = m.call.arguments["index"]
+    return index.unique().numel() < index.numel() and m.ours == 0
+
+
+def slope_at_nan(m: Mismatch) -> Any:
+    return m.is_gradient_of("elu", "celu", "selu", "hardtanh", "relu6") and m.x.isnan()
+
+
+def slope_with_a_rounded_constant(m: Mismatch) -> Any:
+    is_near = (m.ours - m.theirs).abs() <= 1e-6 * m.theirs.abs()
+    return m.is_gradient_of("celu", "hardsigmoid") and is_near | m.x.isnan()
+
+
+def slope_of_a_narrower_operand(m: Mismatch) -> Any:
+    is_mixed = len({x.dtype for x in m.trace.inputs.values()}) > 1
+    is_near = (m.ours - m.theirs).abs() <= 1e-3 * m.theirs.abs()
+    return m.is_gradient_of("hypot", "xlogy") and is_mixed and m.ours.dim() == 0 and is_near
+
+
+def product_with_infinity(m: Mismatch) -> Any:
+    return m.is_gradient_of("prod") and m.theirs.isnan() & m.x.isinf()
 
 
 def loss_of_an_infinite_logit(m: Mismatch) -> Any:
@@ -198,7 +248,13 @@ ELEMENTS: dict[str, Callable[[Mismatch], Any]] = {
     "The NaNs share the gradient of `max` and `min`": extreme_of_nan,
     "`pow(0.5)` and `pow(-0.5)` follow C's `pow`": root_of_a_negative,
     "`gelu` keeps the sign of a result that is zero": negative_zero_of_gelu,
-    "`linspace` of integers truncates each value": truncated_linspace,
+    "`linspace` of integers truncates each value": truncated_sequence,
+    "Among equal values, the lower index comes first": place_among_ties,
+    "the others get no gradient": overwritten_source,
+    "At a NaN, `elu` and its kin pass the gradient on, and `hardtanh` gives 0": slope_at_nan,
+    "The slopes of `celu` and `hardsigmoid` are exact in float64": slope_with_a_rounded_constant,
+    "A scalar's gradient is summed in its own dtype": slope_of_a_narrower_operand,
+    "The slope of `prod` at an infinite factor is the product of the rest": product_with_infinity,
     "A target of 0 cancels an infinite logit": loss_of_an_infinite_logit,
 }
 

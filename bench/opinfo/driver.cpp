@@ -81,7 +81,8 @@ Arrays run(const json& call, const Arrays& inputs) {
       continue;
     }
     const GradMode mode(step["records"]);
-    const Tensors made = call_op(step["op"], a);
+    const Table& table = nn_ops().contains(step["op"]) ? nn_ops() : tensor_ops();
+    const Tensors made = table.at(step["op"])(a).tensors;
     registers.insert(registers.end(), made.begin(), made.end());
   }
 

@@ -22,7 +22,7 @@ def tensors_in(value: Any) -> list[Tensor]:
 def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
     if isinstance(value, dict):
         return {key: map_tensors(function, item) for key, item in value.items()}
-    if isinstance(value, tuple | list):
+    if isinstance(value, tuple | list) and tensors_in(value):
         return type(value)(map_tensors(function, item) for item in value)
     return function(value) if isinstance(value, Tensor) else value
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode, wrap_torch_function
 
-from .signatures import BORROWED, DTYPES, FIXED, PARAMETERS, RENAMED
+from .signatures import ALIASES, BORROWED, DTYPES, FIXED, PARAMETERS, RENAMED
 from .tensors import map_tensors, name_of, tensors_in
 
 
@@ -24,7 +24,7 @@ literal = functools.cache(ast.literal_eval)
 
 def bind(name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments by name, without those that Lockstep lacks."""
-    rest, named, given = list(args), dict(kwargs), {}
+    rest, named, given = list(args), {ALIASES.get(key, key): kwargs[key] for key in kwargs}, {}
     for parameter in PARAMETERS[name]:
         key, _, default = parameter.lstrip("!*").partition("=")
         if parameter[0] == "*" and rest:
@@ -83,6 +83,10 @@ class Trace(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
             return {key: self.encode(item) for key, item in value.items()}
         if isinstance(value, tuple | list):
             return [self.encode(item) for item in value]
+        if isinstance(value, slice):
+            return self.encode({"start": value.start, "stop": value.stop, "step": value.step})
+        if value is Ellipsis:
+            return "..."
         if isinstance(value, float) and not math.isfinite(value):
             return {"real": str(value)}
         if isinstance(value, int | float | str | None):
@@ -91,21 +95,28 @@ class Trace(TorchFunctionMode):  # type: ignore[misc, unused-ignore]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.__name__.partition(".")[0], kwargs or {}
+        name = ALIASES.get(name, name)
         if name not in PARAMETERS:
             with contextlib.suppress(Exception):
                 if not tensors_in(result := func(*args, **kwargs)):
                     return result  # A size or the like.
             raise Inexpressible(f"op: {name}")
+        if name == "__getitem__" and isinstance(args[1], list):
+            raise Inexpressible("argument: a list as a subscript")
         op = RENAMED.get(name) or BORROWED.get(name, name)
         given = bind(name, args, kwargs)
         self.calls.append((op, given))
         encoded = {key: self.encode(value) for key, value in given.items()}
         self.steps.append({"op": op, "args": encoded, "records": torch.is_grad_enabled()})
-        if op.endswith("_") and any(
-            torch._C._is_alias_of(x, args[0]) for x in tensors_in(args[1:])
+        if (
+            op.endswith("_")
+            and op != "__getitem__"
+            and any(torch._C._is_alias_of(x, args[0]) for x in tensors_in(args[1:]))
         ):
             args = (args[0], *map_tensors(Tensor.clone, args[1:]))  # Else PyTorch's is undefined.
         result = func(*args, **kwargs)
+        if isinstance(result, bool):  # From equal and allclose.
+            result = torch.tensor(result)
         for tensor in tensors_in(result):
             self.append(tensor)
         return result

@@ -86,6 +86,13 @@ void ParameterSink::count_step() {
 
 bool ParameterSink::spans_ranks() const { return owner_.group().size() > 1; }
 
+double ParameterSink::mean_like_gradients(double own) const {
+  const double weight = owner_.last_weight();
+  std::array sums{weight > 0 ? weight * own : 0, weight};
+  owner_.group().all_reduce(Array::wrap(sums.data(), {2}, Dtype::float64));
+  return sums[0] / sums[1];
+}
+
 void ParameterSink::set_grad(Tensor grad) { store_grad(impl_of(parameter_), std::move(grad)); }
 
 /// Makes `values` the whole of `.grad`. As with no wrapper, a handle that the user took during an
@@ -242,7 +249,9 @@ void Synchronizer::flush() {
 void Synchronizer::close(const std::optional<std::string>& failure) {
   failure_ = failure;
   if (failure) reducer_.accumulator().mark_failed(*failure);
-  if (synchronises_) reducer_.close(trainable());
+  if (!synchronises_) return;
+  last_weight_ = reducer_.accumulator().weight().count;
+  reducer_.close(trainable());
 }
 
 /// A backward that fails before one of the model's own collectives may leave the other ranks inside

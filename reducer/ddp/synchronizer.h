@@ -42,6 +42,7 @@ class ParameterSink final : public GradientSink {
   void require_complete() const override;
   void count_step() override;
   bool spans_ranks() const override;
+  double mean_like_gradients(double own) const override;
 
   const Tensor& parameter() const { return parameter_; }
   /// Counts `.grad`, as it is, as this rank's own sum.
@@ -100,6 +101,8 @@ class Synchronizer final : public PassListener,
   const Group& group() const { return group_; }
   const std::vector<ReplicatedBuffer>& buffers() const { return buffers_; }
   BufferRollback& rollback() { return rollback_; }
+  /// This rank's weight in the mean of the last synchronisation.
+  double last_weight() const { return last_weight_; }
 
   void state_loaded() override { rollback_.state_loaded(); }
   std::uint64_t creation_order() const override { return creation_order_; }
@@ -118,6 +121,7 @@ class Synchronizer final : public PassListener,
   std::uint64_t creation_order_;
   std::function<void()> prepare_;
   int holds_ = 0;
+  double last_weight_ = 1;
   BufferRollback rollback_;
 
   // These belong to the present pass.

@@ -1,8 +1,10 @@
 find_package(rapidcheck REQUIRED)
 
 target_sources(unit_tests PRIVATE
-  atomic_save_test.cpp idx_test.cpp npy_test.cpp properties_test.cpp safetensors_test.cpp)
+  atomic_save_test.cpp data_files_test.cpp idx_test.cpp npy_test.cpp properties_test.cpp
+  safetensors_test.cpp)
 lockstep_add_fixture(files fixtures)
+lockstep_add_fixture(data data)
 target_link_libraries(unit_tests PRIVATE rapidcheck ZLIB::ZLIB)
 
 # libFuzzer comes with Clang. docs/development.md shows how to run these.

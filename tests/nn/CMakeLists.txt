@@ -1,1 +1,2 @@
-target_sources(unit_tests PRIVATE module_test.cpp optimizer_test.cpp)
+target_sources(unit_tests PRIVATE layers_test.cpp lbfgs_test.cpp module_test.cpp optimizer_test.cpp
+  schedule_test.cpp)

@@ -40,7 +40,8 @@ class Rmsprop : public optim::Optimizer {
 
 /// The training of optimizer_answers() in make_fixture.py. The second weight is column-major.
 template <class Kind, class Options>
-void expect_steps_of_pytorch(const std::string& name, Options first, Options second) {
+void expect_steps_of_pytorch(const std::string& name, Options first, Options second,
+                             double slack = 0) {
   for (const Dtype dtype : {Dtype::float64, Dtype::float32}) {
     const auto wave = [&](std::size_t index) { return make_seed(zeros({2, 3}, {dtype}), index); };
     const Tensors weights{
@@ -55,13 +56,15 @@ void expect_steps_of_pytorch(const std::string& name, Options first, Options sec
       optimizer.step();
     }
     EXPECT_TRUE(are_close(stack(weights), Tensor(pytorch_answers().at("optimizer." + name)),
-                          dtype == Dtype::float64 ? 1e-12 : 1e-6))
+                          slack + (dtype == Dtype::float64 ? 1e-12 : 1e-6)))
         << name;
   }
 }
 
 TEST(Optimizers, SgdMatchesPyTorch) {
-  const auto expect = expect_steps_of_pytorch<optim::Sgd, optim::SgdOptions>;
+  const auto expect = [](const char* name, optim::SgdOptions first, optim::SgdOptions second) {
+    expect_steps_of_pytorch<optim::Sgd>(name, first, second);
+  };
   expect("sgd", {0.1}, {.lr = 0.05, .weight_decay = 0.1});
   expect("sgd_momentum", {0.1, 0.9}, {0.05, 0.5, 0.1});
   expect("sgd_nesterov", {0.1, 0.9, 0.1, true}, {0.05});
@@ -72,6 +75,20 @@ TEST(Optimizers, AdamAndAdamWMatchPyTorch) {
                                                            {0.05, 0.8, 0.9, 0.01, 0.1});
   expect_steps_of_pytorch<optim::AdamW, optim::AdamWOptions>("adamw", {0.1},
                                                              {0.05, 0.8, 0.9, 0.01, 0.1});
+}
+
+TEST(Optimizers, RMSpropMatchesPyTorch) {
+  expect_steps_of_pytorch<optim::RMSprop, optim::RMSpropOptions>("rmsprop", {0.1}, {0.05});
+  expect_steps_of_pytorch<optim::RMSprop, optim::RMSpropOptions>(
+      "rmsprop_centered", {.lr = 0.1, .momentum = 0.5, .centered = true},
+      {.lr = 0.05, .alpha = 0.9, .weight_decay = 0.1});
+}
+
+TEST(Optimizers, MuonMatchesPyTorch) {
+  constexpr double bfloat16_of_pytorch = 1e-2;  // The weights move by about 0.4.
+  expect_steps_of_pytorch<optim::Muon, optim::MuonOptions>(
+      "muon", {0.1}, {.lr = 0.05, .nesterov = false, .match_rms_adamw = true}, bfloat16_of_pytorch);
+  EXPECT_ERROR(optim::Muon({ones({3}).requires_grad_()}), "Muon", "[3]");
 }
 
 TEST(Optimizers, AUsersOwnMatchesPyTorch) {

@@ -21,6 +21,8 @@ DTYPES = {"boolean": (0, torch.bool), "int64": (3, torch.int64), "float64": (7, 
 NUMBER_OF_DTYPE = {dtype: number for number, dtype in DTYPES.values()}
 NAMES = vars(torch) | vars(functional)
 NAMES |= {"attend": functional.scaled_dot_product_attention, "inf": math.inf, "true": True}
+NAMES |= {"NAN": math.nan, "pairs": lambda x: torch.view_as_complex(x.contiguous())}
+NAMES["put"] = lambda x, subscripts, values: (x.__setitem__(subscripts, values), x)[1]
 
 
 def wave(shape, index):
@@ -98,6 +100,12 @@ def optimizer_answers():
         "adam": (adam, {}, betas | {"weight_decay": 0.1}),
         "adamw": (adamw, {}, betas | {"weight_decay": 0.1}),
         "rmsprop": (torch.optim.RMSprop, {}, {}),
+        "rmsprop_centered": (
+            torch.optim.RMSprop,
+            {"centered": True, "momentum": 0.5},
+            {"alpha": 0.9, "weight_decay": 0.1},
+        ),
+        "muon": (torch.optim.Muon, {}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}),
     }
     answers = {}
     for name, (make, first, second) in optimizers.items():
@@ -114,10 +122,68 @@ def optimizer_answers():
     return answers
 
 
+def sequence_answers():
+    """For each layer: its outputs, and then the gradients of its parameters."""
+    x, y = wave((3, 4, 6), 1), wave((3, 2, 6), 2)
+    hidden, cell = wave((4, 3, 2), 3), wave((4, 3, 2), 4)
+    padding = torch.tensor([[False, False], [False, True], [True, False]])
+    attend = {"need_weights": False}
+    calls = {
+        "lstm": (
+            nn.LSTM(6, 2, 2, batch_first=True, bidirectional=True),
+            lambda m: [(r := m(x, (hidden, cell)))[0], *r[1]],
+        ),
+        "gru": (nn.GRU(6, 2, 2, bias=False), lambda m: m(x)),
+        "self_attention": (
+            nn.MultiheadAttention(6, 2),
+            lambda m: m(x, x, x, attn_mask=torch.ones(3, 3).triu(1) > 0, **attend)[:1],
+        ),
+        "cross_attention": (
+            nn.MultiheadAttention(6, 3, batch_first=True),
+            lambda m: m(x, y, 2 * y, padding, attn_mask=wave((9, 4, 2), 5), **attend)[:1],
+        ),
+    }
+    answers = {}
+    for name, (layer, call) in calls.items():
+        with torch.no_grad():
+            for index, parameter in enumerate(layer.parameters()):
+                parameter.copy_(wave(parameter.shape, index) / 2)
+        outputs = call(layer)
+        sum(output.sin().sum() for output in outputs).backward()
+        answers |= {f"{name}.state.{key}": value for key, value in layer.state_dict().items()}
+        flat = [*outputs, *(parameter.grad for parameter in layer.parameters())]
+        answers[f"{name}.results"] = torch.cat([each.flatten() for each in flat])
+    return answers
+
+
+def lbfgs_answers():
+    """The places after each of three steps on Rosenbrock's function."""
+    answers = {}
+    for name, options in {
+        "wolfe": {"line_search_fn": "strong_wolfe"},
+        "fixed": {"lr": 0.1},
+    }.items():
+        x = wave((4,), 0).requires_grad_()
+        optimizer = torch.optim.LBFGS([x], max_iter=6, max_eval=20, history_size=3, **options)
+
+        def closure(x=x):
+            x.grad = None
+            loss = (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+            loss.backward()
+            return loss
+
+        places = [(optimizer.step(closure), x.detach().clone())[1] for _ in range(3)]
+        answers[f"lbfgs.{name}"] = torch.stack(places)
+    return answers
+
+
 def main():
     torch.set_default_dtype(torch.float64)
-    warnings.filterwarnings("ignore", "var.*degrees of freedom")  # Of an empty input.
+    warnings.simplefilter(
+        "ignore", UserWarning
+    )  # They are about empty inputs, speed and old defaults.
     answers = op_answers(sys.stdin) | layer_answers() | optimizer_answers()
+    answers |= sequence_answers() | lbfgs_answers()
     path = Path(__file__).parent / "pytorch_answers.safetensors"
     save_file({name: tensor.detach().contiguous() for name, tensor in answers.items()}, path)
 

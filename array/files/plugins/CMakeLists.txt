@@ -1,0 +1,26 @@
+# Builds the plugin NAME from NAME.cpp, if all the HEADERS and LIBRARIES are found. Without it, reading
+# such a file says what is missing.
+function(lockstep_add_decoder name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "HEADERS;LIBRARIES")
+  foreach(header library IN ZIP_LISTS arg_HEADERS arg_LIBRARIES)
+    find_path(LOCKSTEP_${library}_INCLUDE_DIR ${header} PATH_SUFFIXES ${library}/serial)
+    find_library(LOCKSTEP_${library}_LIBRARY NAMES ${library}_serial ${library})
+    if(NOT LOCKSTEP_${library}_INCLUDE_DIR OR NOT LOCKSTEP_${library}_LIBRARY)
+      message(STATUS "lib${library} was not found, so the reader '${name}' is left out")
+      return()
+    endif()
+    list(APPEND folders ${LOCKSTEP_${library}_INCLUDE_DIR})
+    list(APPEND libraries ${LOCKSTEP_${library}_LIBRARY})
+  endforeach()
+  lockstep_add_plugin(lockstep_${name} ${name} ${PROJECT_BINARY_DIR} ${name}.cpp)
+  target_include_directories(lockstep_${name} SYSTEM PRIVATE ${folders})
+  target_link_libraries(lockstep_${name} PRIVATE ${libraries})
+  # A plugin that calls nothing in the library still belongs to its version.
+  target_link_options(lockstep_${name} PRIVATE LINKER:--no-as-needed)
+  set_target_properties(lockstep_${name} PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON INSTALL_RPATH $ORIGIN)
+  install(TARGETS lockstep_${name} DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endfunction()
+
+lockstep_add_decoder(hdf5 HEADERS hdf5.h LIBRARIES hdf5)
+lockstep_add_decoder(zip HEADERS zip.h LIBRARIES zip)
+lockstep_add_decoder(images HEADERS jpeglib.h spng.h LIBRARIES jpeg spng)
