@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <functional>
+#include <map>
+#include <string>
 
 #include <lockstep/nn/module.h>
 #include <lockstep/train/loader.h>
@@ -24,5 +26,25 @@ using Classifier = std::function<Tensor(const Tensor& inputs)>;
 /// A collective: cross-entropy and accuracy over one epoch of the loader. For that time `model` is
 /// in evaluation mode and no history is recorded.
 Evaluation evaluate(nn::Module& model, const Classifier&, Loader&);
+
+/// A metric, such as the sum of squared errors and their number.
+struct MetricSum {
+  static MetricSum of(const Tensor& values);  ///< The sum and the number of its elements.
+  double mean() const { return sum / count; }
+
+  double sum = 0;
+  double count = 0;
+};
+using MetricSums = std::map<std::string, MetricSum>;
+/// Gives the metrics of a batch that is not empty.
+using Measure = std::function<MetricSums(const Batch&)>;
+
+/// As evaluate(), for metrics of your own. Each is added up over the batches and ranks that give
+/// it.
+MetricSums evaluate_metrics(nn::Module& model, const Measure&, Loader&,
+                            std::int64_t micro_batch_size = INT64_MAX);
+
+/// The metrics of evaluate(), named "loss" and "accuracy".
+Measure classification_metrics(Classifier);
 
 }  // namespace lockstep::train

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include <lockstep/array/device.h>
+#include <lockstep/array/dtype.h>
 #include <lockstep/reducer/wire.h>
 
 namespace lockstep::train {
@@ -38,6 +39,15 @@ struct Options {
   std::optional<int> shards;
   Wire wire = Wire::float32;  ///< For DdpOptions.
   std::filesystem::path trace;
+  /// A rank takes its part of a batch in passes of at most this many samples.
+  std::optional<std::int64_t> micro_batch_size = {};
+  /// With bfloat16, Run::backward() and evaluation call the model under Autocast.
+  Dtype precision = Dtype::float32;
+  std::optional<std::int64_t> warmup_steps = {};  ///< By default 100 for cosine, and else 0.
+  bool drop_last = false;
+  int loader_threads = 1;
+  /// Leave frozen weights out of the saved state. See SavedState::add_without_frozen().
+  bool checkpoint_skip_frozen = false;
 };
 
 }  // namespace lockstep::train

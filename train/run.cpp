@@ -3,7 +3,9 @@
 #include <limits>
 #include <utility>
 
+#include <lockstep/array/core/geometry.h>
 #include <lockstep/array/files/safetensors.h>
+#include <lockstep/autograd/autocast.h>
 #include <lockstep/base/environment.h>
 #include <lockstep/base/file.h>
 #include <lockstep/comm/core/segments.h>
@@ -38,8 +40,21 @@ std::int64_t total_steps(const Options& options, std::int64_t steps_per_epoch) {
 }
 
 optim::Schedule schedule_for(const Options& options, std::int64_t steps) {
-  if (options.schedule == ScheduleKind::constant) return optim::constant_schedule(options.lr);
-  return optim::cosine_schedule(options.lr, std::max<std::int64_t>(steps, 1));
+  if (options.schedule == ScheduleKind::constant) {
+    return optim::with_warmup(optim::constant_schedule(options.lr),
+                              options.warmup_steps.value_or(0));
+  }
+  return optim::cosine_schedule(
+      options.lr, std::max<std::int64_t>(steps, 1),
+      {options.warmup_steps.value_or(optim::CosineOptions().warmup_steps)});
+}
+
+/// With both options, each shard is cut again, and each piece counts as a shard. The pieces depend
+/// on the options alone, so the bits still do not depend on the number of ranks.
+int shard_count(const Options& options) {
+  const std::int64_t longest = detail::divide_up(options.batch_size, *options.shards);
+  const std::int64_t passes = (longest - 1) / options.micro_batch_size.value_or(longest) + 1;
+  return static_cast<int>(std::min<std::int64_t>(*options.shards * passes, INT32_MAX));
 }
 
 void load_weights(nn::Module& model, const fs::path& path) {
@@ -58,10 +73,11 @@ class Run::State {
         wrapper_(wrapper),
         optimizer_(optimizer),
         group_(group),
-        loader_(data, {options.batch_size, options.shuffle, options.seed}, options.devices.at(0),
-                group),
+        loader_(data, {options.batch_size, options.shuffle, options.seed, options.drop_last},
+                options.devices.at(0), group, options.loader_threads),
+        has_empty_batches_(data->has_empty_batches()),
         length_{total_steps(options, loader_.steps_per_epoch()), loader_.steps_per_epoch(),
-                data->size()},
+                loader_.samples_per_epoch()},
         schedule_(schedule_for(options, length_.steps)),
         saved_(options.checkpoint_dir, {.keep = options.checkpoint_keep}, group),
         accumulation_(optimizer) {
@@ -72,9 +88,11 @@ class Run::State {
           optimizer.reference_lr(), options.lr));
     }
     detail::on_rank_zero(group, [&] { detail::require_writable_outputs(options, model); });
-    if (!options.init.empty() && !saved_.has_state()) load_weights(model, options.init);
+    const bool state_has_all_weights = saved_.has_state() && !options.checkpoint_skip_frozen;
+    if (!options.init.empty() && !state_has_all_weights) load_weights(model, options.init);
 
-    saved_.add("model", model);
+    options.checkpoint_skip_frozen ? saved_.add_without_frozen("model", model)
+                                   : saved_.add("model", model);
     saved_.add("optimizer", optimizer);
     saved_.add("reducer", wrapper);
     saved_.add("losses", saved_losses_);
@@ -83,12 +101,27 @@ class Run::State {
     saved_.require_same("batch size", std::to_string(options.batch_size));
     saved_.require_same("shuffling", options.shuffle ? "on" : "off");
     saved_.require_same("number of samples", std::to_string(data->size()));
+    if (options.drop_last) saved_.require_same("drop_last", "on");
   }
 
-  void evaluate_on(std::shared_ptr<const Dataset> data, Classifier classifier) {
+  void evaluate_on(std::shared_ptr<const Dataset> data, Measure measure) {
     const SamplerOptions in_order{.batch_size = options_.batch_size, .shuffle = false};
-    test_loader_.emplace(std::move(data), in_order, options_.devices[0], group_);
-    classifier_ = std::move(classifier);
+    test_loader_.emplace(std::move(data), in_order, options_.devices[0], group_,
+                         options_.loader_threads);
+    measure_ = std::move(measure);
+  }
+
+  void after_evaluation(std::function<void(const MetricSums&)> action) {
+    after_evaluation_ = std::move(action);
+  }
+
+  void set_schedule(optim::Schedule schedule) {
+    if (!schedule) detail::fail("Run::set_schedule: the schedule is an empty function");
+    schedule_ = std::move(schedule);
+  }
+
+  void set_saved_weights(std::function<StateDict()> weights) {
+    saved_weights_ = std::move(weights);
   }
 
   SavedState& saved_state() { return saved_; }
@@ -109,15 +142,23 @@ class Run::State {
 
   void backward(const std::function<ShardLoss(const Batch&)>& loss_of) {
     require_step("backward");
-    if (options_.shards) return backward_in_shards(*options_.shards, loss_of);
-    const ShardLoss part = loss_of(batch());
-    wrapper_.backward(part.loss, part.count);
-    record(part.loss, part.count);
+    if (options_.shards) return backward_in_shards(shard_count(options_), loss_of);
+    const std::vector<Batch> passes = loader_.load_micro_batches(step(), micro_batch_size());
+    for (const Batch& pass : passes) {
+      const auto until_the_last = wrapper_.no_sync(&pass != &passes.back());
+      const ShardLoss part =
+          pass.size > 0 || has_empty_batches_ ? forward(loss_of, pass) : ShardLoss{Tensor(), 0};
+      wrapper_.backward(part.loss, part.count);
+      record(part.loss, part.count);
+    }
   }
 
   Batch batch() {
     require_step("batch");
-    if (options_.shards) detail::fail("Run::batch: with shards, only backward() gets the batches");
+    if (options_.shards || options_.micro_batch_size) {
+      detail::fail("Run::batch: with {}, only backward() gets the batches",
+                   options_.shards ? "shards" : "a micro-batch size");
+    }
     return loader_.load(step());
   }
 
@@ -148,7 +189,7 @@ class Run::State {
     save_trace();
     // On a device with a stream, waiting for the device would count as communication.
     const auto time = options_.devices[0] == Device() ? log().summarise_time() : std::nullopt;
-    const std::optional<Evaluation> result = test();
+    const MetricSums result = test();
     if (!options_.report.empty())
       log().write_report(options_.report, time, result, model_.parameters());
   }
@@ -176,6 +217,15 @@ class Run::State {
   }
 
   detail::Synchronizer& synchronizer() const { return detail::Synchronizer::of(wrapper_); }
+
+  std::int64_t micro_batch_size() const { return options_.micro_batch_size.value_or(INT64_MAX); }
+
+  /// Calls the user's function of a batch, in the run's precision.
+  template <class Result>
+  Result forward(const std::function<Result(const Batch&)>& function, const Batch& batch) const {
+    const Autocast mixed(options_.precision == Dtype::bfloat16 || is_autocast_enabled());
+    return function(batch);
+  }
 
   void end_step() {
     const bool saw_gradient = synchronizer().reducer().accumulator().saw_non_finite();
@@ -240,7 +290,7 @@ class Run::State {
     const double loss =
         wrapper_.backward_in_shards({count, options_.seed, step()}, [&](int number) {
           const Batch& shard = shards.at(number - first);
-          ShardLoss part = shard.size > 0 ? loss_of(shard) : ShardLoss{Tensor(), 0};
+          ShardLoss part = shard.size > 0 ? forward(loss_of, shard) : ShardLoss{Tensor(), 0};
           if (part.count > 0) checked_value(part.loss);
           return part;
         });
@@ -265,7 +315,7 @@ class Run::State {
 
   void save_weights() const {
     if (options_.save.empty()) return;
-    detail::on_rank_zero(group_, [&] { save_safetensors(options_.save, model_.state_dict()); });
+    detail::on_rank_zero(group_, [&] { save_safetensors(options_.save, saved_weights_()); });
   }
 
   void save_trace() {
@@ -274,10 +324,12 @@ class Run::State {
     trace_.reset();
   }
 
-  std::optional<Evaluation> test() {
-    if (!test_loader_) return std::nullopt;
-    const Evaluation result = evaluate(model_, classifier_, *test_loader_);
+  MetricSums test() {
+    if (!test_loader_) return {};
+    const Measure measure = [&](const Batch& batch) { return forward(measure_, batch); };
+    MetricSums result = evaluate_metrics(model_, measure, *test_loader_, micro_batch_size());
     log().add_test(result);
+    if (after_evaluation_) after_evaluation_(result);
     return result;
   }
 
@@ -287,11 +339,14 @@ class Run::State {
   optim::Optimizer& optimizer_;
   Group group_;
   Loader loader_;
+  bool has_empty_batches_;
   detail::RunLength length_;
   optim::Schedule schedule_;
 
   std::optional<Loader> test_loader_;
-  Classifier classifier_;
+  Measure measure_;
+  std::function<StateDict()> saved_weights_ = [this] { return model_.state_dict(); };
+  std::function<void(const MetricSums&)> after_evaluation_;
 
   SavedState saved_;
   std::optional<std::int64_t> saved_step_;
@@ -313,8 +368,22 @@ Run::Run(const Options& options, nn::Module& model, DistributedDataParallel& wra
 Run::~Run() = default;
 
 void Run::evaluate_on(std::shared_ptr<const Dataset> data, Classifier classifier) {
-  state_->evaluate_on(std::move(data), std::move(classifier));
+  state_->evaluate_on(std::move(data), classification_metrics(std::move(classifier)));
 }
+
+void Run::evaluate_metrics_on(std::shared_ptr<const Dataset> data, Measure measure) {
+  state_->evaluate_on(std::move(data), std::move(measure));
+}
+
+void Run::after_evaluation(std::function<void(const MetricSums&)> action) {
+  state_->after_evaluation(std::move(action));
+}
+
+void Run::set_saved_weights(std::function<StateDict()> weights) {
+  state_->set_saved_weights(std::move(weights));
+}
+
+void Run::set_schedule(optim::Schedule schedule) { state_->set_schedule(std::move(schedule)); }
 
 void Run::backward(const std::function<Tensor(const Batch&)>& loss_of) {
   state_->backward(

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include <lockstep/nn/optimizer.h>
+#include <lockstep/nn/schedule.h>
 #include <lockstep/reducer/ddp.h>
 #include <lockstep/train/evaluation.h>
 #include <lockstep/train/options.h>
@@ -39,6 +40,14 @@ class Run {
 
   /// Has the model evaluated on this data after each epoch, and by finish().
   void evaluate_on(std::shared_ptr<const Dataset>, Classifier);
+  /// The same, with metrics of your own. Their means are printed and reported.
+  void evaluate_metrics_on(std::shared_ptr<const Dataset>, Measure);
+  /// Has every rank call this with the result of each evaluation.
+  void after_evaluation(std::function<void(const MetricSums&)>);
+  /// Replaces the schedule that the options describe.
+  void set_schedule(optim::Schedule);
+  /// What finish() writes to `save`, in place of the model's whole state_dict().
+  void set_saved_weights(std::function<StateDict()>);
   /// Add to it, before the first step, whatever else a resumed run needs.
   SavedState& saved_state();
 
@@ -51,12 +60,13 @@ class Run {
 
   /// Adds to .grad the gradient of the mean loss over the step's whole batch, and records that
   /// loss. `loss_of` gives the mean over a batch's samples. It is called for this rank's part,
-  /// which may be empty, or with `shards` for each of this rank's micro-batches that is not.
+  /// which may be empty, or for each micro-batch of that part. With `shards` none is empty.
   void backward(const std::function<Tensor(const Batch&)>& loss_of);
   /// For a mean over something else than samples, such as tokens that are not padding.
   void backward(const std::function<ShardLoss(const Batch&)>& loss_of);
 
-  // In place of backward(), for a step that is all your own. They do not work with `shards`.
+  // In place of backward(), for a step that is all your own. They do not work with `shards` or
+  // `micro_batch_size`, and leave `precision` to you.
   Batch batch();  ///< This rank's part of the step's batch, which may be empty.
   /// `loss` is a mean over `count` samples or tokens. With a count of 0 it is ignored.
   void record(const Tensor& loss, double count);

@@ -10,7 +10,7 @@ namespace lockstep::train {
 
 Sampler::Sampler(std::int64_t samples, SamplerOptions options)
     : samples_(samples), options_(options) {
-  if (samples < 1 || options.batch_size < 1) {
+  if (samples < (options.drop_last ? options.batch_size : 1) || options.batch_size < 1) {
     detail::fail("Sampler: cannot make batches of {} from {} samples", options.batch_size, samples);
   }
 }
@@ -20,17 +20,22 @@ std::span<const std::int64_t> Sampler::part(std::int64_t step, int rank, int ran
     detail::fail("Sampler: there is no step {} for rank {} of {}", step, rank, ranks);
   }
   const std::int64_t first = step % steps_per_epoch() * options_.batch_size;
-  const std::int64_t length = std::min(options_.batch_size, samples_ - first);
+  const std::int64_t length = batch_size_at(step);
   const auto start_of = [&](std::int64_t part) {
     return first + part * (length / ranks) + std::min(part, length % ranks);
   };
   return order(step / steps_per_epoch(), start_of(rank), start_of(rank + 1));
 }
 
+std::int64_t Sampler::batch_size_at(std::int64_t step) const {
+  return std::min(options_.batch_size, samples_ - step % steps_per_epoch() * options_.batch_size);
+}
+
 DataPosition Sampler::position_at(std::int64_t step) const {
   if (step < 0) detail::fail("Sampler: there is no step {}", step);
   const std::int64_t epoch = step / steps_per_epoch();
-  return {epoch, step, epoch * samples_ + step % steps_per_epoch() * options_.batch_size};
+  return {epoch, step,
+          epoch * samples_per_epoch() + step % steps_per_epoch() * options_.batch_size};
 }
 
 std::span<const std::int64_t> Sampler::order(std::int64_t epoch, std::int64_t begin,

@@ -10,6 +10,7 @@ struct SamplerOptions {
   std::int64_t batch_size = 1;  ///< Over all ranks. The last batch of an epoch may be shorter.
   bool shuffle = true;
   std::uint64_t seed = 0;
+  bool drop_last = false;  ///< Leave out that shorter batch.
 };
 
 struct DataPosition {
@@ -26,7 +27,14 @@ class Sampler {
  public:
   Sampler(std::int64_t samples, SamplerOptions);
 
-  std::int64_t steps_per_epoch() const { return (samples_ - 1) / options_.batch_size + 1; }
+  std::int64_t steps_per_epoch() const {
+    return (samples_per_epoch() - 1) / options_.batch_size + 1;
+  }
+  std::int64_t samples_per_epoch() const {
+    return samples_ - (options_.drop_last ? samples_ % options_.batch_size : 0);
+  }
+  /// The number of samples in the step's batch.
+  std::int64_t batch_size_at(std::int64_t step) const;
   /// Where a run stands when `step` is its next.
   DataPosition position_at(std::int64_t step) const;
 

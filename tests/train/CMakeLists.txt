@@ -10,4 +10,4 @@ target_sources(distributed_tests PRIVATE
 lockstep_add_distributed_tests(train Train* RANKS 1 2 3)
 
 target_sources(unit_tests PRIVATE arrays_test.cpp loader_test.cpp metrics_test.cpp)
-target_sources(distributed_tests PRIVATE loader_ranks_test.cpp)
+target_sources(distributed_tests PRIVATE loader_ranks_test.cpp real_work_test.cpp)

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include <lockstep/train/core/checksum.h>
 #include <lockstep/train/logging/run_log.h>
 
 namespace lockstep::detail {
@@ -11,7 +12,7 @@ TEST(Report, HasTheSteadyMedianAndTheLargestPeak) {
   EXPECT_EQ(to_json({.losses = {2.5, 0.5},
                      .step_seconds = {9, 4, 1, 2, 3},
                      .time = TimeSplit{2, 0.25, 0.125},
-                     .test = train::Evaluation{.loss_sum = 6, .correct = 1, .count = 4},
+                     .test = {{"loss", {6, 4}}, {"accuracy", {1, 4}}},
                      .peak_rss_kib = {1024, 2560},
                      .parameter_checksums = {7, 7}}),
             R"({"ranks":2,"step_ms":2500.0,"compute_ms":2000.0,"communication_ms":250.0,)"

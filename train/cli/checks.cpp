@@ -39,6 +39,11 @@ std::vector<std::string> shared_settings(const train::Options& options) {
       options.shuffle ? "shuffling" : "--no-shuffle",
       options.eval ? "evaluation" : "--no-eval",
       with_number("--shards", options.shards),
+      with_number("--micro-batch-size", options.micro_batch_size),
+      with_number("--warmup-steps", options.warmup_steps),
+      fmt::format("--precision {}", options.precision),
+      given("--drop-last", options.drop_last),
+      given("--checkpoint-skip-frozen", options.checkpoint_skip_frozen),
       with_number("--checkpoint-every", options.checkpoint_every),
       given("--checkpoint-dir", !options.checkpoint_dir.empty()),
       given("--init", !options.init.empty()),
@@ -53,6 +58,12 @@ void require_valid_settings(const train::Options& options, const Group& group) {
   require_same_lines("Run", "settings", group, shared_settings(options));
   if (options.checkpoint_every.value_or(1) < 1) {
     fail("Run: cannot save every {} steps", *options.checkpoint_every);
+  }
+  if (options.micro_batch_size.value_or(1) < 1) {
+    fail("Run: a micro-batch cannot have at most {} samples", *options.micro_batch_size);
+  }
+  if (options.precision != Dtype::float32 && options.precision != Dtype::bfloat16) {
+    fail("Run: the precision must be float32 or bfloat16, not {}", options.precision);
   }
   if (options.shards && *options.shards < group.size()) {
     fail("Run: {} shards are too few for {} ranks", *options.shards, group.size());

@@ -61,6 +61,11 @@ Wire to_wire(const std::string& text) {
   fail("'{}' is not float32, bfloat16, float16 or powersgd", text);
 }
 
+Dtype to_precision(const std::string& text) {
+  if (text != "float32" && text != "bfloat16") fail("'{}' is neither float32 nor bfloat16", text);
+  return text == "float32" ? Dtype::float32 : Dtype::bfloat16;
+}
+
 std::filesystem::path to_path(const std::string& text) {
   if (text.empty()) fail("the path is empty");
   return text;
@@ -105,10 +110,22 @@ void add_flags(CLI::App& app, Options& options) {
       ->default_str(text_if(options.steps));
   add(app, "--batch-size", "N", options.batch_size, whole_number(1), "Over all ranks")
       ->default_str(text_of(options.batch_size));
+  add(app, "--micro-batch-size", "N", options.micro_batch_size, whole_number<std::int64_t>(1),
+      "A rank takes its part of a batch in passes of at most N samples")
+      ->default_str(text_if(options.micro_batch_size));
+  app.add_flag_callback(
+      "--drop-last", [&] { options.drop_last = true; },
+      "Skip an epoch's last batch if it is short");
+  add(app, "--precision", "NAME", options.precision, to_precision,
+      "float32, or bfloat16 for mixed precision")
+      ->default_str(to_string(options.precision));
   add(app, "--lr", "X", options.lr, to_rate, "The peak learning rate")
       ->default_str(text_of(options.lr));
   add(app, "--schedule", "NAME", options.schedule, to_schedule, "cosine (with warm-up) or constant")
       ->default_str(options.schedule == ScheduleKind::cosine ? "cosine" : "constant");
+  add(app, "--warmup-steps", "N", options.warmup_steps, whole_number<std::int64_t>(0),
+      "Raise the rate over N steps; by default 100 for cosine, 0 for constant")
+      ->default_str(text_if(options.warmup_steps));
   add(app, "--dropout", "P", options.dropout, to_probability, "The share of activations to drop")
       ->default_str(text_of(options.dropout));
   add(app, "--seed", "N", options.seed, whole_number<std::uint64_t>(0),
@@ -118,6 +135,9 @@ void add_flags(CLI::App& app, Options& options) {
   app.add_flag_callback("--no-eval", [&] { options.eval = false; }, "Skip evaluation");
   add(app, "--threads", "N", options.threads, whole_number(1, 1024),
       "For each rank; by default the ranks share the cores");
+  add(app, "--loader-threads", "N", options.loader_threads, whole_number(1, 256),
+      "Threads of each rank that prepare batches")
+      ->default_str(text_of(options.loader_threads));
   add(app, "--device", "LIST", options.devices, to_devices,
       "For each rank, as in cuda or cpu:0,cpu:1")
       ->default_str(to_string(options.devices.at(0)));
@@ -133,6 +153,9 @@ void add_flags(CLI::App& app, Options& options) {
   add(app, "--checkpoint-keep", "N", options.checkpoint_keep, whole_number(1),
       "Keep the last N states")
       ->default_str(text_of(options.checkpoint_keep));
+  app.add_flag_callback(
+      "--checkpoint-skip-frozen", [&] { options.checkpoint_skip_frozen = true; },
+      "Leave frozen weights out of the saved state");
   add(app, "--shards", "K", options.shards, whole_number(1, 1 << 16),
       "Get the same bits on any number of ranks up to K")
       ->default_str(text_if(options.shards));
@@ -206,7 +229,7 @@ std::variant<Options, Help> parse_flags(int argc, const char* const* argv,
     fail("{} (--help lists the flags)", error.what());
   }
 
-  for (const char* flag : {"--checkpoint-every", "--checkpoint-keep"}) {
+  for (const char* flag : {"--checkpoint-every", "--checkpoint-keep", "--checkpoint-skip-frozen"}) {
     if (app.count(flag) > 0 && options.checkpoint_dir.empty()) {
       fail("{}: nothing is saved without --checkpoint-dir", flag);
     }

@@ -50,6 +50,12 @@ bool output_reaches_terminal() {
   return output.starts_with("/dev/pts/") || output.starts_with("/dev/tty");
 }
 
+std::string loss_text(double loss) {
+  if (std::isnan(loss)) return "nan";  // Never "-nan".
+  return loss != 0 && std::abs(loss) < 0.01 ? fmt::format("{:.2e}", loss)
+                                            : fmt::format("{:.4f}", loss);
+}
+
 Progress::~Progress() {
   if (line_is_open_) out_ << '\n' << std::flush;
 }
@@ -58,15 +64,16 @@ void Progress::update(std::int64_t step, double loss, double seconds) {
   if (seconds < next_update_ && step < length_.steps) return;
   next_update_ = seconds + (redraws_ ? seconds_between_redraws : seconds_between_lines);
 
-  if (std::isnan(loss)) loss = NAN;  // Never "-nan".
   const auto epoch_of = [&](std::int64_t done) { return (done - 1) / length_.steps_per_epoch + 1; };
   const double steps_per_second = static_cast<double>(step - length_.first_step) / seconds;
   const double samples_per_step =
       static_cast<double>(length_.samples_per_epoch) / static_cast<double>(length_.steps_per_epoch);
-  const std::string line = fmt::format(
-      "epoch {}/{}  step {}/{}  loss {:.4f}  {:.0f} samples/s  {} left", epoch_of(step),
-      epoch_of(length_.steps), step, length_.steps, loss, steps_per_second * samples_per_step,
-      clock_text(static_cast<double>(length_.steps - step) / steps_per_second));
+  const double rate = steps_per_second * samples_per_step;
+  const std::string line =
+      fmt::format("epoch {}/{}  step {}/{}  loss {}  {} samples/s  {} left", epoch_of(step),
+                  epoch_of(length_.steps), step, length_.steps, loss_text(loss),
+                  rate < 10 ? fmt::format("{:.2g}", rate) : fmt::format("{:.0f}", rate),
+                  clock_text(static_cast<double>(length_.steps - step) / steps_per_second));
 
   if (redraws_ && step < length_.steps) {
     out_ << erase_line << line << std::flush;

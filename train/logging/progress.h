@@ -2,12 +2,16 @@
 
 #include <cstdint>
 #include <iosfwd>
+#include <string>
 #include <string_view>
 
 namespace lockstep::detail {
 
 /// Whether standard output ends up on a terminal that can redraw a line.
 bool output_reaches_terminal();
+
+/// With four decimals, or with an exponent if those would hide most of it.
+std::string loss_text(double);
 
 /// How long a run is, and where this process joined it.
 struct RunLength {

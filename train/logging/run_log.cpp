@@ -12,6 +12,7 @@
 #include <lockstep/base/environment.h>
 #include <lockstep/base/file.h>
 #include <lockstep/comm/core/segments.h>
+#include <lockstep/train/core/checksum.h>
 #include <lockstep/train/core/collectives.h>
 #include <lockstep/train/logging/run_log.h>
 
@@ -50,24 +51,26 @@ void LossLog::add(double loss, double count) {
   present_.count += count;
 }
 
-void LossLog::end_step() {
-  constexpr std::size_t steps_per_reduction = 20;
+void LossLog::end_step(double seconds) {
+  present_.seconds = seconds;
   pending_.push_back(std::exchange(present_, {}));
-  // The first loss is shown at once.
-  if (!recent_loss_ || pending_.size() == steps_per_reduction) reduce();
+  if (pending_.size() >= steps_per_reduction_) reduce();
 }
 
 void LossLog::reduce() {
   if (pending_.empty()) return;
-  static_assert(sizeof(LossSum) == 2 * sizeof(double));
-  group_.all_reduce(Array::wrap(pending_.data(), {std::ssize(pending_), 2}, Dtype::float64));
+  static_assert(sizeof(LossSum) == 3 * sizeof(double));
+  group_.all_reduce(Array::wrap(pending_.data(), {std::ssize(pending_), 3}, Dtype::float64));
   LossSum recent;
-  for (const auto [loss_sum, count] : pending_) {
-    losses_.push_back(loss_sum / count);
-    recent.loss_sum += loss_sum;
-    recent.count += count;
+  for (const LossSum& step : pending_) {
+    losses_.push_back(step.loss_sum / step.count);
+    recent.loss_sum += step.loss_sum;
+    recent.count += step.count;
   }
   recent_loss_ = recent.loss_sum / recent.count;
+  // The time has been summed over the ranks, so they all choose alike.
+  const double steps_per_second = group_.size() / pending_.back().seconds;
+  steps_per_reduction_ = static_cast<std::size_t>(std::clamp(steps_per_second, 1.0, 20.0));
   pending_.clear();
 }
 
@@ -85,28 +88,20 @@ TimeSplit split_time(const Group& group, std::span<const double> seconds,
 
 std::string to_json(const Report& report) {
   const TimeSplit time = report.time.value_or(TimeSplit{NAN, NAN, NAN});
-  const nlohmann::ordered_json json{
+  nlohmann::ordered_json json{
       {"ranks", report.peak_rss_kib.size()},
       {"step_ms", 1000 * median(steady(report.step_seconds))},
       {"compute_ms", 1000 * time.compute},
       {"communication_ms", 1000 * time.communication},
       {"waiting_ms", 1000 * time.waiting},
       {"peak_rss_mb", static_cast<double>(std::ranges::max(report.peak_rss_kib)) / 1024},
-      {"test_loss", report.test ? report.test->loss() : NAN},
-      {"test_accuracy", report.test ? report.test->accuracy() : NAN},
-      {"parameter_checksums", report.parameter_checksums},
-      {"losses", report.losses},
+      {"test_loss", NAN},
+      {"test_accuracy", NAN},
   };
-  return json.dump() + "\n";
-}
-
-std::uint32_t checksum(const Tensors& tensors) {
-  std::uint32_t crc = 0;
-  for (const Array array : tensors) {
-    const Array packed = array.to(Device()).contiguous();
-    crc = crc32_of({packed.data<char>(), packed.nbytes()}, crc);
-  }
-  return crc;
+  for (const auto& [name, metric] : report.test) json["test_" + name] = metric.mean();
+  json["parameter_checksums"] = report.parameter_checksums;
+  json["losses"] = report.losses;
+  return json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
 
 RunLog::RunLog(const Group& group, RunLength length, std::vector<double> earlier_losses,
@@ -130,7 +125,7 @@ void RunLog::end_step(double lr) {
   const auto seconds_since = [](Clock::time_point start) {
     return std::chrono::duration<double>(Clock::now() - start).count();
   };
-  losses_.end_step();
+  losses_.end_step(seconds_since(*step_began_));
   step_seconds_.push_back(seconds_since(*step_began_));
   blocked_seconds_.push_back(
       std::chrono::duration<double>(time_blocked() - blocked_before_step_).count());
@@ -142,17 +137,20 @@ void RunLog::end_step(double lr) {
   if (progress_) progress_->update(step(), losses_.recent_loss(), seconds_since(run_began_));
 }
 
-void RunLog::add_test(const train::Evaluation& result) {
-  if (metrics_) {
-    metrics_->write(step(), "test_loss", result.loss());
-    metrics_->write(step(), "test_accuracy", result.accuracy());
-  }
+void RunLog::add_test(const train::MetricSums& test) {
   if (!progress_) return;
   const bool whole_epochs = step() > 0 && step() % length_.steps_per_epoch == 0;
-  progress_->say(fmt::format("after {} {}  test loss {:.4f}  test accuracy {:.2f}%",
-                             whole_epochs ? "epoch" : "step",
-                             whole_epochs ? step() / length_.steps_per_epoch : step(),
-                             result.loss(), 100 * result.accuracy()));
+  std::string line = whole_epochs ? fmt::format("after epoch {}", step() / length_.steps_per_epoch)
+                                  : fmt::format("after step {}", step());
+  std::vector<std::pair<std::string, train::MetricSum>> loss_first(test.begin(), test.end());
+  std::ranges::stable_partition(loss_first, [](const auto& each) { return each.first == "loss"; });
+  for (const auto& [name, metric] : loss_first) {
+    if (metrics_) metrics_->write(step(), "test_" + name, metric.mean());
+    line += fmt::format("  test {} {}", name,
+                        name == "accuracy" ? fmt::format("{:.2f}%", 100 * metric.mean())
+                                           : loss_text(metric.mean()));
+  }
+  progress_->say(line);
 }
 
 const std::vector<double>& RunLog::all_losses() {
@@ -169,7 +167,7 @@ std::optional<TimeSplit> RunLog::summarise_time() {
 }
 
 void RunLog::write_report(const std::filesystem::path& path, const std::optional<TimeSplit>& time,
-                          const std::optional<train::Evaluation>& test, const Tensors& parameters) {
+                          const train::MetricSums& test, const Tensors& parameters) {
   const Report report{
       .losses = all_losses(),
       .step_seconds = step_seconds_,

@@ -17,8 +17,9 @@
 
 namespace lockstep::detail {
 
-/// The mean loss of each step over all ranks. The ranks all-reduce many steps at once, so that most
-/// steps cost no collective.
+/// The mean loss of each step over all ranks. The ranks all-reduce up to a second's worth of steps
+/// at once, so that short steps seldom cost a collective, and the loss of a long one is shown at
+/// once.
 class LossLog {
  public:
   explicit LossLog(Group group, std::vector<double> earlier_losses = {})
@@ -27,7 +28,7 @@ class LossLog {
   /// Adds to the present step a mean over `count` samples.
   void add(double loss, double count);
   /// Every rank calls it once for each step. Now and then it calls reduce().
-  void end_step();
+  void end_step(double seconds = 0);
   /// A collective, which brings losses() up to the last step that has ended.
   void reduce();
 
@@ -39,6 +40,7 @@ class LossLog {
   struct LossSum {
     double loss_sum = 0;
     double count = 0;
+    double seconds = 0;
   };
 
   Group group_;
@@ -46,6 +48,7 @@ class LossLog {
   std::vector<LossSum> pending_;
   std::vector<double> losses_;
   std::optional<double> recent_loss_;
+  std::size_t steps_per_reduction_ = 1;
 };
 
 /// Where the seconds of a step went, averaged over steps and ranks. The rank that is blocked least
@@ -68,7 +71,7 @@ struct Report {
   std::vector<double> losses;
   std::vector<double> step_seconds;
   std::optional<TimeSplit> time;
-  std::optional<train::Evaluation> test;
+  train::MetricSums test;
   // One for each rank.
   std::vector<std::int64_t> peak_rss_kib;
   std::vector<std::int64_t> parameter_checksums;
@@ -76,9 +79,6 @@ struct Report {
 
 /// What is unknown or not finite becomes null, since JSON has no other way to say it.
 std::string to_json(const Report&);
-
-/// The CRC-32 of the tensors' bytes.
-std::uint32_t checksum(const Tensors&);
 
 /// Keeps a run's losses and times, and passes them on to the progress line and the metrics.
 class RunLog {
@@ -96,7 +96,7 @@ class RunLog {
   void add_loss(double loss, double count) { losses_.add(loss, count); }
   /// Every rank calls it. It does nothing between steps.
   void end_step(double lr);
-  void add_test(const train::Evaluation&);
+  void add_test(const train::MetricSums&);
 
   /// A collective: the loss of every step that has ended.
   const std::vector<double>& all_losses();
@@ -104,7 +104,7 @@ class RunLog {
   std::optional<TimeSplit> summarise_time();
   /// A collective: rank 0 writes the Report.
   void write_report(const std::filesystem::path&, const std::optional<TimeSplit>&,
-                    const std::optional<train::Evaluation>&, const Tensors& parameters);
+                    const train::MetricSums& test, const Tensors& parameters);
 
  private:
   using Clock = TimelineClock;

@@ -30,6 +30,7 @@
 #include <lockstep/reducer/ddp.h>
 #include <lockstep/train/core/collectives.h>
 #include <lockstep/train/state/folder.h>
+#include <lockstep/train/state/frozen.h>
 #include <lockstep/train/state/saved_state.h>
 #include <lockstep/train/state/snapshot.h>
 
@@ -355,6 +356,14 @@ void SavedState::take_names_from(const std::string& name, const nn::Module& modu
 void SavedState::add_value(const std::string& name, std::function<Array()> get,
                            std::function<void(const Array&)> set) {
   impl_->parts_to_change().add_value(name, {std::move(get), std::move(set)});
+}
+
+void SavedState::add_without_frozen(const std::string& name, nn::Module& module) {
+  const auto part = std::make_shared<detail::StateWithoutFrozen>(module);
+  add_part(
+      name, [part] { return part->state_dict(); },
+      [part](const StateDict& arrays) { part->load_state_dict(arrays); });
+  take_names_from(name, module);
 }
 
 void SavedState::add(const std::string& name, DistributedDataParallel& wrapper) {

@@ -73,6 +73,9 @@ class SavedState {
     }
     if constexpr (std::is_convertible_v<Part*, const nn::Module*>) take_names_from(name, part);
   }
+  /// As add(), but it saves only a checksum of each parameter that is frozen now and stays
+  /// unchanged, as those under a LoRA adapter do. The program loads them itself, before this call.
+  void add_without_frozen(const std::string& name, nn::Module&);
   void add(const std::string& name, DistributedDataParallel&);
   void add(const std::string& name, Generator);
   void add(const std::string& name, const Tensor&);  ///< Restored in place.
