@@ -134,6 +134,11 @@ class Contenders:
             if workload in EXAMPLES
             else [self.program("bench/model_bench"), workload]
         )
+        return self.train(program, layout, *flags, overlap=overlap)
+
+    def train(
+        self, program: list[object], layout: Layout, *flags: object, overlap: bool = True
+    ) -> Report:
         report = self.scratch / "report.json"
         flags = (*AS_THE_PEER, "--threads", layout.threads, *flags, "--report", report)
         began = time.monotonic()

@@ -5,5 +5,23 @@ foreach(example hello mlp cnn gpt pinn tutorial
   target_link_libraries(${target} PRIVATE lockstep::lockstep)
 endforeach()
 
-add_subdirectory(gpt2 gpt2_build)  # The program has the folder's name.
+# The rest spend their time in the library, so optimising them further would only slow the build.
+add_compile_options(-O1)
+
+foreach(example lstm meshnet resnet fields/fno fields/unet)
+  cmake_path(GET example FILENAME target)
+  add_executable(${target} ${example}.cpp)
+  target_link_libraries(${target} PRIVATE lockstep::lockstep)
+endforeach()
+
+add_library(hub STATIC hub/config_file.cpp hub/folder.cpp)
+target_include_directories(hub INTERFACE .)
+target_link_libraries(hub PUBLIC lockstep::lockstep fmt::fmt nlohmann_json::nlohmann_json)
+lockstep_compile_by_folder(hub)
+foreach(model gpt2 llama)
+  add_executable(${model} ${model}/config.cpp ${model}/main.cpp)
+  target_link_libraries(${model} PRIVATE hub)
+  lockstep_compile_by_folder(${model})
+endforeach()
+
 add_subdirectory(interop)

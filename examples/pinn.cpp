@@ -15,27 +15,37 @@ int main() {
   u.append<nn::Linear>(32, 32);
   u.append<nn::Tanh>();
   u.append<nn::Linear>(32, 1);
+  u.to(Dtype::float64);
 
-  constexpr int steps = 3000;
-  optim::Adam optimizer(u.parameters());
-  const optim::Schedule schedule = optim::cosine_schedule(1e-2, steps, {.final_fraction = 0.001});
-  const DistributedDataParallel ddp(u);  // Each rank draws points of its own.
-  const Tensor ends = tensor({-1, 1}, {2, 1});
-
-  for (int step = 0; step < steps; ++step) {
-    const Tensor x = (2 * rand({64, 1}) - 1).requires_grad_();
+  const Group world = Group::world();
+  const DistributedDataParallel ddp(u);
+  const Tensor ends = tensor({-1, 1}, {2, 1}, {Dtype::float64});
+  const auto backward_at = [&](const Tensor& points) {
+    const Tensor x = points.detach().requires_grad_();
     // Each u depends on its own x alone, so the gradient of their sum holds every slope.
     const Tensor slope = grad({u.forward(x).sum()}, {x}, {.create_graph = true})[0];
     const Tensor curvature = grad({slope.sum()}, {x}, {.create_graph = true})[0];
-    const Tensor loss =
-        mse_loss(curvature, -pi * pi * sin(pi * x.detach())) + u.forward(ends).pow(2).sum();
-    optimizer.set_lr(schedule(step));
-    optimizer.zero_grad();
+    Tensor loss = mse_loss(curvature, -pi * pi * sin(pi * points)) + u.forward(ends).pow(2).sum();
     loss.backward();
-    optimizer.step();
+    return loss;
+  };
+
+  // Adam finds the valley, on points that each rank draws anew for every step.
+  optim::Adam adam(u.parameters(), {.lr = 1e-2});
+  for (int step = 0; step < 500; ++step) {
+    adam.zero_grad();
+    backward_at(2 * rand({64, 1}, {Dtype::float64}) - 1);
+    adam.step();
   }
 
-  const Tensor x = linspace(-1, 1, 201).unsqueeze(1);
+  // L-BFGS goes to its floor. It needs the same points every time, of which each rank takes a part.
+  const std::int64_t count = std::int64_t{64} * world.size();
+  const Tensor own =
+      linspace(-1, 1, count, {Dtype::float64}).slice(0, world.rank(), count, world.size());
+  optim::LBFGS lbfgs(u.parameters(), {.max_iter = 500, .tolerance_change = 1e-14});
+  lbfgs.step([&] { return backward_at(own.unsqueeze(1)); });
+
+  const Tensor x = linspace(-1, 1, 201, {Dtype::float64}).unsqueeze(1);
   const auto error = abs(u.forward(x) - sin(pi * x)).max().item<double>();
-  if (Group::world().rank() == 0) std::cout << "largest error against sin(pi x): " << error << '\n';
+  if (world.rank() == 0) std::cout << "largest error against sin(pi x): " << error << '\n';
 }

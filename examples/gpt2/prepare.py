@@ -1,26 +1,43 @@
 #!/usr/bin/env python3
-"""Fetches a GPT-2, turns a text into its token ids, and prints the model's folder.
+"""Fetches a language model, turns a text into its token ids, and prints the model's folder.
 
 It needs: pip install huggingface_hub numpy 'tokenizers<1'
 """
 
 import argparse
+import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from tokenizers import Tokenizer
 
-FILES = ["config.json", "model.safetensors", "tokenizer.json"]
+OPTIONAL = ["tokenizer_config.json", "generation_config.json", "chat_template.jinja"]
+
+
+def fetch_if_present(model: str, name: str) -> bool:
+    try:
+        hf_hub_download(model, name)
+    except EntryNotFoundError:
+        return False
+    return True
 
 
 def folder_of(model: str) -> Path:
     if Path(model).is_dir():
         return Path(model)
-    paths = [Path(hf_hub_download(model, name)) for name in FILES]
-    return paths[0].parent
+    folder = Path(hf_hub_download(model, "config.json")).parent
+    hf_hub_download(model, "tokenizer.json")
+    for name in OPTIONAL:
+        fetch_if_present(model, name)
+    if not fetch_if_present(model, "model.safetensors"):
+        index = Path(hf_hub_download(model, "model.safetensors.index.json"))
+        for name in set(json.loads(index.read_bytes())["weight_map"].values()):
+            hf_hub_download(model, name)
+    return folder
 
 
 def pieces(text: Path) -> Iterator[str]:

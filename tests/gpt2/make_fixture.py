@@ -1,6 +1,6 @@
 """Writes tiny/: a random GPT-2, token ids, and what transformers makes of them in a few steps.
 
-PYTHONPATH=bench/peer:bench/gpt2 "$(bench/gpt2/install)" -B tests/gpt2/make_fixture.py
+PYTHONPATH=bench/peer:bench/gpt2 "$(bench/peer/install-libraries)" -B tests/gpt2/make_fixture.py
 """
 
 import json

@@ -79,7 +79,11 @@ class Starting(LaunchTest):
         place = {"PET_NNODES": "2", "PET_NODE_RANK": "1", "WORLD_SIZE": "4", "PALS_RANKID": "1"}
         for flag in ["--standalone", "--nnodes=1"]:
             self.expect(self.start(flag, TINY, "--steps", 3, variables=place), 0, "step 3/3")
-        one_machine = {"PET_NNODES": "1", "PET_NPROC_PER_NODE": "3", "PET_RDZV_ENDPOINT": "localhost"}
+        one_machine = {
+            "PET_NNODES": "1",
+            "PET_NPROC_PER_NODE": "3",
+            "PET_RDZV_ENDPOINT": "localhost",
+        }
         self.assertEqual(len(self.lines("echo", "ran", variables=one_machine)), 3)
         self.assertEqual(len(self.lines("-n", 2, "echo", "ran", variables=one_machine)), 2)
         self.assertEqual(len(self.lines("-n", 2, "echo", "ran", variables={"WORLD_SIZE": "2"})), 2)
@@ -88,7 +92,13 @@ class Starting(LaunchTest):
         alone = shlex.join([str(TINY), "--steps", "3"])
         job = shlex.join([str(LOCKSTEP), "run", "-n", "3", str(PATIENT)])
         launch = self.start("-n", 2, PATIENT, "fault=system", f"command={alone} && {job}")
-        self.expect(launch, 0, "step 3/3", "[rank 0] [rank 2] rank 2 peaks", "command's status is 0")
+        self.expect(
+            launch,
+            0,
+            "step 3/3",
+            "[rank 0] [rank 2] rank 2 peaks",
+            "command's status is 0",
+        )
 
     def test_bad_commands_are_refused(self):
         for code, text, *words in [

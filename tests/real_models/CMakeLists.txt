@@ -1,0 +1,1 @@
+lockstep_add_python_test(examples.real_models test_real_models.py)
