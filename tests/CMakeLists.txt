@@ -36,6 +36,11 @@ endfunction()
 # Two binaries hold every GoogleTest, to keep the build short. Each folder adds its sources.
 add_executable(unit_tests)
 lockstep_compile_by_folder(unit_tests)
+
+# Other folders use these too, also in a build that leaves ops/ out.
+add_library(op_inputs STATIC ops/inputs.cpp)
+target_link_libraries(op_inputs PUBLIC test_support)
+target_link_libraries(unit_tests PRIVATE op_inputs)
 target_link_libraries(unit_tests PRIVATE test_support GTest::gtest_main)
 foreach(plugin lockstep_hdf5 lockstep_images lockstep_zip)
   if(TARGET ${plugin})
