@@ -8,5 +8,4 @@ target_link_libraries(describe_table PRIVATE op_table)
 
 target_sources(unit_tests PRIVATE composed_edges_test.cpp edges_test.cpp fused_test.cpp
                large_test.cpp long_sums_test.cpp op_kernels_test.cpp table_test.cpp)
-lockstep_add_fixture(pytorch_answers.safetensors pytorch_answers.safetensors)
 target_link_libraries(unit_tests PRIVATE op_table)
