@@ -49,7 +49,12 @@ void GroupState::run(CallDescriptor descriptor, const std::function<void(const A
     // This cannot be done sooner, since a job ahead of this call may yet allocate shared memory.
     descriptor.placement = host->placement_digest(reduced);
     describe_gpu_segments(descriptor, reduced);
-    link->begin_collective(descriptor.call);
+    try {
+      link->begin_collective(descriptor.call);
+    } catch (const GroupError&) {
+      gpu_transports.clear();  // An earlier call may have left work in NCCL's stream.
+      throw;
+    }
     try {
       if (link->options().check_threads && link->size() > 1) {
         descriptor.call.thread = threads.label_caller(*queue);

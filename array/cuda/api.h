@@ -48,9 +48,17 @@ class DeviceGuard {
 /// A stream that never waits for the default one.
 class OwnedStream {
  public:
-  explicit OwnedStream(int device) {
+  /// The waiting blocks of a stream of high priority start before those of other streams.
+  enum class Priority { normal, high };
+
+  explicit OwnedStream(int device, Priority priority = Priority::normal) {
     const DeviceGuard guard(device);
-    check(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreate");
+    int normal = 0;
+    int high = 0;
+    check(cudaDeviceGetStreamPriorityRange(&normal, &high), "cudaDeviceGetStreamPriorityRange");
+    check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking,
+                                       priority == Priority::high ? high : normal),
+          "cudaStreamCreate");
   }
   OwnedStream(const OwnedStream&) = delete;
   OwnedStream& operator=(const OwnedStream&) = delete;
@@ -65,7 +73,8 @@ class OwnedStream {
 /// A CUDA event, recorded on a stream when it is made.
 class StreamEvent : public Event {
  public:
-  StreamEvent(int device, cudaStream_t stream) : StreamEvent(device) {
+  StreamEvent(int device, cudaStream_t stream, unsigned flags = cudaEventDisableTiming)
+      : StreamEvent(device, flags) {
     const DeviceGuard guard(device);
     check(cudaEventRecord(event_, stream), "cudaEventRecord");
   }
@@ -90,9 +99,9 @@ class StreamEvent : public Event {
   cudaEvent_t get() const { return event_; }
 
  private:
-  explicit StreamEvent(int device) : device_(device) {
+  StreamEvent(int device, unsigned flags) : device_(device) {
     const DeviceGuard guard(device);
-    check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "cudaEventCreate");
+    check(cudaEventCreateWithFlags(&event_, flags), "cudaEventCreate");
   }
 
   int device_;

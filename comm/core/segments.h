@@ -24,6 +24,9 @@ struct Segment {
   /// float16 or bfloat16, to compress a sum of float32 on its way between nodes. The host still
   /// adds it up in float32. Other dtypes travel as they are.
   std::optional<Dtype> travels_as;
+  /// Lets NCCL return once the reduction is in its stream. The caller must follow it with a segment
+  /// on the same GPU that does not, whose end is then the end of both. All ranks set it, or none.
+  bool may_stay_in_flight = false;
 };
 
 /// Reduces every segment in place, under one handshake, and returns the sum of the ranks' counts.

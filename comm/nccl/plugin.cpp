@@ -10,7 +10,10 @@
 namespace lockstep::detail::nccl {
 namespace {
 
-constexpr std::chrono::seconds time_to_abort{1};
+// A healthy ncclCommAbort takes seconds, since it waits for NCCL's own threads and for the peers,
+// and to leave it behind can crash the exit. After a failure the error must not wait for it.
+constexpr std::chrono::seconds time_to_abort_when_idle{10};
+constexpr std::chrono::seconds time_to_abort_work{1};
 
 const Library& load_library() {
   void* entry = load_plugin_symbol("nccl", "lockstep_nccl_library");
@@ -29,10 +32,11 @@ const Library& library() {
 
 void Discard::operator()(Communicator* communicator) const noexcept {
   try {
+    const bool is_busy = communicator->has_work_in_flight();
     std::packaged_task destroy([=] { std::default_delete<Communicator>()(communicator); });
     const std::future<void> destroyed = destroy.get_future();
     std::thread(std::move(destroy)).detach();
-    destroyed.wait_for(time_to_abort);
+    destroyed.wait_for(is_busy ? time_to_abort_work : time_to_abort_when_idle);
   } catch (const std::exception& failure) {
     warn(fmt::format("an NCCL communicator is left as it is: {}", failure.what()));
   }

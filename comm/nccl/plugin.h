@@ -37,9 +37,13 @@ class Communicator {
   /// Aborts what is in flight, and holds its arrays until the streams have let go of them.
   virtual ~Communicator() = default;
 
-  /// Enqueues the operations as one grouped call. The previous call must have ended, which
-  /// is_idle() or try_to_hand_over() tells.
+  /// Enqueues the operations as one grouped call, after those in flight. The previous call must be
+  /// in the stream, which each of the other functions tells.
   virtual void start(std::vector<Operation>) = 0;
+  /// An event after all that was started on the first GPU. Null until NCCL has enqueued it.
+  virtual EventHandle try_to_record() = 0;
+  /// Whether some work was started that has not been seen to end.
+  virtual bool has_work_in_flight() const = 0;
   /// Whether it has connected, and all that was started has run. Throws what NCCL reports.
   virtual bool is_idle() = 0;
   /// Makes each GPU's own stream wait for what was started, so that the host need not. Returns

@@ -1,19 +1,22 @@
 // Collectives by NCCL. Each call becomes a list of operations, which run as one grouped call on the
-// communicator's own stream, between two rounds of small messages over the link:
+// communicator's own stream, ordered by events:
 //
-// 1. A vote that every rank's process has its NCCL lock. The kernels of two communicators can
-// deadlock
-//    if ranks start them in different orders, so a process has one communicator at work at a time.
-// 2. A barrier after the stream has drained, so that no rank aborts a communicator that still
-// sends.
+// 1. The ranks vote that each process has its NCCL lock. The kernels of two communicators can
+//    deadlock if ranks start them in different orders, so a process has one at work at a time.
+// 2. Each enqueues the operations. After the vote they need nothing more of any host, so the
+// buckets
+//    of a step, but for the last, return here and stay in flight.
+// 3. The host polls until the stream has drained, so that the wait can be aborted.
+// 4. A barrier follows, so that no rank aborts a communicator that still sends.
 //
-// The host polls in between, so the wait can be aborted. The event that a call returns is therefore
-// pending only for the copy back into an array that had to be packed or widened.
+// The event that a call returns is pending only for the copy back into an array that had to be
+// packed or widened.
 
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <map>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
@@ -30,22 +33,44 @@ namespace {
 
 using nccl::Operation;
 
-/// The right to have NCCL's work in flight in this process. Making one does not wait, so it may
-/// fail.
+/// The right to start NCCL's work in this process. Making one does not wait, so it may fail: while
+/// another is held, or while work that another owner left in flight has not ended.
 class NcclLock {
  public:
-  NcclLock() : held_(!is_taken.exchange(true)) {}
+  explicit NcclLock(const void* owner) {
+    const std::scoped_lock guard(mutex);
+    held_ = !is_taken && (last_owner == owner || !last_end || last_end->is_reached());
+    if (!held_) return;
+    is_taken = true;
+    if (std::exchange(last_owner, owner) != owner) last_end = nullptr;
+  }
   NcclLock(const NcclLock&) = delete;
   NcclLock& operator=(const NcclLock&) = delete;
   ~NcclLock() {
+    const std::scoped_lock guard(mutex);
     if (held_) is_taken = false;
   }
 
   bool is_held() const { return held_; }
 
+  /// For the holder: keeps other owners out until `end`.
+  static void keep_until(EventHandle end) {
+    const std::scoped_lock guard(mutex);
+    last_end = std::move(end);
+  }
+
+  /// For an owner whose work has ended, or is being aborted.
+  static void release_for(const void* owner) {
+    const std::scoped_lock guard(mutex);
+    if (last_owner == owner) last_end = nullptr;
+  }
+
  private:
-  static inline std::atomic<bool> is_taken = false;
-  bool held_;
+  static inline std::mutex mutex;
+  static inline bool is_taken = false;
+  static inline const void* last_owner = nullptr;
+  static inline EventHandle last_end;
+  bool held_ = false;
 };
 
 /// Whether every rank says yes. It is a dissemination barrier, so no rank returns before all have
@@ -86,9 +111,11 @@ class DeviceCopy {
   const Array& values() const { return packed_.array; }
   const EventHandle& ready() const { return packed_.ready; }
 
+  bool is_the_array() const { return values().shares_memory_with(array_); }
+
   /// Enqueues the copy of values() into the array, and returns its event. Null if none is needed.
   EventHandle write_back() const {
-    if (values().shares_memory_with(array_)) return nullptr;
+    if (is_the_array()) return nullptr;
     array_.copy_(values());
     return record_beside(array_);
   }
@@ -113,6 +140,10 @@ class NcclTransport final : public Transport {
       communicator_.reset(library.connect(id, link.size(), link.rank(), {&gpu, 1}).release());
     });
   }
+
+  NcclTransport(const NcclTransport&) = delete;
+  NcclTransport& operator=(const NcclTransport&) = delete;
+  ~NcclTransport() override { NcclLock::release_for(this); }
 
   Device buffer_device(Device /*home*/) const override { return fmt::format("cuda:{}", gpu_); }
 
@@ -160,6 +191,11 @@ class NcclTransport final : public Transport {
       copies.push_back(copy_for_arithmetic(segment.array, segment.ready));
       operations.push_back(
           in_place(Operation::Kind::all_reduce, copies.back(), segment, agreement));
+    }
+    if (std::ranges::all_of(segments, &Segment::may_stay_in_flight) &&
+        std::ranges::all_of(copies, &DeviceCopy::is_the_array)) {
+      leave_in_flight(std::move(operations));
+      return nullptr;
     }
     run(std::move(operations));
     EventHandle last;
@@ -241,17 +277,34 @@ class NcclTransport final : public Transport {
     wait(ready);  // It has long been reached, but a kernel before it may have failed.
   }
 
-  /// Takes the lock in all the ranks' processes, and holds it until what `start` begins has ended.
-  void under_lock(const std::function<void()>& start) {
-    // A rank that kept its lock while it waited for another's could block that one's owner.
+  void leave_in_flight(std::vector<Operation> operations) {
     std::optional<NcclLock> lock;
+    lock_on_all_ranks(lock);
+    communicator_->start(std::move(operations));
+    EventHandle end;
     link_.wait_until([&] {
-      if (!is_unanimous(link_, lock.emplace().is_held())) lock.reset();
-      return lock.has_value();
+      end = communicator_->try_to_record();
+      return end != nullptr;
     });
+    NcclLock::keep_until(end);
+  }
+
+  /// Holds the lock until what `start` begins has ended, and all that was in flight before.
+  void under_lock(const std::function<void()>& start) {
+    std::optional<NcclLock> lock;
+    lock_on_all_ranks(lock);
     start();
     link_.wait_until([&] { return communicator_->is_idle(); });
+    NcclLock::release_for(this);
     is_unanimous(link_, true);
+  }
+
+  void lock_on_all_ranks(std::optional<NcclLock>& lock) {
+    // A rank that kept its lock while it waited for another's could block that one's owner.
+    link_.wait_until([&] {
+      if (!is_unanimous(link_, lock.emplace(this).is_held())) lock.reset();
+      return lock.has_value();
+    });
   }
 
   Link& link_;
@@ -264,6 +317,7 @@ class NcclTransport final : public Transport {
 /// What a rank tells the others before they connect.
 struct Candidate {
   nccl::GpuUuid gpu{};
+  std::size_t host_id = 0;  ///< A hash of NCCL_HOSTID, by which ranks can pose as separate hosts.
   std::array<char, 256> obstacle{};  ///< Why it cannot use NCCL, or empty.
 };
 
@@ -272,6 +326,7 @@ Candidate candidate_for(int gpu, bool enabled) {
   try {
     if (!enabled) fail("LOCKSTEP_NCCL is 0");
     candidate.gpu = nccl::library().uuid_of(gpu);
+    candidate.host_id = std::hash<std::string>()(environment_text("NCCL_HOSTID").value_or(""));
   } catch (const Error& reason) {
     std::string_view(reason.what()).copy(candidate.obstacle.data(), candidate.obstacle.size() - 1);
   }
@@ -279,13 +334,13 @@ Candidate candidate_for(int gpu, bool enabled) {
 }
 
 std::optional<std::string> find_obstacle(const Link& link, std::span<const Candidate> candidates) {
-  std::map<nccl::GpuUuid, int> users;
+  std::map<std::pair<std::size_t, nccl::GpuUuid>, int> users;
   for (int rank = 0; rank < link.size(); ++rank) {
     const Candidate& candidate = candidates[rank];
     if (candidate.obstacle.front() != '\0') {
       return fmt::format("{} has no NCCL ({})", link.name_of(rank), candidate.obstacle.data());
     }
-    const int first = users.try_emplace(candidate.gpu, rank).first->second;
+    const int first = users.try_emplace({candidate.host_id, candidate.gpu}, rank).first->second;
     if (first != rank) {
       return fmt::format("{} and {} share a GPU, which NCCL does not allow", link.name_of(first),
                          link.name_of(rank));

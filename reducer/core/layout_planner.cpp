@@ -11,6 +11,8 @@ namespace {
 constexpr std::size_t smallest_bucket = 256 << 10;
 constexpr std::size_t largest_bucket = 16 << 20;
 constexpr std::size_t bucket_on_one_machine = 1 << 20;
+/// NCCL needs large messages to fill its links. This is PyTorch's size too.
+constexpr std::size_t bucket_on_gpus = 25 << 20;
 /// What a sleeping thread adds to an all-reduce, which a measurement that spins does not see.
 constexpr Seconds time_to_wake{100e-6};
 
@@ -72,8 +74,9 @@ std::size_t bucket_bytes_for(LinkSpeed link, std::size_t total_bytes) {
 }
 
 LayoutPlanner::LayoutPlanner(std::span<const NamedArray> parameters, std::size_t bucket_bytes,
-                             bool may_measure, const Group& group)
+                             bool may_measure, bool on_gpus, const Group& group)
     : parameters_(parameters),
+      on_gpus_(on_gpus),
       has_network_(node_count(group) > 1),
       measures_link_(has_network_ && may_measure && bucket_bytes == 0),
       state_{.usages = std::vector<Usage>(parameters.size()), .bucket_bytes = bucket_bytes} {}
@@ -116,6 +119,9 @@ Layout LayoutPlanner::first_layout(const std::vector<bool>& trainable) {
   if (state_.bucket_bytes == 0) {
     state_.bucket_bytes =
         has_network_ ? guessed_bucket_bytes(bytes_of(order)) : bucket_on_one_machine;
+    if (on_gpus_) {
+      state_.bucket_bytes = std::clamp(bytes_of(order) / 4, bucket_on_one_machine, bucket_on_gpus);
+    }
   }
   return fill_buckets(order);
 }

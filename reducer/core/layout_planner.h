@@ -47,7 +47,7 @@ class LayoutPlanner {
   /// With `bucket_bytes` of 0 the planner chooses. Only if it `may_measure` does it time the
   /// network for that, which gives another answer from run to run.
   LayoutPlanner(std::span<const NamedArray> parameters, std::size_t bucket_bytes, bool may_measure,
-                const Group&);
+                bool on_gpus, const Group&);
 
   Layout first_layout(const std::vector<bool>& trainable);
   void note_arrival(std::size_t parameter) {
@@ -66,6 +66,7 @@ class LayoutPlanner {
   std::size_t bytes_of(std::span<const std::size_t> chosen) const;
 
   std::span<const NamedArray> parameters_;
+  bool on_gpus_;
   bool has_network_;
   bool measures_link_;
   State state_;

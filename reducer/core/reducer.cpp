@@ -29,7 +29,8 @@ Reducer::Reducer(std::vector<NamedArray> parameters, const std::vector<bool>& tr
       accumulator_(parameters_, buckets_),
       exchange_(make_exchange(options_.exchange, parameters_, all_on_host_, group_)),
       buffers_(buffers, group_),
-      planner_(parameters_, options_.bucket_bytes, exchange_->is_layout_invariant(), group_),
+      planner_(parameters_, options_.bucket_bytes, exchange_->is_layout_invariant(), !all_on_host_,
+               group_),
       guesses_(parameters_.size()),
       replica_check_(parameters_, options_.checksum_interval, group_),
       progress_(parameters_) {

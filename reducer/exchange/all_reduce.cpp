@@ -14,8 +14,12 @@ namespace {
 /// dividing. Between machines the values may be compressed to 16 bits.
 class AllReduceExchange final : public Exchange {
  public:
-  AllReduceExchange(Group group, std::optional<Dtype> compressed_to, bool all_on_host)
-      : group_(std::move(group)), compressed_to_(compressed_to), all_on_host_(all_on_host) {}
+  AllReduceExchange(Group group, std::optional<Dtype> compressed_to, bool all_on_host,
+                    bool gets_every_bucket)
+      : group_(std::move(group)),
+        compressed_to_(compressed_to),
+        all_on_host_(all_on_host),
+        gets_every_bucket_(gets_every_bucket) {}
 
   /// Only the host's own sums have an order that the layout does not change, unlike NCCL's. And
   /// compression rounds by blocks.
@@ -29,10 +33,12 @@ class AllReduceExchange final : public Exchange {
     // The first bucket's handshake shows that the ranks are in step, and gives the total count. The
     // last bucket needs one again, for what is piggybacked on it.
     std::optional<double> known_count;
-    if (all_on_host_ && piggybacked.empty() && job.bucket->index > 0) known_count = count_;
+    const bool is_last = !piggybacked.empty();
+    if (all_on_host_ && !is_last && job.bucket->index > 0) known_count = count_;
     if (job.bucket != nullptr) {
       piggybacked.push_back(segment_for(job.bucket->flat));
       piggybacked.back().ready = job.ready;
+      piggybacked.back().may_stay_in_flight = !is_last && gets_every_bucket_;
     }
     count_ = all_reduce_segments(group_, piggybacked, job.weight, known_count);
     return count_;
@@ -42,7 +48,8 @@ class AllReduceExchange final : public Exchange {
   Group group_;
   std::optional<Dtype> compressed_to_;
   bool all_on_host_;
-  double count_ = 0;  ///< Over all ranks, in the present step.
+  bool gets_every_bucket_;  ///< If so, the end of the last is the end of all.
+  double count_ = 0;        ///< Over all ranks, in the present step.
 };
 
 /// DdpOptions::bucket_hook. The hook only sums, so each rank first scales its bucket to its share.
@@ -89,13 +96,13 @@ std::unique_ptr<Exchange> make_exchange(const ExchangeOptions& options,
   const Wire wire = effective_wire(options.wire, group);
   if (wire == Wire::powersgd) {
     // The first bucket may be deferred, so every other needs its own handshake, as on a GPU.
-    auto others = std::make_unique<AllReduceExchange>(group, std::nullopt, false);
+    auto others = std::make_unique<AllReduceExchange>(group, std::nullopt, false, false);
     return make_power_sgd(std::move(others), parameters, options.powersgd_rank, group);
   }
   std::optional<Dtype> compressed_to;
   if (wire == Wire::bfloat16) compressed_to = Dtype::bfloat16;
   if (wire == Wire::float16) compressed_to = Dtype::float16;
-  return std::make_unique<AllReduceExchange>(group, compressed_to, all_on_host);
+  return std::make_unique<AllReduceExchange>(group, compressed_to, all_on_host, true);
 }
 
 }  // namespace lockstep::detail

@@ -184,7 +184,7 @@ TEST_P(Reductions, SegmentsShareOneHandshake) {
   EXPECT_EQ(detail::handshake_count(group), handshakes + 1);
   EXPECT_EQ(total, (size * 7.5) + (size * last / 2.0));
 
-  for (const auto& [array, op, weighted, ready, travels_as] : segments) {
+  for (const auto& [array, op, weighted, ready, travels_as, may_stay_in_flight] : segments) {
     const Array weighted_mean = tabulate(array.shape(), array.dtype(), [&](std::int64_t i) {
       double sum = 0;
       for (int r = 0; r < size; ++r) sum += (r + 2) * sample(r, i);

@@ -121,7 +121,7 @@ const Array& leading_array(const Operation& operation) {
 
 /// One rank of a communicator.
 struct Member {
-  explicit Member(int index) : gpu(index), stream(index) {}
+  explicit Member(int index) : gpu(index), stream(index, cuda::OwnedStream::Priority::high) {}
 
   /// False while NCCL is still working on the latest call, which may not be on the stream yet.
   bool is_settled() const {
@@ -145,10 +145,11 @@ struct Member {
     return scaled_sums.emplace_back(create_scaled_sum(operation, handle));
   }
 
-  bool has_drained() {
+  const EventHandle& end_of_work() {
     if (!end) end = cuda::record_event(gpu, stream.get());
-    return end->is_reached();
+    return end;
   }
+  bool has_drained() { return end_of_work()->is_reached(); }
 
   void forget_operations() {
     for (const ncclRedOp_t op : scaled_sums)
@@ -172,6 +173,8 @@ class StreamCommunicator final : public Communicator {
 
   // ncclCommDestroy may wait for the other ranks, which a destructor must not.
   ~StreamCommunicator() override {
+    // ncclCommAbort ends by selecting the thread's GPU, and so would make a context on GPU 0.
+    const cuda::DeviceGuard guard(members_.front().gpu, std::nothrow);
     ncclGroupStart();
     for (const Member& member : members_) {
       if (member.handle != nullptr) ncclCommAbort(member.handle);
@@ -196,18 +199,26 @@ class StreamCommunicator final : public Communicator {
   void start(std::vector<Operation> operations) override {
     std::erase_if(operations,
                   [](const Operation& each) { return leading_array(each).numel() == 0; });
-    in_flight_ = std::move(operations);
+    in_flight_.insert(in_flight_.end(), operations.begin(), operations.end());
+    for (Member& member : members_) member.end = nullptr;
     std::vector<ncclRedOp_t> operators;
-    operators.reserve(in_flight_.size());
-    for (const Operation& each : in_flight_) operators.push_back(member_for(each).prepare(each));
+    operators.reserve(operations.size());
+    for (const Operation& each : operations) operators.push_back(member_for(each).prepare(each));
     grouped([&] {
-      for (std::size_t i = 0; i < in_flight_.size(); ++i) {
-        const Member& member = member_for(in_flight_[i]);
+      for (std::size_t i = 0; i < operations.size(); ++i) {
+        const Member& member = member_for(operations[i]);
         const cuda::DeviceGuard guard(member.gpu);
-        issue(in_flight_[i], operators[i], member.handle, member.stream.get());
+        issue(operations[i], operators[i], member.handle, member.stream.get());
       }
     });
   }
+
+  EventHandle try_to_record() override {
+    if (!std::ranges::all_of(members_, &Member::is_settled)) return nullptr;
+    return members_.front().end_of_work();
+  }
+
+  bool has_work_in_flight() const override { return !in_flight_.empty(); }
 
   bool is_idle() override {
     if (!std::ranges::all_of(members_, &Member::is_settled)) return false;

@@ -155,6 +155,53 @@ TEST_P(Nccl, AllStageWithOneWarningWhereOneRankCannotJoin) {
   EXPECT_EQ(on_one_gpu.to_vector<int>(), std::vector(5, 2));
 }
 
+TEST_P(Nccl, RanksShareAGpuIfTheyPoseAsTwoHosts) {
+  setenv("NCCL_HOSTID", std::to_string(rank).c_str(), 1);
+  const Array array = queued_on(device(0), Array::full({5}, rank + 1));
+  EXPECT_TRUE(calls_nccl([&] { group.all_reduce(array); }));
+  unsetenv("NCCL_HOSTID");
+  EXPECT_EQ(array.to_vector<int>(), std::vector(5, 3));
+}
+
+TEST_P(Nccl, BucketsStayInFlightUntilTheLastAndOtherGroupsWaitForThem) {
+  const Group other = group.duplicate();
+  const Array between = full({9}, 1);
+  group.all_reduce(between);
+  other.all_reduce(between);
+  const std::array buckets{full({9}, 1), full({9}, 2), full({9}, 3)};
+  const auto send = [&](const Array& bucket, bool may_stay) {
+    detail::all_reduce_segments(
+        group, std::array{Segment{.array = bucket, .may_stay_in_flight = may_stay}});
+  };
+  controls().stalled = true;
+  send(buckets[0], true);
+  send(buckets[1], true);
+  const Work work = other.all_reduce_async(between);
+  EXPECT_FALSE(poll_for(100ms, [&] { return work.done(); }));
+  controls().stalled = false;
+  work.wait();
+  send(buckets[2], false);
+  EXPECT_TRUE(same(between, full({9}, 8)));
+  for (int index = 0; index < 3; ++index)
+    EXPECT_TRUE(same(buckets.at(index), full({9}, 2 * index + 2)));
+}
+
+TEST_P(Nccl, AbortEndsABucketInFlightAndSparesOtherGroups) {
+  const Group doomed = group.duplicate();
+  const Array bucket = full({9}, 1);
+  doomed.all_reduce(bucket);
+  controls().stalled = rank == last;
+  detail::all_reduce_segments(doomed,
+                              std::array{Segment{.array = bucket, .may_stay_in_flight = true}});
+  Group::world().barrier();
+  if (rank == last) doomed.abort("the disk is full");
+  EXPECT_GROUP_ERROR(doomed.all_reduce(bucket), "the disk is full");
+  controls().stalled = false;
+  const Array array = full({9}, 1);
+  group.all_reduce(array);
+  EXPECT_TRUE(same(array, full({9}, 2)));
+}
+
 TEST_P(Nccl, TheWorldObeysItsVariable) {
   const Array array = full({5}, 1);
   EXPECT_EQ(calls_nccl([&] { Group::world().all_reduce(array); }),

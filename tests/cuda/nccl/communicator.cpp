@@ -53,10 +53,13 @@ bool is_ungrouped_on_several_gpus(const ncclComm& comm) {
                                  comm, [&](const ncclComm& other) { return other.id == comm.id; });
 }
 
+/// NCCL tells GPUs apart by their host too.
 std::string uuid_of(int gpu) {
   cudaDeviceProp properties{};
   cudaGetDeviceProperties(&properties, gpu);
-  return {std::begin(properties.uuid.bytes), std::end(properties.uuid.bytes)};
+  const char* host = std::getenv("NCCL_HOSTID");
+  return std::string(std::begin(properties.uuid.bytes), std::end(properties.uuid.bytes)) +
+         (host != nullptr ? host : "");
 }
 
 ncclResult_t meet_peers(ncclComm& comm) {
