@@ -1,15 +1,16 @@
-// SGD, Adam and AdamW. Each updates a parameter with one fused kernel, in one pass over memory.
+// SGD, Adam and AdamW. Each updates a parameter with one fused kernel, in one pass over memory. On
+// a GPU one such kernel takes many parameters.
 #include <lockstep/array/backend/backend.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/core/format.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/nn/core/option_checks.h>
+#include <lockstep/nn/core/update_batch.h>
 #include <lockstep/nn/optimizer.h>
 
 namespace lockstep::optim {
 namespace {
 
-using detail::Kernels;
 using detail::Output;
 using detail::require_range;
 using State = std::map<std::string, Tensor>;
@@ -42,17 +43,26 @@ Output running(State& state, const std::string& name, const Array& weight) {
   return Output(kept);
 }
 
-void write_back(const Tensor& parameter, const Array& weight) {
+/// Runs a job, or leaves it to the optimizer's batch. `run_at_once` is its composite kernel.
+template <class Job>
+void submit(const char* op, const Optimizer& optimizer, const Tensor& parameter, const Job& job,
+            void (*run_at_once)(const char*, std::span<const Job>)) {
   const Array& own = detail::array_of(parameter);
-  if (!own.shares_memory_with(weight)) own.copy_(weight);
+  const bool is_in_place = own.shares_memory_with(job.weight);
+  detail::UpdateBatch* batch = detail::UpdateBatch::of(optimizer);
+  if (batch != nullptr && is_in_place && own.device().kind() == Device::Kind::cuda) {
+    return batch->add(op, job);
+  }
+  run_at_once(op, {&job, 1});
+  if (!is_in_place) own.copy_(job.weight);
 }
 
-void adam_update(const char* op, const Tensor& parameter, const Tensor& grad, State& state,
-                 const detail::AdamStep& step) {
+void adam_update(const char* op, const Optimizer& optimizer, const Tensor& parameter,
+                 const Tensor& grad, State& state, const detail::AdamStep& step) {
   const Output weight(plain(parameter));
-  launch(op, &Kernels::adam, step, plain(grad), running(state, "exp_avg", weight),
-         running(state, "exp_avg_sq", weight), weight);
-  write_back(parameter, weight);
+  const detail::AdamJob job{step, plain(grad), running(state, "exp_avg", weight),
+                            running(state, "exp_avg_sq", weight), weight};
+  submit(op, optimizer, parameter, job, detail::composite::foreach_adam);
 }
 
 }  // namespace
@@ -70,10 +80,11 @@ void Sgd::update(const Update& u) {
   const Output weight(plain(u.parameter));
   const Output velocity =
       options.momentum != 0 ? running(u.state, "momentum_buffer", weight) : Output(Array());
-  launch("Sgd", &Kernels::sgd,
-         detail::SgdStep{u.lr, options.momentum, options.weight_decay, options.nesterov},
-         plain(u.grad), velocity, weight);
-  write_back(u.parameter, weight);
+  const detail::SgdJob job{{u.lr, options.momentum, options.weight_decay, options.nesterov},
+                           plain(u.grad),
+                           velocity,
+                           weight};
+  submit("Sgd", *this, u.parameter, job, detail::composite::foreach_sgd);
 }
 
 Adam::Adam(Tensors parameters, AdamOptions options)
@@ -86,7 +97,7 @@ void Adam::add_group(Tensors parameters, AdamOptions options) {
 
 void Adam::update(const Update& u) {
   const AdamOptions& options = options_[u.group];
-  adam_update("Adam", u.parameter, u.grad, u.state,
+  adam_update("Adam", *this, u.parameter, u.grad, u.state,
               {u.lr, options.beta1, options.beta2, options.eps, options.weight_decay, 0, u.step});
 }
 
@@ -100,7 +111,7 @@ void AdamW::add_group(Tensors parameters, AdamWOptions options) {
 
 void AdamW::update(const Update& u) {
   const AdamWOptions& options = options_[u.group];
-  adam_update("AdamW", u.parameter, u.grad, u.state,
+  adam_update("AdamW", *this, u.parameter, u.grad, u.state,
               {u.lr, options.beta1, options.beta2, options.eps, 0, options.weight_decay, u.step});
 }
 

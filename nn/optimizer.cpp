@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <typeinfo>
 #include <unordered_set>
 
 #include <lockstep/array/backend/compute.h>
@@ -11,6 +12,7 @@
 #include <lockstep/base/scoped.h>
 #include <lockstep/base/timeline.h>
 #include <lockstep/nn/core/optimizer_state.h>
+#include <lockstep/nn/core/update_batch.h>
 #include <lockstep/nn/optimizer.h>
 
 namespace lockstep::optim {
@@ -105,14 +107,29 @@ void Optimizer::step() {
   });
   if (is_distributed) warn_of_unwrapped(unwrapped);
   const NoGrad unrecorded;
-  detail::for_each_with_leaf(members_, &Member::parameter, [this](Member& member) {
-    if (const auto sink = detail::impl_of(member.parameter).sink.lock()) sink->count_step();
-    const Tensor grad = member.parameter.grad();
-    if (!grad.defined()) return;
-    update_through_master({member.parameter, grad, member.group, rates_[member.group].lr,
-                           ++member.steps, member.state});
-  });
+  update_members();
   finish_step();
+}
+
+void Optimizer::update_members() {
+  // A derived class may read a weight as soon as its base has updated it, so it gets no batch.
+  const std::type_info& type = typeid(*this);
+  const bool is_fused = type == typeid(Sgd) || type == typeid(Adam) || type == typeid(AdamW);
+  detail::UpdateBatch batch;
+  const detail::Scoped batching(batch_, is_fused ? &batch : nullptr);
+  try {
+    detail::for_each_with_leaf(members_, &Member::parameter, [this](Member& member) {
+      if (const auto sink = detail::impl_of(member.parameter).sink.lock()) sink->count_step();
+      const Tensor grad = member.parameter.grad();
+      if (!grad.defined()) return;
+      update_through_master({member.parameter, grad, member.group, rates_[member.group].lr,
+                             ++member.steps, member.state});
+    });
+  } catch (...) {
+    batch.flush();  // These parameters have counted the step.
+    throw;
+  }
+  batch.flush();
 }
 
 /// Mixed precision: update() works on float32 master weights, which are then rounded to 16 bits.
@@ -127,6 +144,7 @@ void Optimizer::update_through_master(const Update& u) {
   const detail::OnExit put_back([&] { u.state.insert(std::move(entry)); });
   {
     // The tensor stays the same one, since an optimizer may tell its parameters apart by that.
+    const detail::Scoped unbatched(batch_, nullptr);
     const detail::Scoped<Array> widened(detail::impl_of(u.parameter).array, master);
     update({u.parameter, u.grad.to(Dtype::float32), u.group, u.lr, u.step, u.state});
   }

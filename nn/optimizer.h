@@ -8,6 +8,10 @@
 
 #include <lockstep/autograd/tensor.h>
 
+namespace lockstep::detail {
+class UpdateBatch;
+}
+
 namespace lockstep::optim {
 
 /// Holds parameters in groups, and what is remembered about each. To write an optimizer, derive
@@ -69,6 +73,8 @@ class Optimizer {
   virtual std::string kind() const { return "custom"; }
 
  private:
+  friend class detail::UpdateBatch;
+
   struct Member {
     Tensor parameter;
     std::size_t group;
@@ -82,12 +88,14 @@ class Optimizer {
   };
 
   void require_group(const char* op, std::size_t) const;
+  void update_members();
 
   std::vector<Member> members_;
   std::vector<Rate> rates_;
   double reference_lr_ = 0;
   /// The reference rate as it was given. It stands in while a schedule has that rate at 0.
   double given_reference_lr_ = 0;
+  detail::UpdateBatch* batch_ = nullptr;
 };
 
 struct SgdOptions {

@@ -11,7 +11,7 @@ get_target_property(soversion lockstep SOVERSION)
 set_target_properties(lockstep_for_tests PROPERTIES
   OUTPUT_NAME lockstep SOVERSION ${soversion} LIBRARY_OUTPUT_DIRECTORY lib)
 file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/lib)
-foreach(plugin lockstep_cuda lockstep_nccl lockstep_hdf5 lockstep_images lockstep_zip)
+foreach(plugin lockstep_cuda lockstep_nccl lockstep_nvidia lockstep_hdf5 lockstep_images lockstep_zip)
   if(TARGET ${plugin})
     file(CREATE_LINK ../../lib${plugin}.so ${CMAKE_CURRENT_BINARY_DIR}/lib/lib${plugin}.so SYMBOLIC)
   endif()

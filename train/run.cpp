@@ -144,13 +144,17 @@ class Run::State {
     require_step("backward");
     if (options_.shards) return backward_in_shards(shard_count(options_), loss_of);
     const std::vector<Batch> passes = loader_.load_micro_batches(step(), micro_batch_size());
+    // Reading a loss waits for its device, which is idle anyway once the gradients are
+    // synchronised.
+    std::vector<ShardLoss> parts;
     for (const Batch& pass : passes) {
       const auto until_the_last = wrapper_.no_sync(&pass != &passes.back());
       const ShardLoss part =
           pass.size > 0 || has_empty_batches_ ? forward(loss_of, pass) : ShardLoss{Tensor(), 0};
       wrapper_.backward(part.loss, part.count);
-      record(part.loss, part.count);
+      if (part.count > 0) parts.push_back({part.loss.detach(), part.count});
     }
+    for (const ShardLoss& part : parts) record(part.loss, part.count);
   }
 
   Batch batch() {

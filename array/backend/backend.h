@@ -20,6 +20,32 @@ class Stream {
   virtual void enqueue(std::function<void()>) = 0;
 };
 
+/// Times the kernels of a device that enqueues them itself.
+class Profiler {
+ public:
+  virtual ~Profiler() = default;
+  /// An event before the kernels that are enqueued next.
+  virtual EventHandle begin() = 0;
+  /// Ends those kernels, which work for `op` on arrays of `bytes` in all.
+  virtual void end(std::string_view op, const EventHandle& begun, std::int64_t bytes) = 0;
+};
+
+/// The bytes of a kernel's argument, with a broadcast element counted once. 0 unless it is an
+/// array.
+template <class Argument>
+std::int64_t distinct_bytes(const Argument& argument) {
+  if constexpr (std::is_convertible_v<Argument, Array>) {
+    const Array& array = argument;
+    if (!array.defined()) return 0;
+    auto bytes = static_cast<std::int64_t>(size_of(array.dtype()));
+    for (int dim = 0; dim < array.dim(); ++dim)
+      bytes *= array.stride(dim) != 0 ? array.size(dim) : 1;
+    return bytes;
+  } else {
+    return 0;
+  }
+}
+
 /// One device: its memory, its kernels, and the one order in which its work runs.
 /// Any thread may call it. The arrays that it copies are contiguous and not empty.
 class Backend {
@@ -31,6 +57,8 @@ class Backend {
   OpKernels& op_kernels() { return op_kernels_; }
   /// Null if kernels are called on the launching thread, as for "cpu" and for CUDA's own launches.
   virtual Stream* stream() = 0;
+  /// Null unless a profile was asked for.
+  virtual Profiler* profiler() { return nullptr; }
 
   /// An event that is reached when all the work enqueued so far has run.
   virtual EventHandle record() = 0;
@@ -113,10 +141,12 @@ void launch(std::string_view op, Kernel kernel, const Arguments&... arguments) {
   };
   if (Stream* stream = backend.stream()) {
     // The copies keep the arrays' memory alive until the kernel has run.
-    stream->enqueue([=] { call(arguments...); });
-  } else {
-    call(arguments...);
+    return stream->enqueue([=] { call(arguments...); });
   }
+  Profiler* const profiler = backend.profiler();
+  const EventHandle begun = profiler != nullptr ? profiler->begin() : nullptr;
+  call(arguments...);
+  if (profiler != nullptr) profiler->end(op, begun, (distinct_bytes(arguments) + ...));
 }
 
 /// Calls an op kernel, as in &OpKernels::attention, on its arrays' device.

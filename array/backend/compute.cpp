@@ -42,18 +42,46 @@ Dtype result_dtype(Functor chosen, Dtype common) {
   return chosen.domain == Domain::predicate ? Dtype::boolean : common;
 }
 
+/// As in PyTorch, a scalar on "cpu" may be combined with arrays on any device.
+bool is_number_for(Device device, const Array& operand) {
+  return operand.dim() == 0 && operand.device() == Device() && device != Device();
+}
+
 void launch_map(std::string_view op, Functor chosen, Dtype common, Operands operands,
                 const Array& output) {
   // Kernels compare 16-bit floats as float32, so the other side is first rounded as they were.
   // Otherwise a bfloat16 that was made from 0.1 would not equal 0.1.
   const bool rounds = chosen.domain == Domain::predicate && size_of(common) == 2;
-  const auto operand = [&](std::size_t index) {
-    if (index >= operands.size()) return Array();
-    if (rounds) return operand_for(op, operands[index]->to(common), output);
-    return operand_for(op, *operands[index], output);
+  std::array<Array, 3> arrays;
+  std::array<Array, 3> numbers;
+  for (std::size_t index = 0; index < operands.size(); ++index) {
+    const Array& operand = *operands[index];
+    if (!is_number_for(output.device(), operand)) {
+      arrays[index] = operand_for(op, rounds ? operand.to(common) : operand, output);
+      continue;
+    }
+    note_read(operand);
+    const Array number =
+        (rounds ? operand.to(common) : operand).to(device_of_numbers(output.device()));
+    if (number.device() == Device()) {
+      numbers[index] = number;
+    } else {
+      arrays[index] = operand_for(op, number, output);
+    }
+  }
+  const Dtype compute = compute_dtype(common);
+  if (std::ranges::none_of(numbers, &Array::defined)) {
+    return launch(op, &Kernels::map, chosen, compute, arrays[0], arrays[1], arrays[2],
+                  Output(output));
+  }
+  // The numbers bypass launch(), which would refuse arrays on two devices.
+  const auto with_numbers = [=](const Array& a, const Array& b, const Array& c, const Output& to) {
+    backend_of(to.device())
+        .kernels()
+        .map(chosen, compute, a.defined() ? a : numbers[0], b.defined() ? b : numbers[1],
+             c.defined() ? c : numbers[2], to);
   };
-  launch(op, &Kernels::map, chosen, compute_dtype(common), operand(0), operand(1), operand(2),
-         Output(output));
+  launch(op, with_numbers, arrays[0], arrays[1], arrays[2], Output(output));
 }
 
 bool may_overlap(const Array& a, const Array& b) {
@@ -88,7 +116,8 @@ void scatter_add_in_float64(const char* op, const Array& output, const Array& so
   };
   if (index.dim() == 1) return add(std::identity());
 
-  constexpr std::int64_t slice_elements = std::int64_t{1} << 22;
+  const std::int64_t slice_elements =
+      std::max(std::int64_t{1} << 22, backend_of(output.device()).op_kernels().workspace_elements);
   const Shape others = index.shape().with(dim, 0);
   const auto cut = static_cast<int>(std::ranges::max_element(others) - others.begin());
   const std::int64_t slices = divide_up(output.numel() + source.numel(), slice_elements);
@@ -123,12 +152,18 @@ Array map(std::string_view op, Functor chosen, const Array& a, const Array& b, c
   Shape shape = a.shape();
   for (const Array* operand : operands) shape = broadcast_shapes(op, shape, operand->shape());
 
+  Device device = a.device();
+  for (const Array* operand : operands) {
+    if (device == Device()) device = operand->device();
+  }
+
   const auto model = std::ranges::find_if(operands, [&](const Array* operand) {
-    return operand->shape() == shape && !repeats_elements(shape, operand->strides());
+    return operand->shape() == shape && operand->device() == device &&
+           !repeats_elements(shape, operand->strides());
   });
   const Dtype dtype = result_dtype(chosen, common);
   Array result =
-      model != operands.end() ? empty_like(**model, dtype) : Array::empty(shape, dtype, a.device());
+      model != operands.end() ? empty_like(**model, dtype) : Array::empty(shape, dtype, device);
   launch_map(op, chosen, common, operands, result);
   return result;
 }
@@ -146,10 +181,11 @@ void map_into(std::string_view op, const Array& output, Functor chosen, const Ar
 }
 
 Array constant_beside(const Array& other, double value) {
-  if (!is_floating(other.dtype())) return Array::full({}, value, Dtype::float32, other.device());
+  const Device device = device_of_numbers(other.device());
+  if (!is_floating(other.dtype())) return Array::full({}, value, Dtype::float32, device);
   // Between two scalars the wider dtype wins, so a scalar `other` must be matched.
   const Dtype dtype = other.dim() == 0 ? other.dtype() : compute_dtype(other.dtype());
-  return Array::full({}, value, dtype, other.device());
+  return Array::full({}, value, dtype, device);
 }
 
 Array constant_beside(const Array& other, std::int64_t value) {
@@ -159,7 +195,7 @@ Array constant_beside(const Array& other, std::int64_t value) {
     const Array narrow = number.to(other.dtype());
     if (narrow.item<std::int64_t>() == value) number = narrow;
   }
-  return number.to(other.device());
+  return number.to(device_of_numbers(other.device()));
 }
 
 Array iota(std::int64_t count, Device device) {
@@ -226,11 +262,14 @@ Array gemm_operand(const Array& matrices, const Shape& batch) {
 
 void gemm_into(std::string_view op, const Array& output, const Array& a, const Array& b,
                Write write) {
-  if (!is_floating(output.dtype()) || a.dtype() != output.dtype() || b.dtype() != output.dtype()) {
+  const bool fits_output =
+      a.dtype() == output.dtype() || (compute_dtype(a.dtype()) == output.dtype() &&
+                                      backend_of(output.device()).op_kernels().has_widening_gemm);
+  if (!is_floating(a.dtype()) || a.dtype() != b.dtype() || !fits_output) {
     fail("{}: needs operands of one floating-point dtype, not {} and {}", op, a.dtype(), b.dtype());
   }
   const bool direct = has_plain_rows(output);
-  const Array product = direct ? output : Array::empty(output.shape(), a.dtype(), output.device());
+  const Array product = direct ? output : empty_beside(output, output.shape());
   if (!direct && write == Write::accumulate) product.copy_(output);
   const Shape batch = batch_of(output.shape());
   launch(op, &Kernels::gemm, gemm_operand(a, batch), gemm_operand(b, batch), write,

@@ -22,8 +22,15 @@ Array map(std::string_view op, Functor, const Array& a, const Array& b = {}, con
 void map_into(std::string_view op, const Array& output, Functor, const Array& a,
               const Array& b = {}, const Array& c = {});
 
+/// Where a number for map() on this device lies. A GPU takes a scalar on "cpu" as an argument of
+/// the kernel, which saves the launch that would fill it in.
+inline Device device_of_numbers(Device device) {
+  return device.kind() == Device::Kind::cuda ? Device() : device;
+}
+
 /// A scalar to combine with `other`. It promotes an integer `other` if it is floating-point, and
-/// otherwise leaves the result's dtype alone, as a Python number does in PyTorch.
+/// otherwise leaves the result's dtype alone, as a Python number does in PyTorch. It is an operand
+/// for map() alone, since it lies on device_of_numbers().
 Array constant_beside(const Array& other, double value);
 Array constant_beside(const Array& other, std::int64_t value);
 
@@ -69,6 +76,7 @@ class RunningSum {
 };
 
 /// output (+)= a b, for [..., m, k] and [..., k, n] of the output's dtype. Batches broadcast.
+/// With OpKernels::has_widening_gemm, 16-bit operands may have a float32 output.
 void gemm_into(std::string_view op, const Array& output, const Array& a, const Array& b,
                Write = Write::overwrite);
 Array gemm(std::string_view op, const Array& a, const Array& b);

@@ -18,16 +18,17 @@ namespace {
 /// A convolution relates three arrays, and any two give the third or its gradient.
 enum Role : std::size_t { input_role, weight_role, output_role };
 
-/// im2col takes a few images at a time, so that the patches are still in a CPU's cache for GEMM.
-constexpr std::int64_t patch_elements = std::int64_t{1} << 18;
+/// Whether each pixel is its own patch.
+bool is_pointwise(const Window& window) {
+  return window.size == Window::Pair{1, 1} && window.stride == window.size &&
+         window.dilation == window.size && window.padding == Window::Pair{};
+}
 
 /// Fills in the `wanted` array from the other two, for one group. All have their channels last.
 void convolve_group(const char* op, Role wanted, const Window& window, const Array& input,
                     const Array& weight, const Array& output) {
   const Array filters = weight.reshape({weight.size(0), -1});
-  if (window.size == Window::Pair{1, 1} && window.stride == window.size &&
-      window.dilation == window.size && window.padding == Window::Pair{}) {
-    // Each pixel is its own patch.
+  if (is_pointwise(window)) {
     const Array rows = input.reshape({-1, input.size(3)});
     const Array results = output.reshape({-1, output.size(3)});
     if (wanted == input_role) return gemm_into(op, rows, results, filters);
@@ -35,7 +36,8 @@ void convolve_group(const char* op, Role wanted, const Window& window, const Arr
     return gemm_into(op, filters, results.transpose(0, 1), rows);
   }
   const std::int64_t pixels = output.size(1) * output.size(2);
-  const std::int64_t chunk = std::max<std::int64_t>(patch_elements / (pixels * filters.size(1)), 1);
+  const std::int64_t workspace = backend_of(input.device()).op_kernels().workspace_elements;
+  const std::int64_t chunk = std::max<std::int64_t>(workspace / (pixels * filters.size(1)), 1);
   std::optional<RunningSum> filter_sums;
   if (wanted == weight_role) filter_sums.emplace(op, filters);
 
@@ -67,9 +69,14 @@ Array convolve(const char* op, Role wanted, const ConvolutionParams& params,
                std::array<Array, 3> arrays, Dtype dtype) {
   const Array known = arrays[(wanted + 1) % arrays.size()];
   const Shape shape = std::array{params.input, params.weight, params.output}[wanted];
+  const bool keeps_operands = dtype == compute_dtype(known.dtype()) &&
+                              backend_of(known.device()).op_kernels().has_widening_gemm;
+  const Dtype operands = keeps_operands ? known.dtype() : dtype;
+  // A result that one GEMM sums whole is rounded as it is written.
+  const Dtype result = wanted == output_role || is_pointwise(params.window) ? operands : dtype;
   for (Array& array : arrays) {
-    array = array.defined() ? channels_last(array.to(dtype))
-                            : Array::empty(with_channels_last(shape), dtype, known.device());
+    array = array.defined() ? channels_last(array.to(operands))
+                            : Array::empty(with_channels_last(shape), result, known.device());
   }
   for (std::int64_t group = 0; group < params.groups; ++group) {
     const auto share = [&](Role role, int dim) {

@@ -91,6 +91,7 @@ class Kernels {
   virtual void copy(const Array& source, const Output&) const = 0;
   virtual void fill(double value, const Output&) const = 0;
   /// Converts the operands that the functor takes to `compute`, and its result from that.
+  /// On a GPU, an operand may be a scalar on "cpu", which becomes an argument of the kernel.
   virtual void map(Functor, Dtype compute, const Array& a, const Array& b, const Array& c,
                    const Output&) const = 0;
 
@@ -106,6 +107,7 @@ class Kernels {
 
   /// [..., m, k] times [..., k, n], of one floating-point dtype; 16-bit ones are summed in float32.
   /// Each matrix has unit stride along one of its dimensions, and the output's along its last.
+  /// See OpKernels::has_widening_gemm for an output of another dtype.
   virtual void gemm(const Array& a, const Array& b, Write, const Output&) const = 0;
 
   /// out[i][j] = source[index[i][j]][j], for `dim` 0. `op` is named if an index is out of range.

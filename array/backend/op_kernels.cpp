@@ -45,6 +45,26 @@ void add_sum_of_squares(const char* op, const Array& values, const Output& total
   map_into(op, total, Add{}, total, reduce(op, Reduce::sum_of_squares, values, {0}).reshape({}));
 }
 
+void foreach_sgd(const char* op, std::span<const SgdJob> jobs) {
+  for (const SgdJob& job : jobs) {
+    launch(op, &Kernels::sgd, job.step, job.grad, job.velocity, job.weight);
+  }
+}
+
+void foreach_adam(const char* op, std::span<const AdamJob> jobs) {
+  for (const AdamJob& job : jobs) {
+    launch(op, &Kernels::adam, job.step, job.grad, job.mean, job.square, job.weight);
+  }
+}
+
+void foreach_sum_of_squares(const char* op, std::span<const Array> values, const Output& total) {
+  for (const Array& each : values) detail::add_sum_of_squares(op, total, each);
+}
+
+void foreach_scale(const char* op, std::span<const Array> values, const Array& factor) {
+  for (const Array& each : values) map_into(op, each, Mul{}, each, factor);
+}
+
 Forward max_pool(const char* op, const Pooling& pooling, const Array& images, const Shape& output) {
   Forward result{empty_beside(images, output), Array::empty(output, Dtype::int64, images.device())};
   launch(op, &Kernels::max_pool, pooling, images, Output(result.saved), Output(result.output));
@@ -61,15 +81,16 @@ Array max_pool_backward(const char* op, const Pooling& /*pooling*/, const Array&
   return sums;
 }
 
-Forward cross_entropy(const char* op, const Array& logits, const Array& labels) {
-  const Array log_probabilities = empty_beside(logits, logits.shape());
-  launch(op, &Kernels::softmax, Softmax::log, logits.contiguous(), Output(log_probabilities));
+CrossEntropyForward cross_entropy(const char* op, const Array& logits, const Array& labels) {
+  const Array wide = logits.to(compute_dtype(logits.dtype())).contiguous();
+  const Array log_probabilities = empty_beside(wide, wide.shape());
+  launch(op, &Kernels::softmax, Softmax::log, wide, Output(log_probabilities));
   const Array picked = take(op, log_probabilities, logits.dim() - 1, labels);
   return {map(op, functor::Neg{}, picked), log_probabilities};
 }
 
 Array cross_entropy_backward(const char* op, const Array& grad, const Array& log_probabilities,
-                             const Array& labels) {
+                             const Array& /*normalizers*/, const Array& labels) {
   Array result = Array::zeros(log_probabilities.shape(), grad.dtype(), grad.device());
   scatter_add_into(op, result, map(op, functor::Neg{}, grad), result.dim() - 1, labels);
   launch(op, &Kernels::softmax_backward, Softmax::log, result, log_probabilities, Output(result));

@@ -11,6 +11,7 @@
 #include <functional>
 #include <optional>
 #include <set>
+#include <span>
 #include <type_traits>
 #include <vector>
 
@@ -63,6 +64,31 @@ struct AffineGrads {
   Array bias;
 };
 
+/// The log-probabilities are scores - normalizers[..., 0] - normalizers[..., 1], or the scores
+/// themselves if there are no normalizers. Neither shares memory with the logits.
+struct CrossEntropyForward {
+  Array losses;
+  Array scores;
+  Array normalizers;
+};
+
+/// The arguments of Kernels::sgd.
+struct SgdJob {
+  SgdStep step;
+  Array grad;
+  Output velocity;
+  Output weight;
+};
+
+/// The arguments of Kernels::adam.
+struct AdamJob {
+  AdamStep step;
+  Array grad;
+  Output mean;
+  Output square;
+  Output weight;
+};
+
 enum class Order { ascending, descending };
 enum class Direction { forward, inverse };
 /// How scatter_reduce combines the values that meet in one element.
@@ -76,6 +102,14 @@ Array linear(const char* op, const Array& a, const Array& b, const Array& bias);
 
 /// Adds the squares of a contiguous floating-point vector to a float64 scalar.
 void add_sum_of_squares(const char* op, const Array& values, const Output& total);
+
+// Multi-tensor kernels, like PyTorch's foreach ops: each does what a loop over its list would do.
+// dispatch() does not look into a list, so the caller gives each item to prepare_launch().
+void foreach_sgd(const char* op, std::span<const SgdJob>);
+void foreach_adam(const char* op, std::span<const AdamJob>);
+void foreach_sum_of_squares(const char* op, std::span<const Array> values, const Output& total);
+/// Multiplies floating-point arrays by a float64 scalar.
+void foreach_scale(const char* op, std::span<const Array> values, const Array& factor);
 
 // The arrays have the shapes in ConvolutionParams, with any strides.
 Array convolution(const char* op, const ConvolutionParams&, const Array& input,
@@ -99,11 +133,10 @@ AttentionGrads attention_backward(const char* op, const AttentionParams&, const 
                                   const Array& query, const Array& key, const Array& value,
                                   const Array& mask, const Array& saved);
 
-/// The losses [..., 1], for logits [..., classes] and int64 labels [..., 1]. It saves the
-/// log-probabilities.
-Forward cross_entropy(const char* op, const Array& logits, const Array& labels);
-Array cross_entropy_backward(const char* op, const Array& grad, const Array& log_probabilities,
-                             const Array& labels);
+/// The losses [..., 1], in float32 or float64, for logits [..., classes] and int64 labels [..., 1].
+CrossEntropyForward cross_entropy(const char* op, const Array& logits, const Array& labels);
+Array cross_entropy_backward(const char* op, const Array& grad, const Array& scores,
+                             const Array& normalizers, const Array& labels);
 
 // The two norms take contiguous arrays. `weight` and `bias` may be undefined. An Output is
 // undefined if that gradient is not wanted.
@@ -116,7 +149,8 @@ Array layer_norm_backward(const char* op, const LayerNormParams&, const Array& g
                           const Array& input, const Array& weight, const Array& statistics,
                           const Output& weight_grad, const Output& bias_grad);
 
-/// Normalises each column of [rows, channels].
+/// Normalises each column of [rows, channels]. Only the input and its gradient may be 16-bit, and
+/// only for a device's own version, which must then not decline.
 BatchNormForward batch_norm(const char* op, double eps, const Array& input, const Array& weight,
                             const Array& bias);
 /// `input_grad` may be the same memory as `grad`.
@@ -152,10 +186,10 @@ class OpKernel<fallback> {
   /// A version declines by returning std::nullopt, or false if the kernel has no result.
   using Answer = std::conditional_t<std::is_void_v<Result>, bool, std::optional<Result>>;
 
+  using Version = std::function<Answer(Parameters...)>;
+
   /// The latest offer is asked first. Make offers before the device is given any work.
-  void offer(std::function<Answer(Parameters...)> version) {
-    offers_.insert(offers_.begin(), std::move(version));
-  }
+  void offer(Version version) { offers_.insert(offers_.begin(), std::move(version)); }
 
   Result operator()(Parameters... arguments) const {
     for (const auto& version : offers_) {
@@ -170,17 +204,29 @@ class OpKernel<fallback> {
   }
 
  private:
-  std::vector<std::function<Answer(Parameters...)>> offers_;
+  std::vector<Version> offers_;
 };
 
 /// The ops that widen 16-bit floats to float32 before they call a kernel, unless the device says
 /// otherwise. Products, reductions and element-wise ops never widen their operands.
-enum class OpFamily { attention, batch_norm, convolution, layer_norm, pooling, softmax };
+enum class OpFamily {
+  attention,
+  batch_norm,
+  convolution,
+  cross_entropy,
+  layer_norm,
+  pooling,
+  softmax
+};
 
 /// One device's op kernels. Call one with dispatch(), from backend.h.
 struct OpKernels {
   OpKernel<composite::linear> linear;
   OpKernel<composite::add_sum_of_squares> add_sum_of_squares;
+  OpKernel<composite::foreach_sgd> foreach_sgd;
+  OpKernel<composite::foreach_adam> foreach_adam;
+  OpKernel<composite::foreach_sum_of_squares> foreach_sum_of_squares;
+  OpKernel<composite::foreach_scale> foreach_scale;
   OpKernel<composite::convolution> convolution;
   OpKernel<composite::convolution_backward_input> convolution_backward_input;
   OpKernel<composite::convolution_backward_weight> convolution_backward_weight;
@@ -201,9 +247,16 @@ struct OpKernels {
   OpKernel<composite::fft> fft;
 
   /// The families whose kernels this device wants to be given float16 and bfloat16 as they are.
-  /// It may still decline such a call of attention or convolution, whose composites widen for
-  /// themselves. In the other families its primitives must then take 16-bit floats too.
+  /// It may still decline such a call of attention, convolution or cross-entropy, whose composites
+  /// widen for themselves. For layer norm, pooling and softmax its primitives must then take 16-bit
+  /// floats too.
   std::set<OpFamily> takes_16_bit;
+  /// Whether Kernels::gemm can write the float32 sums of 16-bit operands to a float32 output, and
+  /// Kernels::im2col takes 16-bit images.
+  bool has_widening_gemm = false;
+  /// The size of the pieces in which a composite fills a temporary array. The default keeps them in
+  /// a CPU's cache, and a GPU wants few launches instead.
+  std::int64_t workspace_elements = std::int64_t{1} << 18;
 };
 
 }  // namespace lockstep::detail

@@ -26,6 +26,7 @@ ANY_DEVICE T with_decay(T grad, T decay, T weight) {
 template <class T, bool has_momentum>
 class SgdUpdate {
  public:
+  SgdUpdate() = default;
   SgdUpdate(const SgdStep& step, const Array& grad, const Output& velocity, const Output& weight)
       : grad_(grad.data<T>()),
         velocity_(has_momentum ? velocity.data<T>() : nullptr),
@@ -59,6 +60,7 @@ class SgdUpdate {
 template <class T>
 class AdamUpdate {
  public:
+  AdamUpdate() = default;
   AdamUpdate(const AdamStep& step, const Array& grad, const Output& mean, const Output& square,
              const Output& weight)
       : grad_(grad.data<T>()),

@@ -1,7 +1,7 @@
 # Makes TARGET a liblockstep_cuda.so in FOLDER, from the host's part of the backend. The caller
 # adds the kernels, and a CUDA to link to.
 function(lockstep_add_cuda_plugin target folder)
-  set(sources backend.cpp blas.cpp)
+  set(sources backend.cpp blas.cpp nvidia.cpp profiler.cpp)
   list(TRANSFORM sources PREPEND ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/)
   lockstep_add_plugin(${target} cuda ${folder} ${sources})
 endfunction()
@@ -21,8 +21,9 @@ if(LOCKSTEP_UNITY)
   file(CONFIGURE OUTPUT ${kernels} CONTENT "${includes}")
 endif()
 
-# Kernels call constexpr functions that are not marked for the device, such as std::array's.
-set(nvcc_options --expt-relaxed-constexpr
+# Kernels call constexpr functions that are not marked for the device, such as std::array's. The PTX
+# is left as text, so that a test can read it.
+set(nvcc_options --expt-relaxed-constexpr --no-compress
                  -Xcompiler=-Wall,-Wextra,-Wshadow,-Wno-missing-field-initializers)
 if(LOCKSTEP_WERROR)
   list(APPEND nvcc_options -Werror=all-warnings)
@@ -34,3 +35,5 @@ target_compile_options(lockstep_cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${nvcc_
 target_link_libraries(lockstep_cuda PRIVATE CUDA::cudart CUDA::cublas)
 set_target_properties(lockstep_cuda PROPERTIES INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS lockstep_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+
+add_subdirectory(nvidia)

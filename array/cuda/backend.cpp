@@ -184,6 +184,7 @@ class CudaBackend final : public Backend {
   CachingAllocator& allocator() override { return queue_.allocator; }
   const Kernels& kernels() const override { return kernels_; }
   Stream* stream() override { return nullptr; }
+  Profiler* profiler() override { return queue_.profiler.get(); }
 
   EventHandle record() override;
   void wait_for(const EventHandle&) override;
@@ -198,8 +199,8 @@ class CudaBackend final : public Backend {
  private:
   void link_to(int peer) const;
 
-  Queue queue_;
   CachingAllocator pinned_;
+  Queue queue_;
   Staging staging_;
   CudaKernels kernels_;
   std::vector<std::once_flag> linked_;  ///< Whether peer access to each GPU was tried.
@@ -210,12 +211,17 @@ namespace {
 /// An event on the compute stream. Waiting for it collects the index errors of kernels.
 class QueueEvent : public StreamEvent {
  public:
-  explicit QueueEvent(const Queue& queue) : StreamEvent(queue.device, queue.stream.get()) {}
+  explicit QueueEvent(const Queue& queue)
+      : StreamEvent(queue.device, queue.stream.get()), profiler_(queue.profiler.get()) {}
 
   void block_until_reached() const override {
     StreamEvent::block_until_reached();
     collect_faults();
+    if (profiler_ != nullptr) profiler_->write_finished();
   }
+
+ private:
+  EventProfiler* profiler_;
 };
 
 /// The end of a copy that one GPU's stream makes into the memory of another.
@@ -237,11 +243,15 @@ class PeerCopyEvent final : public QueueEvent {
 }  // namespace
 
 CudaBackend::CudaBackend(int index, int count)
-    : queue_(index),
-      pinned_(pinned_memory(index)),
+    : pinned_(pinned_memory(index)),
+      queue_(index, pinned_),
       staging_(queue_, pinned_),
-      kernels_(queue_, pinned_),
+      kernels_(queue_),
       linked_(count) {
+  op_kernels().takes_16_bit = {OpFamily::attention, OpFamily::batch_norm, OpFamily::convolution,
+                               OpFamily::cross_entropy};
+  op_kernels().has_widening_gemm = true;
+  op_kernels().workspace_elements = workspace_elements;
   for (const auto offer : offers) offer(op_kernels(), queue_);
 }
 

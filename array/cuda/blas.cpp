@@ -96,6 +96,24 @@ std::int64_t piece_length(const Array& a, const Array& output) {
   return k >= 2 * length ? length : k;
 }
 
+/// cuBLAS keeps its fastest 16-bit kernels for rows that start at multiples of 16 bytes.
+constexpr std::int64_t aligned_elements = 8;
+
+/// Whether a product has so much arithmetic that copying its operands to align them pays.
+bool is_worth_aligning(const Array& a, const Array& output) {
+  return size_of(a.dtype()) == 2 && std::min({output.size(-2), output.size(-1), a.size(-1)}) >= 64;
+}
+
+bool has_aligned_rows(const Array& matrices) {
+  return matrices.stride(-2) % aligned_elements == 0 &&
+         reinterpret_cast<std::uintptr_t>(matrices.data()) % 16 == 0;
+}
+
+Array empty_with_aligned_rows(const Array& like) {
+  const std::int64_t pitch = divide_up(like.size(-1), aligned_elements) * aligned_elements;
+  return empty_beside(like, like.shape().with(like.dim() - 1, pitch)).slice(-1, 0, like.size(-1));
+}
+
 }  // namespace
 
 Blas::Blas(const Queue& queue) : device_(queue.device) {
@@ -170,8 +188,29 @@ void CudaKernels::split_k_gemm(const Array& a, const Array& b, std::int64_t leng
   }
 }
 
+Array CudaKernels::with_aligned_rows(const Array& matrices) const {
+  if (matrices.stride(-1) != 1 && matrices.stride(-2) == 1) {
+    return with_aligned_rows(matrices.transpose(-1, -2)).transpose(-1, -2);
+  }
+  if (has_aligned_rows(matrices)) return matrices;
+  const Output padded(empty_with_aligned_rows(matrices));
+  copy(matrices, padded);
+  return padded;
+}
+
 void CudaKernels::gemm(const Array& a, const Array& b, Write write, const Output& output) const {
   if (output.numel() == 0) return;
+  if (!is_worth_aligning(a, output)) return plain_gemm(a, b, write, output);
+  // An odd size, such as GPT-2's vocabulary of 50,257, is padded here.
+  const bool is_direct = has_aligned_rows(output);
+  const Output product(is_direct || write == Write::accumulate ? with_aligned_rows(output)
+                                                               : empty_with_aligned_rows(output));
+  plain_gemm(with_aligned_rows(a), with_aligned_rows(b), write, product);
+  if (!is_direct) copy(product, output);
+}
+
+void CudaKernels::plain_gemm(const Array& a, const Array& b, Write write,
+                             const Output& output) const {
   if (const std::int64_t length = piece_length(a, output); length < a.size(-1)) {
     split_k_gemm(a, b, length, write, output);
   } else if (a.size(-1) > 0) {

@@ -1,9 +1,8 @@
 // Element-wise kernels: copies, functors, optimizer updates and random numbers.
 //
-// Each functor has a kernel of its own for the common case, evenly spaced float32. All other cases
-// share one kernel for each compute dtype, which picks the functor as it runs.
-#include <array>
-#include <type_traits>
+// These take any dtype and any strides, and one kernel for each compute dtype picks the functor as
+// it runs. packed_map.cu has the fast path.
+#include <optional>
 
 #include <lockstep/array/backend/draw.h>
 #include <lockstep/array/backend/updates.h>
@@ -21,6 +20,23 @@ __global__ void copy_words(std::int64_t count, Axes<2> axes, const Word* source,
     const auto [to, from] = axes.offsets(item);
     output[to] = source[from];
   }
+}
+
+/// The same loops in units of 16 bytes, if both arrays consist of such vectors.
+std::optional<Axes<2>> in_vectors(Axes<2> axes, const Array& source, const Array& output) {
+  const std::int64_t length = vector_length(output);
+  if (!is_vector_aligned(source) || !is_vector_aligned(output) || axes.axes[0].size % length != 0 ||
+      axes.axes[0].strides != Axes<2>::Offsets{1, 1}) {
+    return std::nullopt;
+  }
+  axes.axes[0].size /= length;
+  for (std::size_t axis = 1; axis < axes.depth; ++axis) {
+    for (std::int64_t& stride : axes.axes[axis].strides) {
+      if (stride % length != 0) return std::nullopt;
+      stride /= length;
+    }
+  }
+  return axes;
 }
 
 /// `Wide` holds every value of the source exactly.
@@ -41,8 +57,15 @@ __global__ void fill_elements(std::int64_t count, Axes<1> axes, T value, T* outp
 }  // namespace
 
 void CudaKernels::copy(const Array& source, const Output& output) const {
+  // A pack passes through float, which would change the bits of a bfloat16 that is NaN.
+  const bool keeps_bits = source.dtype() != output.dtype() || source.dtype() == Dtype::float32;
+  if (keeps_bits && try_packed_copy(queue_, source, output)) return;
   const Axes<2> axes(output.shape(), {output.strides(), source.strides()});
   if (source.dtype() == output.dtype()) {
+    if (const auto vectors = in_vectors(axes, source, output)) {
+      return launch_items(queue_, copy_words<uint4>, output.numel() / vector_length(output),
+                          *vectors, source.data<uint4>(), output.data<uint4>());
+    }
     for_word(source.dtype(), [&]<class Word>() {
       launch_items(queue_, copy_words<Word>, output.numel(), axes, source.data<Word>(),
                    output.data<Word>());
@@ -56,6 +79,7 @@ void CudaKernels::copy(const Array& source, const Output& output) const {
 }
 
 void CudaKernels::fill(double value, const Output& output) const {
+  if (try_packed_copy(queue_, Array::full({}, value, Dtype::float32), output)) return;
   const Axes<1> axes(output.shape(), {output.strides()});
   for_dtype(output.dtype(), [&]<class T>() {
     launch_items(queue_, fill_elements<T>, output.numel(), axes, convert_value<T>(value),
@@ -67,36 +91,6 @@ namespace {
 
 /// The output, and up to three operands.
 using MapAxes = Axes<4>;
-
-template <class Chosen, class T>
-__device__ T result_of([[maybe_unused]] T a, [[maybe_unused]] T b, [[maybe_unused]] T c) {
-  if constexpr (Chosen::domain == Domain::reals && std::is_integral_v<T>) {
-    return 0;  // Never asked for: integers become float32 first.
-  } else if constexpr (Chosen::arity == 1) {
-    return static_cast<T>(Chosen::of(a));
-  } else if constexpr (Chosen::arity == 2) {
-    return static_cast<T>(Chosen::of(a, b));
-  } else {
-    return static_cast<T>(Chosen::of(a, b, c));
-  }
-}
-
-template <class Chosen>
-__global__ void map_floats(std::int64_t count, MapAxes::Offsets strides, const float* a,
-                           const float* b, const float* c, float* output) {
-  for (const std::int64_t i : thread_items(count)) {
-    output[i * strides[0]] =
-        result_of<Chosen, float>(a[i * strides[1]], Chosen::arity > 1 ? b[i * strides[2]] : 0,
-                                 Chosen::arity > 2 ? c[i * strides[3]] : 0);
-  }
-}
-
-template <class... Members>
-auto float_kernel(functor::List<Members...> /*all*/, Functor chosen) {
-  using Kernel = decltype(&map_floats<functor::Add>);
-  static const std::array<Kernel, sizeof...(Members)> kernels{map_floats<Members>...};
-  return kernels[chosen.index];
-}
 
 template <class T, class... Members>
 __device__ T result_of_chosen(functor::List<Members...> /*all*/, std::size_t chosen, T a, T b,
@@ -119,22 +113,12 @@ __global__ void map_anything(std::int64_t count, MapAxes axes, Functor chosen, E
   }
 }
 
-bool is_float_or_absent(const Array& array) {
-  return !array.defined() || array.dtype() == Dtype::float32;
-}
-
 }  // namespace
 
 void CudaKernels::map(Functor chosen, Dtype compute, const Array& a, const Array& b, const Array& c,
                       const Output& output) const {
+  if (compute == Dtype::float32 && try_packed_map(queue_, chosen, a, b, c, output)) return;
   const MapAxes axes(output.shape(), {output.strides(), a.strides(), b.strides(), c.strides()});
-  if (axes.depth == 1 && compute == Dtype::float32 && is_float_or_absent(a) &&
-      is_float_or_absent(b) && is_float_or_absent(c) && is_float_or_absent(output)) {
-    launch_items(queue_, float_kernel(functor::All(), chosen), output.numel(), axes.axes[0].strides,
-                 a.data<float>(), data_or_null<float>(b), data_or_null<float>(c),
-                 output.data<float>());
-    return;
-  }
   for_compute_dtype(compute, [&]<class T>() {
     launch_items(queue_, map_anything<T>, output.numel(), axes, chosen, Elements(a), Elements(b),
                  Elements(c), Elements(output));

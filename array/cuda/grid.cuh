@@ -71,15 +71,30 @@ T* data_or_null(const Array& array) {
   return array.defined() ? array.data<T>() : nullptr;
 }
 
+inline bool is_host_number(const Array& array) {
+  return array.defined() && array.device() == Device();
+}
+
 /// An array whose dtype a kernel learns only when it runs. Compiling a kernel for each mixture of
-/// dtypes would take far too long, and all threads take the same branch.
+/// dtypes would take far too long, and all threads take the same branch. A scalar on "cpu"
+/// travels by value.
 class Elements {
  public:
-  explicit Elements(const Array& array)
-      : first_(data_or_null<void>(array)), dtype_(array.dtype()) {}
+  explicit Elements(const Array& array) : dtype_(array.dtype()) {
+    if (!is_host_number(array)) {
+      first_ = data_or_null<void>(array);
+    } else if (is_floating(dtype_)) {
+      real_ = array.item<double>();
+    } else {
+      integer_ = array.item<std::int64_t>();
+    }
+  }
 
   template <class T>
   __device__ T load(std::int64_t offset) const {
+    if (first_ == nullptr) {
+      return is_floating(dtype_) ? convert_value<T>(real_) : convert_value<T>(integer_);
+    }
     return for_dtype(dtype_, Load<T>{first_, offset});
   }
   template <class T>
@@ -109,9 +124,34 @@ class Elements {
     T value;
   };
 
-  void* first_;
+  void* first_ = nullptr;
   Dtype dtype_;
+  double real_ = 0;
+  std::int64_t integer_ = 0;
 };
+
+/// Applies a functor to as many of the three operands as it takes.
+template <class Chosen, class T>
+__device__ T result_of([[maybe_unused]] T a, [[maybe_unused]] T b, [[maybe_unused]] T c) {
+  if constexpr (Chosen::domain == Domain::reals && std::is_integral_v<T>) {
+    return 0;  // Never asked for: integers become float32 first.
+  } else if constexpr (Chosen::arity == 1) {
+    return static_cast<T>(Chosen::of(a));
+  } else if constexpr (Chosen::arity == 2) {
+    return static_cast<T>(Chosen::of(a, b));
+  } else {
+    return static_cast<T>(Chosen::of(a, b, c));
+  }
+}
+
+/// The elements in 16 bytes, the widest load of a thread.
+inline std::int64_t vector_length(const Array& array) {
+  return static_cast<std::int64_t>(sizeof(uint4) / size_of(array.dtype()));
+}
+
+inline bool is_vector_aligned(const Array& array) {
+  return reinterpret_cast<std::uintptr_t>(array.data()) % sizeof(uint4) == 0;
+}
 
 /// Calls body<Word>() with an integer as wide as an element, for kernels that only move bits.
 template <class Body>

@@ -3,34 +3,11 @@
 
 #include <lockstep/array/core/geometry.h>
 #include <lockstep/array/cuda/grid.cuh>
+#include <lockstep/array/cuda/indexed.cuh>
 #include <lockstep/array/cuda/kernels.h>
 
 namespace lockstep::detail::cuda {
 namespace {
-
-/// The dimension of a table that indices pick from.
-struct IndexedDim {
-  /// Whether the index is in range. If not, the host hears of it at its next wait.
-  __device__ bool admits(std::int64_t index) const {
-    if (index >= 0 && index < size) return true;
-    // Reading first saves an atomic over PCIe from each of many failing threads.
-    const volatile int& state = fault->state;
-    if (state == IndexFault::clear && atomicCAS(&fault->state, IndexFault::clear,
-                                                IndexFault::being_written) == IndexFault::clear) {
-      fault->op = op;
-      fault->index = index;
-      fault->size = size;
-      __threadfence_system();
-      atomicExch(&fault->state, IndexFault::written);
-    }
-    return false;
-  }
-
-  std::int64_t size;
-  std::int64_t stride;
-  const char* op;
-  IndexFault* fault;
-};
 
 template <class Word>
 __global__ void take_words(std::int64_t count, Axes<3> axes, IndexedDim indexed, const Word* table,
@@ -85,7 +62,7 @@ void CudaKernels::take(const char* op, const Array& source, int dim, const Array
                        const Output& output) const {
   const Axes<3> axes(index.shape(),
                      {output.strides(), source.strides().with(dim, 0), index.strides()});
-  const IndexedDim indexed{source.size(dim), source.stride(dim), op, fault_};
+  const IndexedDim indexed{source.size(dim), source.stride(dim), op, queue_.fault};
   for_word(source.dtype(), [&]<class Word>() {
     launch_items(queue_, take_words<Word>, index.numel(), axes, indexed, source.data<Word>(),
                  index.data<std::int64_t>(), output.data<Word>());
@@ -98,7 +75,7 @@ void CudaKernels::scatter_add(const char* op, const Array& source, int dim, cons
   const Shape starts = index.shape().with(dim, 1);
   const Lines lines{Axes<3>(starts, {source.strides(), output.strides(), index.strides()}),
                     starts.numel(), index.size(dim), source.stride(dim), index.stride(dim)};
-  const IndexedDim indexed{output.size(dim), output.stride(dim), op, fault_};
+  const IndexedDim indexed{output.size(dim), output.stride(dim), op, queue_.fault};
   const std::int64_t owners = owners_for(lines, indexed);
   for_compute_dtype(source.dtype(), [&]<class T>() {
     launch_items(queue_, add_owned<T>, lines.count * owners, lines, owners, indexed,

@@ -1,5 +1,5 @@
-// Softmax and layer norm, in which a block works on one row, and batch norm, which reduces along
-// columns. A thread writes only elements that it alone reads, so an output may be an input.
+// Softmax and layer norm, in which a block works on one row. A thread writes only elements that it
+// alone reads, so an output may be an input.
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -12,24 +12,17 @@
 namespace lockstep::detail::cuda {
 namespace {
 
-struct Larger {
-  template <class T>
-  __device__ T operator()(T a, T b) const {
-    return functor::Maximum::of(a, b);
-  }
-};
-
 template <int threads, class T>
 __global__ void softmax_rows(Softmax kind, std::int64_t rows, std::int64_t n, const T* input,
                              T* output) {
-  constexpr T minus_infinity = -std::numeric_limits<T>::infinity();
+  constexpr T lowest = -std::numeric_limits<T>::infinity();
   for (const std::int64_t row : block_rows(rows)) {
     const T* x = input + row * n;
     T* y = output + row * n;
-    T peak = minus_infinity;
+    T peak = lowest;
     for (const std::int64_t i : thread_columns(n)) peak = Larger()(peak, x[i]);
     peak = across_block<threads>(peak, Larger());
-    const bool blank = kind == Softmax::masked && peak == minus_infinity;
+    const bool blank = kind == Softmax::masked && peak == lowest;
     if (blank) peak = 0;
 
     const T total = row_sum<threads>(n, [&](std::int64_t i) { return math::exp(x[i] - peak); });
@@ -83,21 +76,6 @@ void CudaKernels::softmax_backward(Softmax kind, const Array& grad, const Array&
 }
 
 namespace {
-
-/// The sums of some factor f, and of f times a deviation.
-template <class T>
-struct TwoSums {
-  __device__ TwoSums operator+(const TwoSums& other) const {
-    return {plain + other.plain, weighted + other.weighted};
-  }
-  template <class Other>
-  __device__ explicit operator TwoSums<Other>() const {
-    return {static_cast<Other>(plain), static_cast<Other>(weighted)};
-  }
-
-  T plain;
-  T weighted;
-};
 
 template <int threads, class T>
 __global__ void layer_norm_rows(std::int64_t rows, std::int64_t n, const T* input, const T* weight,
@@ -159,21 +137,6 @@ __global__ void layer_norm_backward_rows(std::int64_t rows, std::int64_t n, cons
   }
 }
 
-/// The part of a Fold that stores two sums for each column. Either pointer may be null.
-template <class T>
-struct ColumnSums {
-  using Value = TwoSums<double>;
-  using Combine = Plus;
-
-  __device__ void finish(std::int64_t column, Value sums) const {
-    if (plain != nullptr) plain[column] = static_cast<T>(sums.plain);
-    if (weighted != nullptr) weighted[column] = static_cast<T>(sums.weighted);
-  }
-
-  T* plain;
-  T* weighted;
-};
-
 /// The gradients of the bias and of the weight.
 template <class T>
 struct AffineGradientFold : ColumnSums<T> {
@@ -186,53 +149,29 @@ struct AffineGradientFold : ColumnSums<T> {
   Normalized<T> normalized;
 };
 
-template <class T>
-struct BatchNormFold : ColumnSums<T> {
-  __device__ TwoSums<double> term(std::int64_t element, std::int64_t /*row*/,
-                                  std::int64_t column) const {
-    const T deviation = x[element] - centre[column];
-    const T factor = y != nullptr ? y[element] : deviation;
-    return {factor, factor * deviation};
-  }
-
-  const T* x;
-  const T* centre;
-  const T* y;
-};
-
-template <class T>
-__global__ void scale_columns(std::int64_t count, std::int64_t n, const T* x, const T* centre,
-                              const T* scale, const T* shift, const T* y, const T* y_scale,
-                              T* output) {
-  for (const std::int64_t item : thread_items(count)) {
-    const std::int64_t column = item % n;
-    const T value = (x[item] - centre[column]) * scale[column] + shift[column];
-    output[item] = y != nullptr ? value + y[item] * y_scale[column] : value;
-  }
-}
-
-Forward run_layer_norm(Queue& queue, const char* /*op*/, const LayerNormParams& params,
+Forward run_layer_norm(Queue& queue, const char* op, const LayerNormParams& params,
                        const Array& input, const Array& weight, const Array& bias) {
   const std::int64_t rows = input.size(0);
   const std::int64_t n = input.size(1);
   const Array output = empty_beside(input, {rows, n});
   const Array statistics = empty_beside(input, {rows, 2});
-  for_rows(input.dtype(), n, [&]<int threads, class T>() {
+  const auto enqueue = [&]<int threads, class T>() {
     launch_blocks(queue, rows, threads, layer_norm_rows<threads, T>, rows, n, input.data<T>(),
                   data_or_null<T>(weight), data_or_null<T>(bias), static_cast<T>(params.eps),
                   params.centred, statistics.data<T>(), output.data<T>());
-  });
+  };
+  queue.run(op, bytes_of(input, output), [&] { for_rows(input.dtype(), n, enqueue); });
   return {output, statistics};
 }
 
-Array run_layer_norm_backward(Queue& queue, const char* /*op*/, const LayerNormParams& params,
+Array run_layer_norm_backward(Queue& queue, const char* op, const LayerNormParams& params,
                               const Array& grad, const Array& input, const Array& weight,
                               const Array& statistics, const Output& weight_grad,
                               const Output& bias_grad) {
   const std::int64_t rows = input.size(0);
   const std::int64_t n = input.size(1);
   Array input_grad = empty_beside(input, {rows, n});
-  for_rows(input.dtype(), n, [&]<int threads, class T>() {
+  const auto enqueue = [&]<int threads, class T>() {
     const Normalized<T> normalized{input.data<T>(), statistics.data<T>()};
     launch_blocks(queue, rows, threads, layer_norm_backward_rows<threads, T>, rows, n,
                   grad.data<T>(), normalized, data_or_null<T>(weight), params.centred,
@@ -240,31 +179,12 @@ Array run_layer_norm_backward(Queue& queue, const char* /*op*/, const LayerNormP
     if (!weight_grad.defined() && !bias_grad.defined()) return;
     const ColumnSums<T> sums{data_or_null<T>(bias_grad), data_or_null<T>(weight_grad)};
     run_reduction(queue, {1, rows, n}, AffineGradientFold<T>{sums, grad.data<T>(), normalized});
-  });
+  };
+  queue.run(op, bytes_of(grad, input, input_grad), [&] { for_rows(input.dtype(), n, enqueue); });
   return input_grad;
 }
 
 }  // namespace
-
-void CudaKernels::batch_norm_sums(const Array& x, const Array& centre, const Array& y,
-                                  const Output& output) const {
-  const std::int64_t n = x.size(1);
-  for_real(x.dtype(), [&]<class T>() {
-    const ColumnSums<T> sums{output.data<T>(), output.data<T>() + n};
-    run_reduction(queue_, {1, x.size(0), n},
-                  BatchNormFold<T>{sums, x.data<T>(), centre.data<T>(), data_or_null<T>(y)});
-  });
-}
-
-void CudaKernels::batch_norm_affine(const Array& x, const Array& centre, const Array& scale,
-                                    const Array& shift, const Array& y, const Array& y_scale,
-                                    const Output& output) const {
-  for_real(x.dtype(), [&]<class T>() {
-    launch_items(queue_, scale_columns<T>, x.numel(), x.size(1), x.data<T>(), centre.data<T>(),
-                 scale.data<T>(), shift.data<T>(), data_or_null<T>(y), data_or_null<T>(y_scale),
-                 output.data<T>());
-  });
-}
 
 void offer_layer_norm(OpKernels& kernels, Queue& queue) {
   kernels.layer_norm.offer(std::bind_front(run_layer_norm, std::ref(queue)));

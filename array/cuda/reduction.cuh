@@ -48,6 +48,28 @@ struct Plus {
   }
 };
 
+struct Larger {
+  template <class T>
+  __device__ T operator()(T a, T b) const {
+    return functor::Maximum::of(a, b);
+  }
+};
+
+/// The sums of some factor f, and of f times a deviation.
+template <class T>
+struct TwoSums {
+  __device__ TwoSums operator+(const TwoSums& other) const {
+    return {plain + other.plain, weighted + other.weighted};
+  }
+  template <class Other>
+  __device__ explicit operator TwoSums<Other>() const {
+    return {static_cast<Other>(plain), static_cast<Other>(weighted)};
+  }
+
+  T plain;
+  T weighted;
+};
+
 template <int threads, class Value>
 __device__ Value block_sum(Value mine) {
   return across_block<threads>(mine, Plus());
@@ -83,6 +105,21 @@ struct Extents {
   std::int64_t outer;
   std::int64_t length;
   std::int64_t inner;
+};
+
+/// The part of a Fold that stores two sums for each column. Either pointer may be null.
+template <class T>
+struct ColumnSums {
+  using Value = TwoSums<double>;
+  using Combine = Plus;
+
+  __device__ void finish(std::int64_t column, Value sums) const {
+    if (plain != nullptr) plain[column] = static_cast<T>(sums.plain);
+    if (weighted != nullptr) weighted[column] = static_cast<T>(sums.weighted);
+  }
+
+  T* plain;
+  T* weighted;
 };
 
 /// Each thread takes every `parts`-th row of one column, so that neighbouring threads read

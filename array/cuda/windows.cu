@@ -1,7 +1,9 @@
 // im2col, col2im and pooling. Each thread gathers all the terms of one output element, so no
 // atomics are needed.
+#include <functional>
 #include <limits>
 
+#include <lockstep/array/backend/compute.h>
 #include <lockstep/array/backend/kernels.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cuda/grid.cuh>
@@ -55,7 +57,7 @@ __global__ void im2col_elements(std::int64_t count, Window window, Images<T> ima
                      at.channel % images.channels};
     const bool inside =
         from.row >= 0 && from.row < images.height && from.column >= 0 && from.column < images.width;
-    element_at(patches, at) = inside ? element_at(images, from) : 0;
+    element_at(patches, at) = inside ? element_at(images, from) : T{};
   }
 }
 
@@ -165,12 +167,68 @@ __global__ void spread_means(std::int64_t count, Pool<T> pool) {
   }
 }
 
+/// A pixel's gradient is that of the windows which chose it.
+template <class T>
+__global__ void spread_maxima(std::int64_t count, Pool<T> pool, Images<std::int64_t> places) {
+  for (const std::int64_t item : thread_items(count)) {
+    const Place at = place_of(item, pool.full);
+    const StridedRange ys =
+        places_over(pool.pooling, 0, at.row, pool.full.height, pool.pooled.height);
+    const StridedRange xs =
+        places_over(pool.pooling, 1, at.column, pool.full.width, pool.pooled.width);
+    double sum = 0;
+    for (const std::int64_t y : ys) {
+      for (const std::int64_t x : xs) {
+        const Place window{at.image, y, x, at.channel};
+        if (element_at(places, window) != at.row * pool.full.width + at.column) continue;
+        sum += element_at(pool.pooled, window);
+      }
+    }
+    element_at(pool.full, at) = static_cast<T>(sum);
+  }
+}
+
+Array run_max_pool_backward(Queue& queue, const char* op, const Pooling& pooling,
+                            const Array& given_grad, const Array& given_places,
+                            const Shape& images) {
+  const Array grad = given_grad.contiguous();
+  const Array places = given_places.contiguous();
+  Array sums = empty_beside(grad, images);
+  queue.run(op, bytes_of(grad, places, sums), [&] {
+    for_real(grad.dtype(), [&]<class T>() {
+      launch_items(queue, spread_maxima<T>, sums.numel(),
+                   Pool<T>{pooling, Images<T>(sums), Images<T>(grad)},
+                   Images<std::int64_t>(places));
+    });
+  });
+  return sums;
+}
+
+/// The images with 16 bytes of channels as one element, if every pixel consists of such vectors.
+std::optional<Images<uint4>> in_vectors(const Array& array) {
+  Images<uint4> images(array);
+  for (std::int64_t* count :
+       {&images.channels, &images.image_stride, &images.row_stride, &images.pixel_stride}) {
+    if (*count % vector_length(array) != 0) return std::nullopt;
+    *count /= vector_length(array);
+  }
+  return is_vector_aligned(array) ? std::optional(images) : std::nullopt;
+}
+
 }  // namespace
 
+void offer_max_pool(OpKernels& kernels, Queue& queue) {
+  kernels.max_pool_backward.offer(std::bind_front(run_max_pool_backward, std::ref(queue)));
+}
+
 void CudaKernels::im2col(const Window& window, const Array& images, const Output& patches) const {
-  for_real(images.dtype(), [&]<class T>() {
-    launch_items(queue_, im2col_elements<T>, patches.numel(), window, Images<T>(images),
-                 Images<T>(patches));
+  if (const auto from = in_vectors(images), to = in_vectors(patches); from && to) {
+    return launch_items(queue_, im2col_elements<uint4>, patches.numel() / vector_length(patches),
+                        window, *from, *to);
+  }
+  for_word(images.dtype(), [&]<class Word>() {
+    launch_items(queue_, im2col_elements<Word>, patches.numel(), window, Images<Word>(images),
+                 Images<Word>(patches));
   });
 }
 

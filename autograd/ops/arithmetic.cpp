@@ -40,6 +40,9 @@ class Pointwise final : public Builtin {
     for (std::size_t input = 0; input < results.size(); ++input) {
       if (!needs_input_grad(input)) continue;
       results[input] = (rule_.*partials[input]).times_grad(at).to(input_spec(input).dtype);
+      // A scalar on "cpu" may have been combined with tensors on another device.
+      const Device home = input_spec(input).device;
+      if (results[input].device() != home) results[input] = results[input].sum().to(home);
     }
     return results;
   }
@@ -162,8 +165,9 @@ Tensor lerp(const Tensor& start, const Tensor& end, double weight) {
   // The weight keeps the precision of the arithmetic, whatever that of `start` is.
   const Dtype ends = promote(start.dtype(), end.dtype());
   const Dtype precision = ends == Dtype::float64 ? ends : Dtype::float32;
-  const Tensor result = pointwise({"lerp", functor::Lerp{}, by_start, by_end},
-                                  {start, end, full({}, weight, {precision, start.device()})});
+  const Tensor result =
+      pointwise({"lerp", functor::Lerp{}, by_start, by_end},
+                {start, end, full({}, weight, {precision, device_of_numbers(start.device())})});
   return result.dim() == 0 && is_floating(ends) ? result.to(ends) : result;
 }
 

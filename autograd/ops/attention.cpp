@@ -120,7 +120,7 @@ Tensor scaled_dot_product_attention(const Tensor& given_query, const Tensor& giv
       fail("{}: the mask must be boolean or floating-point and broadcast to {}, but is {} {}",
            op_name, scores, mask.dtype(), mask.shape());
     }
-    mask = (added ? mask.to(inputs[0].dtype()) : mask).expand(scores);
+    mask = (added ? mask.to(compute_dtype(query.dtype())) : mask).expand(scores);
   }
   inputs.push_back(mask);
 

@@ -17,16 +17,11 @@ Tensor softmax_backward_formula(Softmax kind, const Tensor& grad, const Tensor& 
 
 class SoftmaxRows final : public Builtin {
  public:
-  /// With a `known` result, forward only gives that a history.
-  SoftmaxRows(const char* op, Softmax kind, Array known = {})
-      : Builtin(op), kind_(kind), known_(std::move(known)) {}
+  SoftmaxRows(const char* op, Softmax kind) : Builtin(op), kind_(kind) {}
 
   Tensors forward(const Tensors& inputs) override {
-    Tensor result(std::exchange(known_, {}));
-    if (!result.defined()) {
-      result = Tensor(empty_beside(inputs[0], inputs[0].shape()));
-      launch(op(), &Kernels::softmax, kind_, contiguous_array(inputs[0]), Output(result));
-    }
+    const Tensor result(empty_beside(inputs[0], inputs[0].shape()));
+    launch(op(), &Kernels::softmax, kind_, contiguous_array(inputs[0]), Output(result));
     save_for_backward({result});
     return {result};
   }
@@ -43,7 +38,6 @@ class SoftmaxRows final : public Builtin {
 
  private:
   Softmax kind_;
-  Array known_;
 };
 
 Tensor softmax_along(const char* op, Softmax kind, const Tensor& given_input, int dim) {
@@ -71,31 +65,33 @@ Tensor log_softmax(const Tensor& input, int dim) {
 namespace {
 
 /// Log-softmax and negative log-likelihood in one node. Takes {logits [..., classes], labels
-/// [..., 1]}, and keeps the log-probabilities rather than the logits.
+/// [..., 1]}, and keeps the kernel's scores rather than the logits.
 struct CrossEntropy final : Builtin {
   CrossEntropy() : Builtin("cross_entropy") {}
 
   Tensors forward(const Tensors& inputs) override {
-    const Forward result = dispatch(op(), &OpKernels::cross_entropy, inputs[0], inputs[1]);
-    save_for_backward({Tensor(result.saved), inputs[1]});
-    return {Tensor(result.output)};
+    const CrossEntropyForward result =
+        dispatch(op(), &OpKernels::cross_entropy, inputs[0], inputs[1]);
+    save_for_backward({Tensor(result.scores), inputs[1], Tensor(result.normalizers)});
+    return {Tensor(result.losses)};
   }
 
   Tensors backward(const Tensors& grads) override {
     const Tensors saved = saved_tensors();
+    const Dtype dtype = input_spec(0).dtype;
     if (!is_grad_enabled()) {
-      return {
-          Tensor(dispatch(op(), &OpKernels::cross_entropy_backward, grads[0], saved[0], saved[1])),
-          {}};
+      const Array found = dispatch(op(), &OpKernels::cross_entropy_backward, grads[0], saved[0],
+                                   saved[2], saved[1]);
+      return {Tensor(found.to(dtype)), {}};
     }
-    // A higher derivative must reach the logits through the log-probabilities. Only the logits'
-    // history is needed for that, not their values.
-    const Tensor logits(array_of(saved[0]));
-    impl_of(logits).history = node_of(*this).edges[0];
-    const Tensor result = apply<SoftmaxRows>({logits}, op(), Softmax::log, array_of(saved[0]))[0];
+    // The scores differ from the logits by a constant in each row, so with the logits' history they
+    // give the same log-probabilities and the same higher derivatives.
+    const Tensor scores(array_of(saved[0]));
+    impl_of(scores).history = node_of(*this).edges[0];
+    const Tensor result = softmax_rows(op(), Softmax::log, widened(scores));
     const Tensor picked =
         scatter_add_along(op(), -grads[0], result.dim() - 1, saved[1], result.size(-1));
-    return {softmax_backward_formula(Softmax::log, picked, result), {}};
+    return {softmax_backward_formula(Softmax::log, picked, result).to(dtype), {}};
   }
 };
 
@@ -191,11 +187,10 @@ Tensor binary_entropy(const char* op, const Tensor& targets, const Tensor& if_on
 
 }  // namespace
 
-Tensor cross_entropy(const Tensor& given_logits, const Tensor& targets,
-                     CrossEntropyOptions options) {
-  const Tensor logits = autocast_up(given_logits);
+Tensor cross_entropy(const Tensor& logits, const Tensor& targets, CrossEntropyOptions options) {
   constexpr const char* op = "cross_entropy";
   require_same_float(op, logits);
+  const Dtype dtype = autocast_up_dtype(logits);
   require_defined(op, targets);
   const double smoothing = options.label_smoothing;
   require_fraction(op, "label_smoothing", smoothing);
@@ -226,7 +221,7 @@ Tensor cross_entropy(const Tensor& given_logits, const Tensor& targets,
   };
   if (are_probabilities) {
     const Tensor losses = smoothed_loss(weighted(targets, log_probabilities).sum(classes));
-    return reduced(losses, options.reduction).to(logits.dtype());
+    return reduced(losses, options.reduction).to(dtype);
   }
 
   const ClassLabels labels(op, targets, options.ignore_index, options.weight);
@@ -236,12 +231,12 @@ Tensor cross_entropy(const Tensor& given_logits, const Tensor& targets,
     const auto swapped = [&](const Tensor& x) {
       return classes == x.dim() - 1 ? x : x.transpose(classes, -1);
     };
-    const Tensors inputs{swapped(kernel_operand(OpFamily::softmax, logits)), swapped(index)};
-    losses = labels.times_weight(widened(swapped(apply<CrossEntropy>(inputs)[0]).squeeze(classes)));
+    const Tensors inputs{swapped(kernel_operand(OpFamily::cross_entropy, logits)), swapped(index)};
+    losses = labels.times_weight(swapped(apply<CrossEntropy>(inputs)[0]).squeeze(classes));
   } else {
     losses = smoothed_loss(take_along(op, log_probabilities, classes, index).squeeze(classes));
   }
-  return labels.reduce(losses, options.reduction).to(logits.dtype());
+  return labels.reduce(losses, options.reduction).to(dtype);
 }
 
 Tensor nll_loss(const args::Operand& log_probabilities, const Tensor& targets,

@@ -80,6 +80,63 @@ struct Linear final : Product {
   }
 };
 
+/// Linear under mixed precision, for a 16-bit input and float32 parameters. It rounds them itself,
+/// so that a widening GEMM writes the weight's float32 gradient straight into its buffer.
+struct MixedLinear final : Builtin {
+  MixedLinear() : Builtin("linear") {}
+
+  Tensors forward(const Tensors& inputs) override {
+    require_same_device(op(), inputs);
+    const Tensor& input = inputs[0];
+    const Array weight = array_of(inputs[1]).to(input.dtype());
+    save_for_backward(
+        {needs_input_grad(1) ? input : Tensor(), needs_input_grad(0) ? Tensor(weight) : Tensor()});
+    if (!inputs[2].defined()) return {Tensor(gemm(op(), input, weight.transpose(0, 1)))};
+    // The bias is rounded as it is copied to the result.
+    return {Tensor(dispatch(op(), &OpKernels::linear, input, weight.transpose(0, 1), inputs[2]))};
+  }
+
+  Tensors backward(const Tensors& grads) override {
+    const Tensors saved = saved_tensors();
+    const Tensor& grad = grads[0];
+    if (is_grad_enabled()) return recorded_backward(grad, saved[0], saved[1]);
+    Tensors results(3);
+    if (needs_input_grad(2)) {
+      results[2] = hand_over(*this, 2, Tensor(reduce(op(), Reduce::sum, grad, {0}).select(0, 0)));
+    }
+    if (needs_input_grad(1)) {
+      const Array buffer = gradient_buffer(*this, 1);
+      gemm_into(op(), buffer, array_of(grad).transpose(0, 1), saved[0]);
+      results[1] = hand_over(*this, 1, Tensor(buffer));
+    }
+    if (needs_input_grad(0)) results[0] = Tensor(gemm(op(), grad, saved[1]));
+    return results;
+  }
+
+ private:
+  Tensors recorded_backward(const Tensor& grad, const Tensor& input, const Tensor& rounded) const {
+    Tensors results(3);
+    if (needs_input_grad(2)) results[2] = widened(grad).sum(0);
+    if (needs_input_grad(1)) results[1] = widened(matmul(grad.transpose(0, 1), input));
+    if (needs_input_grad(0)) {
+      // Rounding has a slope of 1, so the rounded values take the weight's place in the graph.
+      const Tensor weight(array_of(rounded).to(Dtype::float32));
+      impl_of(weight).history = node_of(*this).edges[1];
+      results[0] = matmul(grad, weight.to(grad.dtype()));
+    }
+    return results;
+  }
+};
+
+bool suits_mixed_linear(const Tensor& input, const Tensor& weight, const Tensor& bias) {
+  const auto is_float32 = [](const Tensor& x) {
+    return x.defined() && x.dtype() == Dtype::float32;
+  };
+  return is_autocast_enabled() && input.defined() && input.dtype() == Dtype::bfloat16 &&
+         is_float32(weight) && (!bias.defined() || is_float32(bias)) &&
+         backend_of(input.device()).op_kernels().has_widening_gemm;
+}
+
 }  // namespace
 
 Tensor matmul(const Tensor& given_a, const Tensor& given_b) {
@@ -100,16 +157,18 @@ Tensor matmul(const Tensor& given_a, const Tensor& given_b) {
 
 Tensor linear(const Tensor& given_input, const Tensor& given_weight, const Tensor& given_bias) {
   const Tensor input = autocast_down(given_input);
-  const Tensor weight = autocast_down(given_weight);
-  const Tensor bias = autocast_down(given_bias);
+  const bool is_mixed = suits_mixed_linear(input, given_weight, given_bias);
+  const Tensor weight = is_mixed ? given_weight : autocast_down(given_weight);
+  const Tensor bias = is_mixed ? given_bias : autocast_down(given_bias);
   require_defined("linear", weight);
-  require_same_float("linear", input, {weight, bias});
+  if (!is_mixed) require_same_float("linear", input, {weight, bias});
   if (input.dim() == 0 || weight.dim() != 2 || input.size(-1) != weight.size(1)) {
     fail("linear: an input of shape {} does not fit a weight of shape {}", input.shape(),
          weight.shape());
   }
   require_shape("linear", "bias", bias, {weight.size(0)});
-  Tensor rows = apply<Linear>({as_rows(input), weight, bias})[0];
+  const Tensors operands{as_rows(input), weight, bias};
+  Tensor rows = (is_mixed ? apply<MixedLinear>(operands) : apply<Linear>(operands))[0];
   if (input.dim() == 2) return rows;
   return rows.reshape(input.shape().with(input.dim() - 1, weight.size(0)));
 }

@@ -77,13 +77,16 @@ class BatchNormNode final : public Builtin {
   Tensors backward(const Tensors& grads) override {
     const Tensors saved = saved_tensors();
     if (is_grad_enabled()) {
-      const auto formula = [&](const Tensors& in) { return norm_formula(in, 0, true, eps_); };
+      const auto formula = [&](const Tensors& in) {
+        return norm_formula({widened(in[0]), in[1], in[2]}, 0, true, eps_);
+      };
       return differentiate(formula, {saved[0], saved[1], saved[2]}, grads[0]);
     }
     const Array grad = contiguous_array(grads[0]);
     Array x_grad;
     if (needs_input_grad(0)) {
-      x_grad = may_overwrite(grads[0]) ? grad : empty_beside(grad, grad.shape());
+      const bool reuses = may_overwrite(grads[0]) && grad.dtype() == saved[0].dtype();
+      x_grad = reuses ? grad : empty_beside(saved[0], grad.shape());
     }
     const AffineGrads found =
         dispatch(op(), &OpKernels::batch_norm_backward, grad, contiguous_array(saved[0]),
@@ -119,7 +122,12 @@ Tensor normalize_trailing(const char* op, const Tensor& given_input, const Shape
 
 void require_channels(const char* op, const Tensor& input, const Tensor& weight,
                       const Tensor& bias) {
-  require_same_float(op, input, {weight, bias});
+  require_same_float(op, input);
+  for (const Tensor& parameter : {weight, bias}) {
+    if (!parameter.defined() || parameter.dtype() == autocast_up_dtype(input)) continue;
+    fail("{}: needs operands of one dtype, not {} and {}", op, autocast_up_dtype(input),
+         parameter.dtype());
+  }
   if (input.dim() < 2)
     fail("{}: the input has shape {}, not [n, channels, ...]", op, input.shape());
   require_shape(op, "weight", weight, {input.size(1)});
@@ -163,46 +171,45 @@ Tensor group_norm(const Tensor& given_input, std::int64_t groups, const Tensor& 
   return affine_per_channel(normalized.reshape(input.shape()), weight, bias);
 }
 
-Tensor batch_norm(const Tensor& given_input, const Tensor& running_mean, const Tensor& running_var,
+Tensor batch_norm(const Tensor& input, const Tensor& running_mean, const Tensor& running_var,
                   const Tensor& weight, const Tensor& bias, BatchNormOptions options) {
-  const Tensor input = autocast_up(given_input);
   constexpr const char* op = "batch_norm";
   require_channels(op, input, weight, bias);
+  const Dtype dtype = autocast_up_dtype(input);
   require_shape(op, "running mean", running_mean, {input.size(1)});
   require_shape(op, "running variance", running_var, {input.size(1)});
   if (!options.training) {
     require_defined(op, running_mean);
     require_defined(op, running_var);
     const Tensor scale = affine(rsqrt(running_var + options.eps), weight, {});
-    return affine_per_channel(input - per_channel(running_mean, input), scale, bias)
-        .to(input.dtype());
+    return affine_per_channel(input.to(dtype) - per_channel(running_mean, input), scale, bias)
+        .to(dtype);
   }
 
   const std::int64_t count = input.shape().erased(1).numel();
-  if (count == 0)
-    return affine_per_channel(input, weight, bias);  // An empty batch has no statistics.
+  // An empty batch has no statistics.
+  if (count == 0) return affine_per_channel(input.to(dtype), weight, bias);
   if (count == 1) {
     fail("{}: training needs more than one value for each channel, but the shape is {}", op,
          input.shape());
   }
   const Shape order = all_dims(input).erased(1).inserted(input.dim() - 1, 1);
-  const auto operand = [](const Tensor& x) { return kernel_operand(OpFamily::batch_norm, x); };
-  const Tensor moved = operand(input).permute(order);
+  const Tensor moved = kernel_operand(OpFamily::batch_norm, input).permute(order);
   const Tensors results = apply<BatchNormNode>(
-      {moved.reshape({count, input.size(1)}), operand(weight), operand(bias)}, options.eps);
+      {moved.reshape({count, input.size(1)}), widened(weight), widened(bias)}, options.eps);
   {
     const NoGrad unrecorded;
     const double unbias = static_cast<double>(count) / static_cast<double>(count - 1);
     if (running_mean.defined()) running_mean.lerp_(results[1], options.momentum);
     if (running_var.defined()) running_var.lerp_(results[2] * unbias, options.momentum);
   }
-  return results[0].reshape(moved.shape()).permute(inverse_permutation(order)).to(input.dtype());
+  return results[0].reshape(moved.shape()).permute(inverse_permutation(order)).to(dtype);
 }
 
 Tensor instance_norm(const args::Operand& input, const Tensor& weight, const Tensor& bias,
                      double eps) {
   constexpr const char* op = "instance_norm";
-  require_channels(op, autocast_up(input), weight, bias);
+  require_channels(op, input, weight, bias);
   if (input.shape().erased(0).erased(0).numel() == 1) {
     fail("{}: needs more than one value in each channel of a sample, but the shape is {}", op,
          input.shape());

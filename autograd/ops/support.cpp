@@ -88,6 +88,10 @@ Tensor autocast_up(const Tensor& tensor) {
   return applies ? widened(tensor) : tensor;
 }
 
+Dtype autocast_up_dtype(const Tensor& tensor) {
+  return is_autocast_enabled() ? compute_dtype(tensor.dtype()) : tensor.dtype();
+}
+
 Tensor per_channel(const Tensor& values, const Tensor& like) {
   Shape shape = values.shape();
   for (int dim = 2; dim < like.dim(); ++dim) shape.push_back(1);

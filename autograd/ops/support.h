@@ -85,6 +85,9 @@ Tensor widened(const Tensor&);
 Tensor autocast_down(const Tensor&);
 /// Mixed precision: under Autocast, 16-bit floats become float32.
 Tensor autocast_up(const Tensor&);
+/// The dtype that this would give a floating-point tensor, for an op whose kernel widens as it
+/// reads.
+Dtype autocast_up_dtype(const Tensor&);
 
 /// A vector with one value for each channel, reshaped to broadcast against [n, channels, ...].
 Tensor per_channel(const Tensor& values, const Tensor& like);

@@ -80,5 +80,42 @@ TEST_P(DeviceOp, MatchesTheCpuInNarrowDtypes) {
 INSTANTIATE_TEST_SUITE_P(DeviceTable, DeviceOp, testing::Range<std::size_t>(0, op_table().size()),
                          [](const auto& row) { return op_table()[row.param].name; });
 
+// The model and both optimizers of examples/pinn.cpp, which has no flag for a device.
+TEST(DeviceModels, APhysicsInformedNetworkLearnsAsOnTheCpu) {
+  const auto losses_in = [](Dtype dtype, bool is_mixed) {
+    return [=](Device where) {
+      manual_seed(1);
+      nn::Sequential u;
+      u.append<nn::Linear>(1, 8);
+      u.append<nn::Tanh>();
+      u.append<nn::Linear>(8, 1);
+      u.to(dtype);
+      u.to(where);
+      Tensors losses;
+      const auto backward = [&] {
+        const Autocast mixed(is_mixed);
+        const Tensor x = linspace(-1, 1, 16, {dtype, where}).unsqueeze(1).requires_grad_();
+        const Tensor slope = grad({u.forward(x).sum()}, {x}, {.create_graph = true})[0];
+        const Tensor curvature = grad({slope.sum()}, {x}, {.create_graph = true})[0];
+        Tensor loss = mse_loss(curvature, sin(3 * x.detach())) + u.forward(x[0]).pow(2).sum();
+        loss.backward();
+        losses.push_back(loss.detach());
+        return loss;
+      };
+      optim::Adam adam(u.parameters(), {.lr = 1e-2});
+      for (int step = 0; step < 3; ++step) {
+        adam.zero_grad();
+        backward();
+        adam.step();
+      }
+      if (!is_mixed) optim::LBFGS(u.parameters(), {.max_iter = 3}).step(backward);
+      return losses;
+    };
+  };
+  EXPECT_TRUE(is_like_cpu(losses_in(Dtype::float64, false), 1e-10));
+  EXPECT_TRUE(is_like_cpu(losses_in(Dtype::float32, false), 1e-4));
+  EXPECT_TRUE(is_like_cpu(losses_in(Dtype::float32, true), 0x1p-6));
+}
+
 }  // namespace
 }  // namespace lockstep::test

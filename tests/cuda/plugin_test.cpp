@@ -2,11 +2,13 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <fstream>
 #include <iostream>
 
 #include <lockstep/lockstep.h>
 
 #include "files/scratch.h"
+#include "step_cost.h"
 #include "support/expect.h"
 
 namespace lockstep::test {
@@ -45,6 +47,33 @@ TEST_F(Loading, SaysWhyThereIsNoGpu) {
     ask_for_a_gpu("LOCKSTEP_PLUGIN_PATH", folder.path());
   };
   EXPECT_PRINTS(ask_a_broken_plugin(), "0 GPUs; .*liblockstep_cuda.so: cannot be loaded");
+}
+
+TEST_F(Loading, WarnsAndGoesOnWithoutNvidiasLibraries) {
+  const auto multiply = [] {
+    const Scratch folder;
+    const std::filesystem::path plugins = std::getenv("LOCKSTEP_PLUGIN_PATH");
+    std::filesystem::create_symlink(plugins / "liblockstep_cuda.so",
+                                    folder.path() / "liblockstep_cuda.so");
+    folder.write("liblockstep_nvidia.so", "no library");
+    setenv("LOCKSTEP_PLUGIN_PATH", folder.path().c_str(), 1);
+    const Tensor x = ones({2, 2}, {.device = "cuda:0"});
+    for (int call = 0; call < 2; ++call) std::cerr << linear(x, x, x[0]).sum().item<float>() << ';';
+  };
+  EXPECT_PRINTS(multiply(),
+                "^[^\n]*cuDNN and cuBLASLt are not used[^\n]*cannot be loaded[^\n]*\n12;12;$");
+}
+
+TEST_F(Loading, WritesAProfileOfEachKernel) {
+  const auto profile = [] {
+    const Scratch folder;
+    setenv("LOCKSTEP_CUDA_PROFILE", (folder.path() / "profile").c_str(), 1);
+    const Tensor x = ones({100}, {.device = "cuda:0"});
+    const Tensor y = x * 2;
+    synchronize("cuda:0");
+    std::cerr << std::ifstream(folder.path() / "profile").rdbuf();
+  };
+  EXPECT_PRINTS(profile(), "^[a-z_]+\t400\t[0-9.]+\nmul\t800\t[0-9.]+\n$");
 }
 
 TEST(RealPlugin, SaysThatTheDriverOrTheGpuIsMissing) {
@@ -115,6 +144,36 @@ TEST(HostPlugin, ATrainingStepNeitherWaitsNorAllocates) {
   EXPECT_EQ(memory_stats(gpu).system_allocations, allocations);
   EXPECT_GT(loss.item<float>(), 0);
   EXPECT_GT(cuda_host::host_synchronizations(), waits);
+}
+
+TEST(HostPlugin, ANumberTakesNoLaunch) {
+  const Tensor x = ones({5}, {.device = "cuda:0"});
+  Tensor y;
+  EXPECT_EQ(step_cost::cost_of([&] { y = clamp(x * 3 + 1, 0, 9); }).launches, 3);
+  EXPECT_EQ(y.to_vector<float>(), std::vector<float>(5, 4));
+}
+
+// These have the layers of GPT-2 and of ResNet-50, and so about as many launches, at a tiny size.
+TEST(HostPlugin, AStepKeepsToItsBudget) {
+  const auto expect_budget = [](std::int64_t launches, const std::function<void()>& step) {
+    step();
+    const step_cost::Cost cost = step_cost::cost_of(step);
+    EXPECT_LE(cost.launches, launches);
+    EXPECT_EQ(cost.waits, 0);
+    synchronize("cuda:0");
+  };
+  gpt::Gpt gpt2(0, {.context = 8, .vocabulary = 11, .width = 16, .heads = 2, .layers = 12});
+  gpt2.to("cuda:0");
+  optim::AdamW adam(gpt2.parameters());
+  const Tensor ids = randint(0, 11, {2, 8});
+  expect_budget(1100, [&] { step_cost::take_step(gpt2, adam, ids, ids, 1.0); });
+
+  step_cost::ResNet50 resnet(2);
+  resnet.to("cuda:0");
+  optim::Sgd sgd(resnet.parameters(), {.momentum = 0.9});
+  expect_budget(1600, [&] {
+    step_cost::take_step(resnet, sgd, randn({2, 3, 32, 32}), arange(2), std::nullopt);
+  });
 }
 
 }  // namespace

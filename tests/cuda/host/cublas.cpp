@@ -107,7 +107,7 @@ cublasStatus_t enqueue_gemm(const cublasContext& context, const Gemm& gemm) {
     return refuse_gemm(CUBLAS_STATUS_INVALID_VALUE, flaw);
   }
   if (gemm.c.rows == 0 || gemm.c.columns == 0) return CUBLAS_STATUS_SUCCESS;
-  queue->enqueue([=] {
+  enqueue_kernel(*queue, [=] {
     if (!flaw_of(gemm, device).empty()) fault("memory was freed before a GEMM ran");
     run(gemm);
   });

@@ -42,12 +42,14 @@ class Heap {
  public:
   /// Null if there is no room.
   void* allocate(std::size_t bytes, Place place) {
-    if (bytes > device_capacity - used_[place.device]) return nullptr;
+    if (!is_dry_run() && bytes > device_capacity - used_[place.device]) return nullptr;
     Allocation allocation{nullptr, bytes, place};
     void* start = operator new(allocation.fenced_bytes(), cuda_alignment, std::nothrow);
     if (start == nullptr) return nullptr;
-    std::memset(start, poison, allocation.fenced_bytes());
     allocation.start.reset(static_cast<unsigned char*>(start));
+    // Pages that are never touched take no memory.
+    std::memset(start, poison, is_dry_run() ? fence_bytes : fence_bytes + bytes);
+    std::memset(allocation.data() + bytes, poison, fence_bytes);
     used_[place.device] += bytes;
     return allocations_.emplace(address_of(start), std::move(allocation)).first->second.data();
   }

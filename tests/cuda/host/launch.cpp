@@ -53,7 +53,7 @@ cudaError_t launch(const cudaLaunchConfig_t& config, std::initializer_list<const
       return refuse(cudaErrorInvalidValue, "GPU {} cannot reach {}", current_device(), pointer);
     }
   }
-  queue->enqueue([=, thread = std::move(thread)] { run_grid(grid, block, thread); });
+  enqueue_kernel(*queue, [=, thread = std::move(thread)] { run_grid(grid, block, thread); });
   return cudaSuccess;
 }
 

@@ -22,6 +22,9 @@ constexpr auto pause_while_idle = 20ms;
 
 std::atomic<std::int64_t> synchronizations = 0;
 
+std::atomic<std::int64_t> launch_count = 0;
+std::atomic<bool> dry_run = false;
+
 using Queues = std::vector<std::shared_ptr<Queue>>;
 
 bool make_progress(const Queue::Point& point) {
@@ -121,6 +124,14 @@ bool query(const Queue::Point& point, int& queries) {
   return false;
 }
 
+void enqueue_kernel(Queue& queue, std::function<void()> work) {
+  ++launch_count;
+  if (!dry_run) queue.enqueue(std::move(work));
+}
+
 std::int64_t host_synchronizations() { return synchronizations; }
+std::int64_t launches() { return launch_count; }
+void begin_dry_run() { dry_run = true; }
+bool is_dry_run() { return dry_run; }
 
 }  // namespace cuda_host

@@ -47,6 +47,11 @@ class Queue : public std::enable_shared_from_this<Queue> {
   std::uint64_t after_last_polled_ = 0;
 };
 
+bool is_dry_run();
+
+/// Counts a launch, and enqueues its work unless this is a dry run.
+void enqueue_kernel(Queue&, std::function<void()>);
+
 /// Blocks, and counts as a synchronisation of the host even if the point has passed.
 void synchronize(const Queue::Point&);
 

@@ -4,6 +4,7 @@
 
 #include <cuda_host.h>
 
+#include <chrono>
 #include <map>
 
 #include "devices.h"
@@ -17,6 +18,7 @@ struct CUstream_st {
 struct CUevent_st {
   int device;
   cuda_host::Queue::Point captured;
+  std::shared_ptr<std::chrono::steady_clock::time_point> time;  ///< Null with timing disabled.
   int queries = 0;
 };
 
@@ -147,6 +149,9 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
   }
   const auto lock = lock_devices();
   *event = events().add({current_device()});
+  if ((flags & cudaEventDisableTiming) == 0) {
+    (*event)->time = std::make_shared<std::chrono::steady_clock::time_point>();
+  }
   return cudaSuccess;
 }
 
@@ -166,7 +171,9 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     return refuse(cudaErrorInvalidResourceHandle, "an event of GPU {} is recorded on GPU {}",
                   event->device, queue->device());
   }
-  *event = {event->device, queue->end()};
+  if (event->time)
+    queue->enqueue([time = event->time] { *time = std::chrono::steady_clock::now(); });
+  *event = {event->device, queue->end(), event->time};
   return cudaSuccess;
 }
 
@@ -182,5 +189,16 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   const Queue::Point captured = event->captured;
   lock.unlock();
   synchronize(captured);
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  const auto lock = lock_devices();
+  for (cudaEvent_t event : {start, end}) {
+    if (const cudaError_t error = check_event(event)) return error;
+    if (!event->time) return refuse(cudaErrorInvalidResourceHandle, "the event has no timing");
+    if (!event->captured.is_reached()) return cudaErrorNotReady;
+  }
+  *milliseconds = std::chrono::duration<float, std::milli>(*end->time - *start->time).count();
   return cudaSuccess;
 }

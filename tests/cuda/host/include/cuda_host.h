@@ -18,6 +18,13 @@ inline constexpr unsigned char poison = 0xff;
 /// How many calls so far, on any thread, were of a kind that blocks the host on a GPU's work.
 std::int64_t host_synchronizations();
 
+/// How many kernels and calls of cuBLAS have been enqueued so far.
+std::int64_t launches();
+
+/// From now on kernels are checked and counted but not run, and memory is neither poisoned nor
+/// limited. A model of any size then takes a step at once, with meaningless values.
+void begin_dry_run();
+
 /// The stream's GPU, or -1 for the default stream and for one that does not exist.
 int device_of(cudaStream_t);
 
