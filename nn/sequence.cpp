@@ -7,6 +7,17 @@
 #include <lockstep/nn/sequence.h>
 
 namespace lockstep::nn {
+namespace {
+
+void require_sequence(const char* op, const Tensor& input, std::int64_t width, bool batch_first) {
+  detail::require_same_float(op, input);
+  if (input.dim() != 3 || input.size(2) != width || input.size(batch_first ? 1 : 0) == 0) {
+    detail::fail("{}: the input has shape {}, not [{}, {}]", op, input.shape(),
+                 batch_first ? "n, length" : "length, n", width);
+  }
+}
+
+}  // namespace
 
 // ---- recurrent layers ---------------------------------------------------------------------------
 
@@ -49,12 +60,7 @@ Tensor Recurrent::scan(Cell cell, const Weights& weights, const Tensor& sequence
 }
 
 Tensors Recurrent::unroll(Cell cell, const Tensor& input, Tensors first_states) const {
-  detail::require_same_float(name_, input);
-  const std::int64_t width = weights_[0].weight_ih.size(1);
-  if (input.dim() != 3 || input.size(2) != width || input.size(options_.batch_first ? 1 : 0) == 0) {
-    detail::fail("{}: the input has shape {}, not [{}, {}]", name_, input.shape(),
-                 options_.batch_first ? "n, length" : "length, n", width);
-  }
+  require_sequence(name_, input, weights_[0].weight_ih.size(1), options_.batch_first);
   Tensor sequence = options_.batch_first ? input.transpose(0, 1) : input;
   const Shape state_shape{std::ssize(weights_), sequence.size(1), weights_[0].weight_hh.size(1)};
   for (Tensor& state : first_states) {

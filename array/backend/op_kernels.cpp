@@ -89,11 +89,12 @@ CrossEntropyForward cross_entropy(const char* op, const Array& logits, const Arr
   return {map(op, functor::Neg{}, picked), log_probabilities};
 }
 
-Array cross_entropy_backward(const char* op, const Array& grad, const Array& log_probabilities,
+/// The scores of the composite are the log-probabilities.
+Array cross_entropy_backward(const char* op, const Array& grad, const Array& scores,
                              const Array& /*normalizers*/, const Array& labels) {
-  Array result = Array::zeros(log_probabilities.shape(), grad.dtype(), grad.device());
+  Array result = Array::zeros(scores.shape(), grad.dtype(), grad.device());
   scatter_add_into(op, result, map(op, functor::Neg{}, grad), result.dim() - 1, labels);
-  launch(op, &Kernels::softmax_backward, Softmax::log, result, log_probabilities, Output(result));
+  launch(op, &Kernels::softmax_backward, Softmax::log, result, scores, Output(result));
   return result;
 }
 

@@ -73,7 +73,7 @@ void offer_checked(Kernel& kernel, const char* name, Version version) {
     SelfCheck::Kind kind;
     (SelfCheck::describe(kind, arguments), ...);
     if (!answer || check->has_passed(kind)) return answer;
-    const auto expected = fallback(op, arguments...);
+    auto expected = fallback(op, arguments...);
     if (check->compare(kind, SelfCheck::results(*answer), SelfCheck::results(expected)))
       return answer;
     return expected;

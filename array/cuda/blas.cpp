@@ -193,8 +193,8 @@ Array CudaKernels::with_aligned_rows(const Array& matrices) const {
     return with_aligned_rows(matrices.transpose(-1, -2)).transpose(-1, -2);
   }
   if (has_aligned_rows(matrices)) return matrices;
-  const Output padded(empty_with_aligned_rows(matrices));
-  copy(matrices, padded);
+  Array padded = empty_with_aligned_rows(matrices);
+  copy(matrices, Output(padded));
   return padded;
 }
 

@@ -155,7 +155,7 @@ nn::InstanceNorm instance_norm_layer(const LayerSpec& m, int dims) {
 #define LAYER(Kind, ...) MADE(#Kind, nn::Kind(__VA_ARGS__))
 #define CONVOLVING(Kind, size, options) \
   LAYER(Kind, m.count("in_channels"), m.count("out_channels"), m["kernel_size"].size(), \
-        options<Kind##Options>(a["module"]), m.bias())
+        options<Kind##Options>(a["module"]), m.bias())  /* NOLINT(bugprone-macro-parentheses): a template. */
 #define POOLING(Kind, size, Options) LAYER(Kind, m["kernel_size"].size(), pooling<Options>(a["module"]))
 const Table layers{
   LAYER(Linear, m.count("in_features"), m.count("out_features"), m.bias()),

@@ -13,12 +13,12 @@ class SelfCheck : public testing::Test {
   /// Offers a linear whose result is `factor` times the right one, over a fallback that is counted.
   void offer(double factor) {
     kernels_.linear.offer([this](const auto&... /*arguments*/) {
-      ++fallback_calls;
+      ++fallback_calls_;
       return std::nullopt;
     });
     detail::offer_checked(kernels_.linear, "Some linear",
                           [=, this](const char* op, const auto&... arrays) {
-                            ++calls;
+                            ++calls_;
                             if (factor == 0) throw Error("no driver");
                             const Array right = detail::composite::linear(op, arrays...);
                             return detail::map_scalar(op, detail::functor::Mul{}, right, factor);
@@ -31,8 +31,8 @@ class SelfCheck : public testing::Test {
     return kernels_.linear("linear", square, square, square.select(0, 0)).to_vector<double>()[0];
   }
 
-  int calls = 0;
-  int fallback_calls = 0;
+  int calls_ = 0;
+  int fallback_calls_ = 0;
 
  private:
   detail::OpKernels kernels_;
@@ -41,9 +41,9 @@ class SelfCheck : public testing::Test {
 TEST_F(SelfCheck, ARightVersionIsComparedOnceForEachKindOfCall) {
   offer(1.001);
   for (int call = 0; call < 3; ++call) EXPECT_NEAR(linear_of(2), 10.01, 1e-5);
-  EXPECT_EQ(fallback_calls, 1);
+  EXPECT_EQ(fallback_calls_, 1);
   EXPECT_EQ(linear_of(2, Dtype::bfloat16), 10);
-  EXPECT_EQ(fallback_calls, 2);
+  EXPECT_EQ(fallback_calls_, 2);
 }
 
 TEST_F(SelfCheck, AWrongVersionGivesOneWarningAndNoResult) {
@@ -53,7 +53,7 @@ TEST_F(SelfCheck, AWrongVersionGivesOneWarningAndNoResult) {
   EXPECT_EQ(testing::internal::GetCapturedStderr(),
             "lockstep: warning: Some linear is not used, and a slower kernel takes its place: a "
             "float32 result of shape [2, 2] has a relative error of 0.05\n");
-  EXPECT_EQ(calls, 1);
+  EXPECT_EQ(calls_, 1);
 }
 
 TEST_F(SelfCheck, SoDoesOneThatThrowsOrGivesNan) {
@@ -63,7 +63,7 @@ TEST_F(SelfCheck, SoDoesOneThatThrowsOrGivesNan) {
     for (int call = 0; call < 3; ++call) EXPECT_EQ(linear_of(2), 10);
     EXPECT_EQ(std::ranges::count(testing::internal::GetCapturedStderr(), '\n'), 1);
   }
-  EXPECT_EQ(calls, 2);
+  EXPECT_EQ(calls_, 2);
 }
 
 TEST_F(SelfCheck, ZerosProveNothing) {

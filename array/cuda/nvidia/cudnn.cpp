@@ -152,7 +152,7 @@ Numbers key_of(GraphKind kind, const GraphParams& params, std::span<const GraphO
 
 struct Cudnn::State {
   struct Destroy {
-    void operator()(cudnnHandle_t handle) const { cudnnDestroy(handle); }
+    void operator()(cudnnHandle_t context) const { cudnnDestroy(context); }
   };
 
   Queue& queue;
