@@ -52,7 +52,7 @@ check() {
 }
 
 # Usage: suites_of PROGRAM FILTER
-suites_of() { bundled "$1" --gtest_list_tests --gtest_filter="$2" | sed -nE 's/^([^ ]+)\.( .*)?$/\1/p'; }
+suites_of() { bundled "$1" --gtest_list_tests --gtest_filter="$2" 2>>"$log" | sed -nE 's/^([^ ]+)\.( .*)?$/\1/p'; }
 
 # Usage: each_suite LABEL PROGRAM FILTER LAUNCHER...
 # Each suite is a process of its own, so that a crash hides no other.
