@@ -8,6 +8,14 @@ lockstep_add_layer(array
 target_compile_options(lockstep_array PRIVATE
   "$<$<COMPILE_LANGUAGE:CXX>:${LOCKSTEP_VECTOR_OPTIONS};-fwrapv>")
 
+# glibc has had vector versions of all these functions since 2.35, and only GCC can be told so.
+include(CheckLibraryExists)
+check_library_exists(mvec _ZGVdN8v_erfcf "" LOCKSTEP_FOUND_LIBMVEC)
+set_source_files_properties(cpu/map.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+if(LOCKSTEP_FOUND_LIBMVEC AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  set_source_files_properties(cpu/map.cpp PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_HAS_LIBMVEC)
+endif()
+
 set_source_files_properties(version.cpp PROPERTIES
   COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")
 
@@ -19,7 +27,7 @@ if(LOCKSTEP_KISSFFT_INCLUDE_DIR)
     COMPILE_OPTIONS $<$<CXX_COMPILER_ID:GNU>:-fcx-limited-range>)
   target_include_directories(lockstep_array SYSTEM PRIVATE ${LOCKSTEP_KISSFFT_INCLUDE_DIR})
 else()
-  message(STATUS "KISS FFT was not found, so there will be no Fourier transforms")
+  message(STATUS "KISS FFT was not found, so Fourier transforms will be missing for some lengths and on GPUs")
 endif()
 
 add_subdirectory(cuda)

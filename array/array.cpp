@@ -29,24 +29,32 @@ Array Array::wrap(void* data, const Shape& shape, Dtype dtype, std::shared_ptr<v
   if (reinterpret_cast<std::uintptr_t>(data) % size_of(dtype) != 0) {
     fail("Array::wrap: the address {} is not aligned for {}", data, dtype);
   }
-  Array array;
-  array.storage_ =
+  auto storage =
       std::make_shared<detail::Storage>(data, bytes, detail::resolve(device), std::move(owner));
-  array.storage_->borrowed = true;
-  array.shape_ = shape;
-  array.strides_ = detail::contiguous_strides(shape);
-  array.dtype_ = dtype;
-  return array;
+  storage->borrowed = true;
+  return ArrayAccess::whole(std::move(storage), shape, dtype);
 }
 
-Array Array::empty(const Shape& shape, Dtype dtype, Device device) {
+namespace {
+
+Array allocated(const Shape& shape, Dtype dtype, Device device,
+                std::shared_ptr<void> (detail::CachingAllocator::*allocate)(std::size_t)) {
   const std::size_t bytes = detail::checked_bytes(shape, dtype);
   device = detail::resolve(device);
-  std::shared_ptr<void> memory = detail::backend_of(device).allocator().allocate(bytes);
+  std::shared_ptr<void> memory = (detail::backend_of(device).allocator().*allocate)(bytes);
   void* data = memory.get();
-  Array array = wrap(data, shape, dtype, std::move(memory), device);
-  array.storage_->borrowed = false;
-  return array;
+  return ArrayAccess::whole(
+      std::make_shared<detail::Storage>(data, bytes, device, std::move(memory)), shape, dtype);
+}
+
+}  // namespace
+
+Array Array::empty(const Shape& shape, Dtype dtype, Device device) {
+  return allocated(shape, dtype, device, &detail::CachingAllocator::allocate);
+}
+
+Array detail::empty_once(const Shape& shape, Dtype dtype, Device device) {
+  return allocated(shape, dtype, device, &CachingAllocator::allocate_once);
 }
 
 Array Array::full(const Shape& shape, double value, Dtype dtype, Device device) {

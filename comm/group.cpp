@@ -157,8 +157,9 @@ auto prepare_all_reduce(GroupState& group, const Array& array, ReduceOp op) {
   const Call call = call_on(Kind::all_reduce, array, op);
   require_writable(name_of(call.kind), array);
   array.mark_changed();
-  return
-      [call, &group, segment = segment_of(array, op)] { group.all_reduce({call}, {&segment, 1}); };
+  return [call, &group, segment = segment_of(array, op)] {
+    group.all_reduce({call}, {&segment, 1});
+  };
 }
 
 auto prepare_reduce(GroupState& group, const Array& array, int root, ReduceOp op) {
@@ -322,7 +323,10 @@ Array Group::allocate_shared(const Shape& shape, Dtype dtype, Device device) con
   state_->run(describe(call, device), [&](const detail::Agreement& agreement) {
     if (!agreement.gpus) shared = state_->host->allocate_shared(shape, dtype, device);
   });
-  return shared.defined() ? shared : Array::zeros(shape, dtype, device);
+  if (shared.defined()) return shared;
+  Array ordinary = detail::empty_once(shape, dtype, device);
+  ordinary.fill_(0);
+  return ordinary;
 }
 
 // ---- Blocking ----------------------------------------------------------------------------------

@@ -92,10 +92,7 @@ LSTM::LSTM(std::int64_t in, std::int64_t hidden, RecurrentOptions options)
 
 LSTM::Result LSTM::forward(const Tensor& input, const Tensor& hidden, const Tensor& cell) const {
   const Cell step = [](const Tensor& from_input, const Tensor& from_hidden, const Tensors& states) {
-    const Tensors gates =
-        (from_input + from_hidden).chunk(4, 1);  // Input, forget, cell and output.
-    const Tensor memory = sigmoid(gates[1]) * states[1] + sigmoid(gates[0]) * tanh(gates[2]);
-    return Tensors{sigmoid(gates[3]) * tanh(memory), memory};
+    return detail::lstm_cell(from_input + from_hidden, states[1]);
   };
   const Tensors results = unroll(step, input, {hidden, cell});
   return {results[0], results[1], results[2]};

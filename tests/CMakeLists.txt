@@ -58,7 +58,7 @@ endfunction()
 lockstep_add_unit_tests(unit *)
 # That run uses the widest vectors that the processor has. The others have kernels of their own.
 string(JOIN : kernel_tests Product.* Fused* BatchNormInOnePass.* Convolution3x3.* Optimizers.*
-       *LongSums.* SpecialValues.* Table/LargeOp.*)
+       CpuOpKernels.* Elementwise.* *LongSums.* SpecialValues.* Table/LargeOp.*)
 foreach(vectors avx2 baseline)
   lockstep_add_unit_tests(kernels.${vectors} ${kernel_tests})
   set_tests_properties(kernels.${vectors} PROPERTIES ENVIRONMENT LOCKSTEP_VECTORS=${vectors})

@@ -2,8 +2,8 @@
 
 #include <cstddef>
 #include <functional>
+#include <map>
 #include <memory>
-#include <unordered_map>
 #include <vector>
 
 #include <lockstep/array/memory.h>
@@ -19,8 +19,9 @@ struct SystemMemory {
 };
 
 /// A caching allocator, which keeps freed blocks for reuse. A training step asks for the same sizes
-/// every time, so from the second step on it costs no system call and no page fault. It must
-/// outlive its blocks.
+/// every time, so after the first few it costs no system call and no page fault. Where sizes vary,
+/// as with ragged batches, the blocks grow to the largest sizes and serve the smaller ones too. It
+/// must outlive its blocks.
 class CachingAllocator {
  public:
   explicit CachingAllocator(SystemMemory system) : system_(std::move(system)) {}
@@ -29,20 +30,32 @@ class CachingAllocator {
   ~CachingAllocator() { empty_cache(); }
 
   std::shared_ptr<void> allocate(std::size_t bytes);
+  /// For a size that will not be asked for again. The block goes back to the system when it is
+  /// freed.
+  std::shared_ptr<void> allocate_once(std::size_t bytes);
+  /// Counts memory from elsewhere as live, for as long as the result keeps `owner` alive.
+  std::shared_ptr<void> count_as_live(std::shared_ptr<void> owner, std::size_t bytes);
 
   MemoryStats stats() const;
   void reset_peak();
   void empty_cache();
 
  private:
-  void* take(std::size_t bytes);
+  struct Taken {
+    void* block;
+    std::size_t capacity;
+  };
+
+  Taken take(std::size_t bytes);
   void* take_from_system(std::size_t bytes);
-  void give_back(void* block, std::size_t bytes);
+  void release_outgrown_block(std::size_t bytes);
+  void add_live(std::size_t bytes);
+  void give_back(Taken, std::size_t bytes);
   void release_cached_blocks();
 
   SystemMemory system_;
   mutable ForkSafeMutex mutex_;
-  std::unordered_map<std::size_t, std::vector<void*>> cached_by_size_;
+  std::map<std::size_t, std::vector<void*>> cached_by_size_;
   MemoryStats stats_;
 };
 

@@ -87,6 +87,10 @@ Device resolve(Device);
 /// For a device that resolve() returned.
 Backend& backend_of(Device);
 
+/// Memory that bypasses the device's cache, where it would lie dead since no step asks for its
+/// size.
+Array empty_once(const Shape&, Dtype, Device);
+
 /// The dtype policy: the dtype in which the kernels of `family` are given `values`.
 Dtype kernel_dtype(OpFamily family, const Array& values);
 
@@ -151,7 +155,7 @@ void launch(std::string_view op, Kernel kernel, const Arguments&... arguments) {
 
 /// Calls an op kernel, as in &OpKernels::attention, on its arrays' device.
 template <class Kernel, class... Arguments>
-auto dispatch(const char* op, Kernel OpKernels::* kernel, const Arguments&... arguments) {
+auto dispatch(const char* op, Kernel OpKernels::*kernel, const Arguments&... arguments) {
   return (prepare_launch(op, arguments...).op_kernels().*kernel)(op, arguments...);
 }
 

@@ -104,29 +104,6 @@ Dtype reduced_dtype(Reduce kind, Dtype input) {
   return compute_dtype(input);
 }
 
-/// As scatter_add_into(), for a float32 `output`. It is converted slice by slice, so that the
-/// gradient of a large embedding needs little more memory.
-void scatter_add_in_float64(const char* op, const Array& output, const Array& source, int dim,
-                            const Array& index) {
-  const auto add = [&](const auto& slice_of) {
-    const Array sums = slice_of(output).to(Dtype::float64);
-    launch(op, &Kernels::scatter_add, op, slice_of(source).to(Dtype::float64), dim, slice_of(index),
-           Output(sums));
-    slice_of(output).copy_(sums);
-  };
-  if (index.dim() == 1) return add(std::identity());
-
-  const std::int64_t slice_elements =
-      std::max(std::int64_t{1} << 22, backend_of(output.device()).op_kernels().workspace_elements);
-  const Shape others = index.shape().with(dim, 0);
-  const auto cut = static_cast<int>(std::ranges::max_element(others) - others.begin());
-  const std::int64_t slices = divide_up(output.numel() + source.numel(), slice_elements);
-  const std::int64_t width = divide_up(index.size(cut), slices);
-  for (std::int64_t first = 0; first < index.size(cut); first += width) {
-    add([&](const Array& whole) { return whole.slice(cut, first, first + width); });
-  }
-}
-
 }  // namespace
 
 Dtype promote(Dtype a, Dtype b) {
@@ -300,12 +277,7 @@ Array take(const char* op, const Array& source, int dim, const Array& index) {
 
 void scatter_add_into(const char* op, const Array& output, const Array& source, int dim,
                       const Array& index) {
-  // All the indices along `dim` may be equal, as the ids of padding tokens are.
-  if (output.dtype() == Dtype::float32 && index.size(dim) > longest_float32_sum &&
-      index.numel() > 0) {
-    return scatter_add_in_float64(op, output, source, dim, index);
-  }
-  launch(op, &Kernels::scatter_add, op, source.to(output.dtype()), dim, index, Output(output));
+  dispatch(op, &OpKernels::scatter_add, source, dim, index, Output(output));
 }
 
 }  // namespace lockstep::detail

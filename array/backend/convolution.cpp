@@ -96,6 +96,14 @@ Dtype ConvolutionParams::tap_sum_dtype(Dtype operands) const {
   return is_long ? Dtype::float64 : compute_dtype(operands);
 }
 
+bool ConvolutionParams::has_modest_padding() const {
+  const auto is_modest = [&](std::int64_t padding, std::size_t from_end) {
+    return padding <= std::max<std::int64_t>(input[input.size() - from_end], 16);
+  };
+  return is_modest(depth.padding[0], 3) && is_modest(window.padding[0], 2) &&
+         is_modest(window.padding[1], 1);
+}
+
 Array composite::convolution(const char* op, const ConvolutionParams& params, const Array& input,
                              const Array& weight) {
   return convolve(op, output_role, params, {input, weight, {}}, compute_dtype(input.dtype()));

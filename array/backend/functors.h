@@ -1,12 +1,7 @@
 // Element-wise arithmetic, written once for every device. A new functor also joins `All` below.
-//
-// The float forms of exp, tanh and the normal distribution are polynomials, so that loops over them
-// vectorise. Each is within a few units in the last place. double, which is there for accuracy,
-// uses the standard library.
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <concepts>
 #include <cstddef>
@@ -14,93 +9,8 @@
 #include <numbers>
 #include <type_traits>
 
+#include <lockstep/array/backend/elementary.h>
 #include <lockstep/array/core/host_device.h>
-
-namespace lockstep::detail::math {
-
-ANY_DEVICE inline double exp(double x) { return std::exp(x); }
-ANY_DEVICE inline double exp_to_zero(double x) { return std::exp(x); }
-ANY_DEVICE inline double tanh(double x) { return std::tanh(x); }
-ANY_DEVICE inline double normal_cdf(double x) { return 0.5 * std::erfc(-x / std::numbers::sqrt2); }
-
-ANY_DEVICE inline float power_of_two(std::int32_t exponent) {
-  return std::bit_cast<float>(static_cast<std::uint32_t>(exponent + 127) << 23);
-}
-
-/// exp(x) is significand 2^exponent.
-struct ExpParts {
-  float significand;
-  std::int32_t exponent;
-};
-
-/// Below this, results are 0 rather than subnormal, since those slow all that follows.
-constexpr float exp_underflow = -87.3365F;
-
-ANY_DEVICE inline ExpParts exp_parts(float x) {
-  constexpr float ln2_head = 0.693359375F;  // Exact when multiplied by a small integer.
-  constexpr auto ln2_tail = static_cast<float>(std::numbers::ln2 - ln2_head);
-  constexpr float rounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the low bits.
-
-  // exp(x) = 2^n exp(r), where |r| <= ln(2) / 2 is small enough for Taylor's series.
-  const float shifted = x * std::numbers::log2e_v<float> + rounder;
-  const float n = shifted - rounder;
-  const float r = x - n * ln2_head - n * ln2_tail;
-  float series = 1.0F / 5040;
-  for (const float term : {1.0F / 720, 1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
-    series = series * r + term;
-  }
-  return {series, static_cast<std::int32_t>(std::bit_cast<std::uint32_t>(shifted) -
-                                            std::bit_cast<std::uint32_t>(rounder))};
-}
-
-ANY_DEVICE inline float exp(float x) {
-  constexpr float overflow = 89.0F;
-  const ExpParts parts = exp_parts(x < exp_underflow ? 0.0F : (x > overflow ? overflow : x));
-  const std::int32_t half = parts.exponent >> 1;  // 2^128 is no float.
-  const float result = parts.significand * power_of_two(half) * power_of_two(parts.exponent - half);
-  return x < exp_underflow ? 0.0F : result;
-}
-
-/// The same in fewer steps, for an x that is at most 0, or NaN.
-ANY_DEVICE inline float exp_to_zero(float x) {
-  const ExpParts parts = exp_parts(x < exp_underflow ? 0.0F : x);
-  const float result = parts.significand * power_of_two(parts.exponent);
-  return x < exp_underflow ? 0.0F : result;
-}
-
-ANY_DEVICE inline float tanh(float x) {
-  const float square = x * x;
-  float series = -1382.0F / 155925;
-  for (const float term : {62.0F / 2835, -17.0F / 315, 2.0F / 15, -1.0F / 3, 1.0F}) {
-    series = series * square + term;
-  }
-  // The closed form cancels near zero, where Taylor's series is at its best.
-  const float far = 1 - 2 / (exp(2 * std::fabs(x)) + 1);
-  return square < 0.1F ? x * series : std::copysign(far, x);
-}
-
-/// Formula 26.2.17 of Abramowitz and Stegun. Its error is absolute: below 1e-7, plus rounding.
-ANY_DEVICE inline float normal_cdf(float x) {
-  const float t = 1 / (1 + 0.2316419F * std::fabs(x));
-  float series = 1.330274429F;
-  for (const float term : {-1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F}) {
-    series = series * t + term;
-  }
-  const float tail = 0.3989422804F * exp_to_zero(-0.5F * x * x) * series * t;
-  return x < 0 ? tail : 1 - tail;
-}
-
-template <class T>
-ANY_DEVICE T normal_density(T x) {
-  return T(std::numbers::inv_sqrtpi / std::numbers::sqrt2) * exp_to_zero(T(-0.5) * x * x);
-}
-
-template <class T>
-ANY_DEVICE T sigmoid(T x) {
-  return 1 / (1 + exp(-x));
-}
-
-}  // namespace lockstep::detail::math
 
 namespace lockstep::detail {
 
@@ -148,8 +58,8 @@ struct Sqrt  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::sqrt(x)
 struct Rsqrt : Real<1> { ANY_DEVICE static auto of(auto x) { return 1 / std::sqrt(x); } };
 struct Exp   : Real<1> { ANY_DEVICE static auto of(auto x) { return math::exp(x); } };
 struct Expm1 : Real<1> { ANY_DEVICE static auto of(auto x) { return std::expm1(x); } };
-struct Log   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::log(x); } };
-struct Log1p : Real<1> { ANY_DEVICE static auto of(auto x) { return std::log1p(x); } };
+struct Log   : Real<1> { ANY_DEVICE static auto of(auto x) { return math::log(x); } };
+struct Log1p : Real<1> { ANY_DEVICE static auto of(auto x) { return math::log1p(x); } };
 struct Sin   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::sin(x); } };
 struct Cos   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::cos(x); } };
 struct Tan   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::tan(x); } };
@@ -204,6 +114,20 @@ struct AddScaled : Takes<3> {
   ANY_DEVICE static auto of(auto a, auto b, auto by) { return a + b * by; }
 };
 
+struct MulThree : Takes<3> {
+  ANY_DEVICE static auto of(auto a, auto b, auto c) { return a * b * c; }
+};
+
+struct IsWithin : Predicate<3> {
+  ANY_DEVICE static bool of(auto x, auto low, auto high) {
+    return (int{x >= low} & int{x <= high}) != 0;
+  }
+};
+
+struct IfGreater : Takes<3> {
+  ANY_DEVICE static auto of(auto value, auto a, auto b) { return a > b ? value : 0; }
+};
+
 struct Where : Takes<3> {
   ANY_DEVICE static auto of(auto is, auto a, auto b) { return is != 0 ? a : b; }
 };
@@ -225,8 +149,34 @@ struct Pow : Takes<2> {
   }
 };
 
+/// For the base.
+struct PowGrad : Real<3> {
+  template <class T>
+  ANY_DEVICE static T of(T grad, T base, T exponent) {
+    return grad * exponent * std::pow(base, exponent == 0 ? 0 : exponent - 1);
+  }
+};
+
+/// std::fmod() where the quotient is small, in a form that vectorises. Such a quotient is at most 1
+/// too high, and leaves an exact remainder.
+struct SmallFmod {
+  ANY_DEVICE static bool suits(auto a, auto b) { return std::abs(a) < std::abs(b) * (1 << 20); }
+
+  template <class T>
+  ANY_DEVICE static T of(T a, T b) {
+    const T quotient = std::trunc(std::abs(a / b));
+    const T rest = std::fma(-quotient, std::abs(b), std::abs(a));
+    return quotient == 0 ? a : std::copysign(rest < 0 ? rest + std::abs(b) : rest, a);
+  }
+};
+
 /// The remainder with the sign of `a`, as in C. An integer division by 0 or -1 could trap.
 struct Fmod : Takes<2> {
+  template <class Modulo>
+  ANY_DEVICE static auto with(auto a, auto b) {
+    return Modulo::of(a, b);
+  }
+
   ANY_DEVICE static auto of(std::floating_point auto a, auto b) { return std::fmod(a, b); }
   ANY_DEVICE static std::int64_t of(std::int64_t a, std::int64_t b) {
     return b == 0 || b == -1 ? 0 : a % b;
@@ -235,43 +185,48 @@ struct Fmod : Takes<2> {
 
 /// The remainder with the sign of `b`, as in Python.
 struct Remainder : Takes<2> {
-  ANY_DEVICE static auto of(auto a, auto b) {
-    const auto rest = Fmod::of(a, b);
-    return rest != 0 && (rest < 0) != (b < 0) ? rest + b : rest;
+  template <class Modulo, class T>
+  ANY_DEVICE static T with(T a, T b) {
+    const T rest = Modulo::of(a, b);
+    return (b < 0 ? -rest : rest) < 0 ? rest + b : rest;
   }
+  ANY_DEVICE static auto of(auto a, auto b) { return with<Fmod>(a, b); }
 };
 
 /// Python's a // b. Rounding a / b could carry it past a whole number, so the remainder goes first.
 struct FloorDivide : Takes<2> {
-  template <class T>
-  ANY_DEVICE static T of(T a, T b) {
-    const T rest = Fmod::of(a, b);
-    const T borrow = rest != 0 && (rest < 0) != (b < 0) ? 1 : 0;
+  template <class Modulo, class T>
+  ANY_DEVICE static T with(T a, T b) {
+    const T rest = Modulo::of(a, b);
+    const T borrow = (b < 0 ? -rest : rest) < 0 ? 1 : 0;
     if constexpr (std::is_integral_v<T>) {
       return b == 0 || b == -1 ? a * b : a / b - borrow;
     } else {
-      if (b == 0) return a / b;
       const T quotient = std::nearbyint((a - rest) / b - borrow);
-      return quotient == 0 ? std::copysign(quotient, a / b) : quotient;
+      return b == 0 ? a / b : std::copysign(quotient, a / b);
     }
   }
+  ANY_DEVICE static auto of(auto a, auto b) { return with<Fmod>(a, b); }
 };
 
 struct LogAddExp : Real<2> {
   template <class T>
   ANY_DEVICE static T of(T a, T b) {
     const T gap = a == b ? 0 : std::abs(a - b);  // Equal infinities have no difference.
-    return Maximum::of(a, b) + std::log1p(std::exp(-gap));
+    return Maximum::of(a, b) + math::log1p(math::exp_to_zero(-gap));
   }
 };
 
 struct XLogY : Real<2> {
-  ANY_DEVICE static auto of(auto x, auto y) { return x == 0 && !is_nan(y) ? 0 : x * std::log(y); }
+  ANY_DEVICE static auto of(auto x, auto y) { return x == 0 && !is_nan(y) ? 0 : x * math::log(y); }
 };
 
 struct Clamp : Takes<3> {
   ANY_DEVICE static auto of(auto x, auto low, auto high) {
-    return Minimum::of(Maximum::of(x, low), high);
+    // GCC would not vectorise a Minimum of a Maximum.
+    const auto raised = x < low ? low : x;
+    const auto bounded = raised > high ? high : raised;
+    return (int{is_nan(low)} | int{is_nan(high)}) != 0 ? low + high : bounded;
   }
 };
 
@@ -283,7 +238,83 @@ struct Lerp : Real<3> {
 };
 
 struct Softplus : Real<1> {
-  ANY_DEVICE static auto of(auto x) { return Relu::of(x) + std::log1p(math::exp(-std::abs(x))); }
+  ANY_DEVICE static auto of(auto x) {
+    return Relu::of(x) + math::log1p(math::exp_to_zero(-std::abs(x)));
+  }
+};
+
+struct SoftplusGrad : Real<2> {
+  ANY_DEVICE static auto of(auto grad, auto x) { return grad * math::sigmoid(x); }
+};
+
+struct LeakyRelu : Real<2> {
+  ANY_DEVICE static auto of(auto x, auto slope) { return x > 0 ? x : x * slope; }
+};
+
+struct LeakyReluGrad : Real<3> {
+  ANY_DEVICE static auto of(auto grad, auto x, auto slope) { return x > 0 ? grad : grad * slope; }
+};
+
+struct Elu : Real<2> {
+  ANY_DEVICE static auto of(auto x, auto alpha) {
+    return x > 0 ? x : alpha * std::copysign(math::expm1_to_zero(x), x);
+  }
+};
+
+struct EluGrad : Real<3> {
+  ANY_DEVICE static auto of(auto grad, auto x, auto alpha) {
+    return x <= 0 ? grad * alpha * math::exp_to_zero(x) : grad;
+  }
+};
+
+struct Hardsigmoid : Real<1> {
+  template <class T>
+  ANY_DEVICE static T of(T x) {
+    return Clamp::of(x + 3, T{0}, T{6}) / 6;
+  }
+};
+
+struct HardsigmoidGrad : Real<2> {
+  ANY_DEVICE static auto of(auto grad, auto x) { return std::abs(x) < 3 ? grad / 6 : 0; }
+};
+
+struct Hardswish : Real<1> {
+  ANY_DEVICE static auto of(auto x) { return x * Hardsigmoid::of(x); }
+};
+
+struct HardswishGrad : Real<2> {
+  template <class T>
+  ANY_DEVICE static T of(T grad, T x) {
+    return x <= -3 ? 0 : (x >= 3 ? grad : grad * (x / 3 + T{0.5}));
+  }
+};
+
+struct Huber : Real<2> {
+  ANY_DEVICE static auto of(auto error, auto delta) {
+    const auto near = Clamp::of(error, -delta, delta);
+    return near * (error - near / 2);
+  }
+};
+
+struct HuberGrad : Real<3> {
+  ANY_DEVICE static auto of(auto grad, auto error, auto delta) {
+    return grad * Clamp::of(error, -delta, delta);
+  }
+};
+
+/// The binary cross-entropy of a logit. A certain prediction that is right costs nothing.
+struct LogitEntropy : Real<2> {
+  ANY_DEVICE static auto of(auto x, auto target) {
+    const auto wrong = x < 0 ? target : 1 - target;
+    return (wrong == 0 ? 0 : wrong * std::abs(x)) + math::log1p(math::exp_to_zero(-std::abs(x)));
+  }
+};
+
+struct LogitEntropyGrad : Real<3> {
+  ANY_DEVICE static auto of(auto grad, auto x, auto target) {
+    const auto unlikely = math::sigmoid(-std::abs(x));
+    return grad * (x < 0 ? unlikely - target : (1 - target) - unlikely);
+  }
 };
 
 struct GeluGrad : Real<2> {
@@ -294,6 +325,11 @@ struct GeluGrad : Real<2> {
 
 struct TanhGrad : Real<2> {
   ANY_DEVICE static auto of(auto grad, auto y) { return grad * (1 - y * y); }
+};
+
+/// The derivative of TanhGrad by y, times a gradient.
+struct TanhGradGrad : Real<3> {
+  ANY_DEVICE static auto of(auto outer, auto grad, auto y) { return -2 * outer * grad * y; }
 };
 
 struct SigmoidGrad : Real<2> {
@@ -331,8 +367,11 @@ struct GeluTanhGrad : Real<2> {
 template <class... Members>
 struct List {
   template <class Member>
+  static constexpr bool has = (std::is_same_v<Member, Members> || ...);
+
+  template <class Member>
   static constexpr std::size_t index_of() {
-    static_assert((std::is_same_v<Member, Members> || ...), "list the functor in functor::All");
+    static_assert(has<Member>, "list the functor in functor::All");
     std::size_t index = 0;
     static_cast<void>(((std::is_same_v<Member, Members> || (++index, false)) || ...));
     return index;
@@ -345,14 +384,27 @@ using All =
          Cos, Tan, Atan, Erf, Tanh, Sigmoid, Silu, Gelu, Relu, ReluGrad, AddScaled, Where, Clamp,
          Lerp, Softplus, GeluGrad, GeluTanh, GeluTanhGrad, TanhGrad, SigmoidGrad, SiluGrad, Erfc,
          Trunc, Exp2, Log2, Log10, Asin, Acos, Sinh, Cosh, Asinh, Acosh, Atanh, Atan2, Hypot, Fmod,
-         Remainder, FloorDivide, LogAddExp, XLogY>;
+         Remainder, FloorDivide, LogAddExp, XLogY, MulThree, IfGreater, IsWithin, PowGrad, Huber,
+         HuberGrad, LogitEntropy, LogitEntropyGrad, Hardsigmoid, HardsigmoidGrad, SoftplusGrad,
+         LeakyRelu, LeakyReluGrad, Elu, EluGrad, Hardswish, HardswishGrad, TanhGradGrad>;
+
+/// Those that call functions of the maths library that may have vector versions.
+using WithLibm = List<Pow, PowGrad, Expm1, Sin, Cos, Tan, Atan, Erf, Erfc, Exp2, Log2, Log10, Asin,
+                      Acos, Sinh, Cosh, Asinh, Acosh, Atanh, Atan2, Hypot>;
+using WithLibmInDouble = List<Gelu, GeluGrad>;
+/// Those that can compute with<SmallFmod>().
+using WithModulo = List<Fmod, Remainder, FloorDivide>;
 
 }  // namespace functor
+
+template <class Chosen, class T>
+constexpr bool calls_libm = (std::is_floating_point_v<T> && functor::WithLibm::has<Chosen>) ||
+                            (std::is_same_v<T, double> && functor::WithLibmInDouble::has<Chosen>);
 
 /// One of functor::All, chosen at run time.
 struct Functor {
   template <class Chosen>
-    requires std::is_empty_v<Chosen>
+  requires std::is_empty_v<Chosen>
   constexpr Functor(Chosen /*functor*/)
       : index(functor::All::index_of<Chosen>()), arity(Chosen::arity), domain(Chosen::domain) {}
 

@@ -2,8 +2,9 @@
 // and the FFT. Each is a plain loop on the host, so on another device it waits for the stream, and
 // copies its operands to the host and its result back.
 #include <algorithm>
+#include <bit>
 #include <complex>
-#include <numeric>
+#include <ranges>
 #include <vector>
 
 #ifdef LOCKSTEP_HAS_KISSFFT
@@ -22,6 +23,17 @@ Array on_host(const Array& array) { return array.to(Device()).contiguous(); }
 /// The number of rows along the last dimension.
 std::int64_t row_count(const Array& array) { return array.shape().erased(array.dim() - 1).numel(); }
 
+/// Integers in the order of the values, with -0 equal to 0, and NaN last.
+template <class T>
+std::int64_t sort_key(T value) {
+  if constexpr (std::is_integral_v<T>) {
+    return value;
+  } else {
+    const auto size = std::bit_cast<std::int64_t>(std::abs(static_cast<double>(value)));
+    return functor::is_nan(value) ? INT64_MAX : (value < 0 ? -size : size);
+  }
+}
+
 template <class T>
 T combined(Combine how, T held, T value) {
   if (how == Combine::product) return held * value;
@@ -35,21 +47,22 @@ Array sort(const char* /*op*/, const Array& array, Order order, std::int64_t cou
   const Array values = on_host(array);
   const std::int64_t length = values.size(-1);
   const Array result = Array::empty(values.shape().with(values.dim() - 1, count), Dtype::int64);
-  std::vector<std::int64_t> places(length);
+  std::vector<std::pair<std::int64_t, std::int64_t>> keyed(length);
   for_compute_dtype(values.dtype(), [&]<class T>() {
-    const auto is_less = [](T a, T b) {
-      return a < b || (functor::is_nan(b) && !functor::is_nan(a));
-    };
     for (std::int64_t row = 0; row < row_count(values); ++row) {
-      const T* keys = values.data<T>() + row * length;
-      const auto precedes = [&](std::int64_t a, std::int64_t b) {
-        if (is_less(keys[a], keys[b])) return order == Order::ascending;
-        return is_less(keys[b], keys[a]) ? order == Order::descending : a < b;
-      };
-      std::iota(places.begin(), places.end(), 0);
-      std::nth_element(places.begin(), places.begin() + count, places.end(), precedes);
-      std::sort(places.begin(), places.begin() + count, precedes);
-      std::copy_n(places.begin(), count, result.data<std::int64_t>() + row * count);
+      const T* first = values.data<T>() + row * length;
+      for (std::int64_t i = 0; i < length; ++i) {
+        keyed[i] = {order == Order::ascending ? sort_key(first[i]) : ~sort_key(first[i]), i};
+      }
+      const auto end = keyed.begin() + count;
+      if (count * 32 < length) {
+        std::ranges::partial_sort(keyed, end);
+      } else {
+        std::ranges::nth_element(keyed, end);
+        std::sort(keyed.begin(), end);
+      }
+      std::ranges::copy(std::span(keyed).first(count) | std::views::values,
+                        result.data<std::int64_t>() + row * count);
     }
   });
   return result.to(array.device());
@@ -115,26 +128,39 @@ Array nonzero(const char* /*op*/, const Array& array) {
 #ifdef LOCKSTEP_HAS_KISSFFT
 
 /// KISS FFT is a mixed-radix Cooley-Tukey transform. It is scalar, so float64 costs no more.
-Array fft(const char* /*op*/, Direction direction, const Array& array) {
-  const Array values = on_host(array);
-  const std::int64_t length = values.size(-2);
-  const Array result = Array::empty(values.shape(), values.dtype());
-  const kissfft<double> plan(length, direction == Direction::inverse);
-  std::vector<std::complex<double>> signal(length);
-  std::vector<std::complex<double>> spectrum(length);
+Array fft(const char* /*op*/, const FftParams& params, const Array& array) {
+  const Array pairs = params.is_input_real ? array.unsqueeze(-1) : array;
+  const Array values = on_host(pairs.transpose(params.dim, -2));
+  const std::int64_t parts = params.is_output_real ? 1 : 2;
+  const Array result =
+      Array::empty(with_matrix(batch_of(values.shape()), params.kept, parts), values.dtype());
+  const kissfft<double> plan(params.length, params.direction == Direction::inverse);
+  std::vector<std::complex<double>> signal(params.length);
+  std::vector<std::complex<double>> spectrum(params.length);
   for_real(values.dtype(), [&]<class T>() {
-    for (std::int64_t first = 0; first < values.numel(); first += 2 * length) {
-      std::copy_n(values.data<T>() + first, 2 * length, reinterpret_cast<double*>(signal.data()));
+    const T* in = values.data<T>();
+    for (T *out = result.data<T>(), *const end = out + result.numel(); out < end;) {
+      for (std::int64_t i = 0, given = values.size(-2); i < given; ++i) {
+        signal[i] = *in++;
+        if (!params.is_input_real) signal[i].imag(*in++);
+        if (params.is_output_real) signal[i] *= params.factor(i);
+      }
       plan.transform(signal.data(), spectrum.data());
-      std::copy_n(reinterpret_cast<double*>(spectrum.data()), 2 * length, result.data<T>() + first);
+      for (std::int64_t i = 0; i < params.kept; ++i) {
+        const std::complex<double> value =
+            params.is_output_real ? spectrum[i] : spectrum[i] * params.factor(i);
+        *out++ = static_cast<T>(value.real());
+        if (!params.is_output_real) *out++ = static_cast<T>(value.imag());
+      }
     }
   });
-  return result.to(array.device());
+  const Array moved = result.to(array.device()).transpose(params.dim, -2);
+  return params.is_output_real ? moved.select(-1, 0) : moved;
 }
 
 #else
 
-Array fft(const char* op, Direction /*direction*/, const Array& /*array*/) {
+Array fft(const char* op, const FftParams& /*params*/, const Array& /*array*/) {
   fail("{}: Lockstep was built without KISS FFT. Install it (libkissfft-dev), and build again", op);
 }
 

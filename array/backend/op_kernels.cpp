@@ -1,5 +1,6 @@
 // The composite op kernels that are short. Convolution and attention have files of their own.
 #include <algorithm>
+#include <functional>
 
 #include <lockstep/array/backend/backend.h>
 #include <lockstep/array/backend/compute.h>
@@ -32,6 +33,35 @@ Array column_sums(const char* op, const Array& x, const Array& centre, const Arr
   return sums;
 }
 
+/// For a float32 `output`, which is converted slice by slice, so that the
+/// gradient of a large embedding needs little more memory.
+void scatter_add_in_float64(const char* op, const Array& output, const Array& source, int dim,
+                            const Array& index) {
+  const auto add = [&](const auto& slice_of) {
+    const Array sums = slice_of(output).to(Dtype::float64);
+    launch(op, &Kernels::scatter_add, op, slice_of(source).to(Dtype::float64), dim, slice_of(index),
+           Output(sums));
+    slice_of(output).copy_(sums);
+  };
+  if (index.dim() == 1) return add(std::identity());
+
+  const std::int64_t slice_elements =
+      std::max(std::int64_t{1} << 22, backend_of(output.device()).op_kernels().workspace_elements);
+  const Shape others = index.shape().with(dim, 0);
+  const auto cut = static_cast<int>(std::ranges::max_element(others) - others.begin());
+  const std::int64_t slices = divide_up(output.numel() + source.numel(), slice_elements);
+  const std::int64_t width = divide_up(index.size(cut), slices);
+  for (std::int64_t first = 0; first < index.size(cut); first += width) {
+    add([&](const Array& whole) { return whole.slice(cut, first, first + width); });
+  }
+}
+
+/// [n, channels, positions] as a contiguous row for each group of each sample.
+Array rows_of_groups(const GroupNormParams& params, const Array& samples) {
+  return samples.contiguous().reshape(
+      {samples.size(0) * params.groups, samples.size(1) / params.groups * samples.size(2)});
+}
+
 }  // namespace
 
 Array linear(const char* op, const Array& a, const Array& b, const Array& bias) {
@@ -43,6 +73,36 @@ Array linear(const char* op, const Array& a, const Array& b, const Array& bias) 
 
 void add_sum_of_squares(const char* op, const Array& values, const Output& total) {
   map_into(op, total, Add{}, total, reduce(op, Reduce::sum_of_squares, values, {0}).reshape({}));
+}
+
+void scatter_add(const char* op, const Array& source, int dim, const Array& index,
+                 const Output& output) {
+  // All the indices along `dim` may be equal, as the ids of padding tokens are.
+  if (output.dtype() == Dtype::float32 && index.size(dim) > longest_float32_sum &&
+      index.numel() > 0) {
+    return scatter_add_in_float64(op, output, source, dim, index);
+  }
+  launch(op, &Kernels::scatter_add, op, source.to(output.dtype()), dim, index, output);
+}
+
+Array sparse_product(const char* op, std::int64_t height, const Array& rows, const Array& columns,
+                     const Array& weights, const Array& matrices) {
+  const Shape shape = matrices.shape().with(1, rows.numel());
+  const Array terms = take(op, matrices, 1, columns.unsqueeze(1).expand(shape));
+  map_into(op, terms, Mul{}, terms, weights.unsqueeze(1));
+  Array sums = Array::zeros(shape.with(1, height), matrices.dtype(), matrices.device());
+  launch(op, &Kernels::scatter_add, op, terms, 1, rows.unsqueeze(1).expand(shape), Output(sums));
+  return sums;
+}
+
+Array triangle(const char* op, Triangle kept, std::int64_t diagonal, const Array& matrices) {
+  const Array rows = iota(matrices.size(-2), matrices.device()).unsqueeze(1);
+  const Array borders = map(op, Add{}, rows, constant_beside(rows, diagonal));
+  const Array columns = iota(matrices.size(-1), matrices.device());
+  const Array is_kept = kept == Triangle::lower ? map(op, functor::LessEqual{}, columns, borders)
+                                                : map(op, functor::LessEqual{}, borders, columns);
+  return map(op, functor::Where{}, is_kept, matrices,
+             Array::zeros({}, matrices.dtype(), matrices.device()));
 }
 
 void foreach_sgd(const char* op, std::span<const SgdJob> jobs) {
@@ -166,6 +226,35 @@ AffineGrads batch_norm_backward(const char* op, const Array& grad, const Array& 
          map(op, Mul{}, map(op, Mul{}, share, grads.weight), inverse_deviation),
          map(op, Mul{}, share, grads.bias), grad, scale, input_grad);
   return grads;
+}
+
+Forward group_norm(const char* op, const GroupNormParams& params, const Array& input,
+                   const Array& weight, const Array& bias) {
+  const Forward rows = dispatch(op, &OpKernels::layer_norm, LayerNormParams{params.eps, true},
+                                rows_of_groups(params, input), Array(), Array());
+  const Array output = rows.output.reshape(input.shape());
+  if (weight.defined()) map_into(op, output, Mul{}, output, weight.unsqueeze(1));
+  if (bias.defined()) map_into(op, output, Add{}, output, bias.unsqueeze(1));
+  return {output, rows.saved};
+}
+
+GroupNormGrads group_norm_backward(const char* op, const GroupNormParams& params, const Array& grad,
+                                   const Array& input, const Array& weight,
+                                   const Array& statistics) {
+  const Array rows = rows_of_groups(params, input);
+  const Array normalized =
+      map(op, Mul{}, map(op, Sub{}, rows, statistics.slice(1, 0, 1)), statistics.slice(1, 1, 2));
+  const auto channel_sums = [&](const Array& terms) {
+    return reduce(op, Reduce::sum, terms, {0, 2}).reshape({input.size(1)});
+  };
+  const Array weighted = weight.defined() ? map(op, Mul{}, grad, weight.unsqueeze(1)) : grad;
+  const Output unwanted{Array()};
+  const Array input_grad =
+      dispatch(op, &OpKernels::layer_norm_backward, LayerNormParams{params.eps, true},
+               rows_of_groups(params, weighted), rows, Array(), statistics, unwanted, unwanted);
+  return {
+      input_grad.reshape(input.shape()),
+      {channel_sums(map(op, Mul{}, grad, normalized.reshape(input.shape()))), channel_sums(grad)}};
 }
 
 }  // namespace lockstep::detail::composite

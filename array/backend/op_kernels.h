@@ -28,12 +28,17 @@ struct Forward {
 struct ConvolutionParams {
   /// The dtype in which to add one term for each tap of the window to a single accumulator.
   Dtype tap_sum_dtype(Dtype operands) const;
+  /// Whether a padded copy of the input would be of about the input's own size.
+  bool has_modest_padding() const;
 
   Window window;
   std::int64_t groups;
   Shape input;   ///< [n, channels in, height, width]
   Shape weight;  ///< [channels out, channels in / groups, height, width]
   Shape output;  ///< [n, channels out, height, width]
+  /// With OpKernels::convolves_volumes, the shapes may have a depth before the height. This is the
+  /// window along it, as axis 0.
+  Window depth{{1, 1}, {1, 1}, {0, 0}, {1, 1}};
 };
 
 struct AttentionParams {
@@ -52,6 +57,11 @@ struct LayerNormParams {
   bool centred;  ///< False for RMS norm, which does not subtract the mean.
 };
 
+struct GroupNormParams {
+  std::int64_t groups;
+  double eps;
+};
+
 struct BatchNormForward {
   Array output;
   Array mean;
@@ -62,6 +72,21 @@ struct BatchNormForward {
 struct AffineGrads {
   Array weight;
   Array bias;
+};
+
+struct GroupNormGrads {
+  Array input;
+  AffineGrads affine;
+};
+
+struct LstmStates {
+  Array hidden;
+  Array memory;
+};
+
+struct LstmGrads {
+  Array terms;
+  Array memory;
 };
 
 /// The log-probabilities are scores - normalizers[..., 0] - normalizers[..., 1], or the scores
@@ -91,6 +116,28 @@ struct AdamJob {
 
 enum class Order { ascending, descending };
 enum class Direction { forward, inverse };
+enum class Triangle { lower, upper };
+
+/// A discrete Fourier transform along one dimension. Complex values are pairs along the last one.
+/// As a map of reals, its transpose is one too: in the other direction, with the two sides swapped.
+struct FftParams {
+  /// For one frequency of the complex side, or of the result if both sides are complex.
+  double factor(std::int64_t frequency) const {
+    return counts_mirror_images && frequency > 0 && 2 * frequency < length ? 2 * scale : scale;
+  }
+
+  int dim;
+  Direction direction;
+  std::int64_t length;  ///< A shorter input is padded with zeros.
+  std::int64_t kept;    ///< How many results, from the first on.
+  bool is_input_real = false;
+  bool is_output_real = false;  ///< Only the real parts are kept.
+  /// The complex side is half of a symmetric spectrum, so a frequency with a mirror image counts
+  /// twice.
+  bool counts_mirror_images = false;
+  double scale = 1;
+};
+
 /// How scatter_reduce combines the values that meet in one element.
 enum class Combine { max, min, product };
 
@@ -102,6 +149,18 @@ Array linear(const char* op, const Array& a, const Array& b, const Array& bias);
 
 /// Adds the squares of a contiguous floating-point vector to a float64 scalar.
 void add_sum_of_squares(const char* op, const Array& values, const Output& total);
+
+/// As Kernels::scatter_add, but it converts `source`, and a long sum of float32 stays accurate.
+void scatter_add(const char* op, const Array& source, int dim, const Array& index, const Output&);
+
+/// A sparse matrix of `height` rows times each matrix of a batch, in float32 or float64. The sparse
+/// one is three vectors that list its entries, with valid places and rising `rows`.
+Array sparse_product(const char* op, std::int64_t height, const Array& rows, const Array& columns,
+                     const Array& weights, const Array& matrices);
+
+/// A copy of matrices with zeros on one side of a diagonal, which lies no further out than their
+/// corners.
+Array triangle(const char* op, Triangle kept, std::int64_t diagonal, const Array& matrices);
 
 // Multi-tensor kernels, like PyTorch's foreach ops: each does what a loop over its list would do.
 // dispatch() does not look into a list, so the caller gives each item to prepare_launch().
@@ -158,6 +217,20 @@ AffineGrads batch_norm_backward(const char* op, const Array& grad, const Array& 
                                 const Array& weight, const Array& mean,
                                 const Array& inverse_deviation, const Output& input_grad);
 
+/// For float32 or float64 [n, channels, positions] with any strides. It saves [n groups, 2], as
+/// layer norm does.
+Forward group_norm(const char* op, const GroupNormParams&, const Array& input, const Array& weight,
+                   const Array& bias);
+GroupNormGrads group_norm_backward(const char* op, const GroupNormParams&, const Array& grad,
+                                   const Array& input, const Array& weight,
+                                   const Array& statistics);
+
+/// The next states, for contiguous arrays of float32 or float64. `memory` is [n, width], and
+/// `terms` is [n, 4 width]: those of the input, forget, cell and output gates.
+LstmStates lstm_cell(const char* op, const Array& terms, const Array& memory);
+LstmGrads lstm_cell_backward(const char* op, const Array& hidden_grad, const Array& memory_grad,
+                             const Array& terms, const Array& memory);
+
 // The defaults of the rest run on the host. They take arrays with any strides, of float32, float64
 // or int64.
 
@@ -171,8 +244,7 @@ Array scatter_reduce(const char* op, Combine, const Array& input, const Array& i
                      const Array& source);
 /// The row-major places of the elements of a boolean array that are true, as [count, dimensions].
 Array nonzero(const char* op, const Array&);
-/// The discrete Fourier transform, with no scaling, of complex values [..., n, 2].
-Array fft(const char* op, Direction, const Array&);
+Array fft(const char* op, const FftParams&, const Array&);
 
 }  // namespace composite
 
@@ -223,6 +295,9 @@ enum class OpFamily {
 struct OpKernels {
   OpKernel<composite::linear> linear;
   OpKernel<composite::add_sum_of_squares> add_sum_of_squares;
+  OpKernel<composite::scatter_add> scatter_add;
+  OpKernel<composite::sparse_product> sparse_product;
+  OpKernel<composite::triangle> triangle;
   OpKernel<composite::foreach_sgd> foreach_sgd;
   OpKernel<composite::foreach_adam> foreach_adam;
   OpKernel<composite::foreach_sum_of_squares> foreach_sum_of_squares;
@@ -240,6 +315,10 @@ struct OpKernels {
   OpKernel<composite::layer_norm_backward> layer_norm_backward;
   OpKernel<composite::batch_norm> batch_norm;
   OpKernel<composite::batch_norm_backward> batch_norm_backward;
+  OpKernel<composite::group_norm> group_norm;
+  OpKernel<composite::group_norm_backward> group_norm_backward;
+  OpKernel<composite::lstm_cell> lstm_cell;
+  OpKernel<composite::lstm_cell_backward> lstm_cell_backward;
   OpKernel<composite::sort> sort;
   OpKernel<composite::cumsum> cumsum;
   OpKernel<composite::scatter_reduce> scatter_reduce;
@@ -251,9 +330,12 @@ struct OpKernels {
   /// widen for themselves. For layer norm, pooling and softmax its primitives must then take 16-bit
   /// floats too.
   std::set<OpFamily> takes_16_bit;
-  /// Whether Kernels::gemm can write the float32 sums of 16-bit operands to a float32 output, and
-  /// Kernels::im2col takes 16-bit images.
+  /// Whether Kernels::gemm can write the float32 sums of 16-bit operands to a float32 output.
+  /// Kernels::im2col must then take 16-bit images, if convolution does.
   bool has_widening_gemm = false;
+  /// Whether the device's own convolutions take, and never decline, volumes that are not empty and
+  /// have modest padding. Other devices are given images made of the volumes' planes.
+  bool convolves_volumes = false;
   /// The size of the pieces in which a composite fills a temporary array. The default keeps them in
   /// a CPU's cache, and a GPU wants few launches instead.
   std::int64_t workspace_elements = std::int64_t{1} << 18;

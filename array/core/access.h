@@ -8,6 +8,7 @@
 #include <utility>
 
 #include <lockstep/array/array.h>
+#include <lockstep/array/core/geometry.h>
 
 namespace lockstep::detail {
 
@@ -32,6 +33,16 @@ struct Storage {
 struct ArrayAccess {
   static const std::shared_ptr<Storage>& storage(const Array& array) { return array.storage_; }
   static std::int64_t offset(const Array& array) { return array.offset_; }
+
+  /// All of a storage, in row-major order.
+  static Array whole(std::shared_ptr<Storage> storage, const Shape& shape, Dtype dtype) {
+    Array array;
+    array.storage_ = std::move(storage);
+    array.shape_ = shape;
+    array.strides_ = contiguous_strides(shape);
+    array.dtype_ = dtype;
+    return array;
+  }
 
   /// Another view of the same storage. Nothing is checked.
   static Array view(Array array, const Shape& shape, const Shape& strides, std::int64_t offset) {

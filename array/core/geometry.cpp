@@ -45,9 +45,11 @@ Shape contiguous_strides(const Shape& shape) {
 Shape memory_order(const Shape& strides) {
   Shape order;
   for (std::size_t dim = 0; dim < strides.size(); ++dim) {
+    order.push_back(0);
     std::size_t place = dim;
-    while (place > 0 && strides[order[place - 1]] < strides[dim]) --place;
-    order = order.inserted(place, static_cast<std::int64_t>(dim));
+    for (; place > 0 && strides[order[place - 1]] < strides[dim]; --place)
+      order[place] = order[place - 1];
+    order[place] = static_cast<std::int64_t>(dim);
   }
   return order;
 }

@@ -16,6 +16,11 @@ constexpr std::int64_t divide_up(std::int64_t count, std::int64_t by) {
   return (count + by - 1) / by;
 }
 
+/// The size of the fewest equal parts of `total` that are at most `most`, a multiple of `unit`.
+constexpr std::int64_t even_size(std::int64_t total, std::int64_t most, std::int64_t unit = 1) {
+  return divide_up(divide_up(total, divide_up(total, most)), unit) * unit;
+}
+
 /// A dimension's number from the front, given one that may count from the back.
 int wrap_dim(std::string_view op, std::int64_t dim, const Shape&);
 

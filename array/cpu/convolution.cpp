@@ -1,199 +1,139 @@
-// Convolution on the CPU: the im2col and col2im primitives, and direct depthwise convolution.
-// Channels lie last in memory, so the inner loops run over them.
+// The CPU's op kernels for dense convolution. They present images as volumes, take groups one at a
+// time, and choose between Winograd's algorithm and the direct one.
+#include <algorithm>
+#include <bit>
+#include <numeric>
+
 #include <lockstep/array/backend/compute.h>
-#include <lockstep/array/core/dispatch.h>
+#include <lockstep/array/cpu/convolution.h>
 #include <lockstep/array/cpu/kernels.h>
-#include <lockstep/array/cpu/lanes.h>
-#include <lockstep/array/cpu/pixels.h>
+#include <lockstep/array/cpu/parallel.h>
 
 namespace lockstep::detail::cpu {
 namespace {
 
-/// Calls visit(tap, row, column, inside) for each tap of the window for one pixel of the output.
-template <class T, class Visit>
-void for_each_tap(const Window& window, const Images<T>& images, std::int64_t out_row,
-                  std::int64_t out_column, Visit visit) {
-  for (std::int64_t i = 0; i < window.size[0]; ++i) {
-    const std::int64_t row =
-        out_row * window.stride[0] - window.padding[0] + i * window.dilation[0];
-    for (std::int64_t j = 0; j < window.size[1]; ++j) {
-      const std::int64_t column =
-          out_column * window.stride[1] - window.padding[1] + j * window.dilation[1];
-      const bool inside = row >= 0 && row < images.height && column >= 0 && column < images.width;
-      visit(i * window.size[1] + j, row, column, inside);
-    }
+void sum_pairwise(std::int64_t begin, std::int64_t end, const SumOfParts& sum_of,
+                  const Output& sum) {
+  constexpr std::int64_t most_parts = 128;
+  if (end - begin <= most_parts) return sum_of(begin, end, sum);
+  const std::int64_t middle = std::midpoint(begin, end);
+  const Output rest(Array::empty(sum.shape(), sum.dtype()));
+  sum_pairwise(begin, middle, sum_of, sum);
+  sum_pairwise(middle, end, sum_of, rest);
+  CpuKernels().map(functor::Add{}, sum.dtype(), sum, rest, {}, sum);
+}
+
+VolumeWindow volume_window(const ConvolutionParams& params) {
+  const auto axis_of = [](const Window& window, std::size_t axis) {
+    return WindowAxis{window.size[axis], window.stride[axis], window.padding[axis],
+                      window.dilation[axis]};
+  };
+  return {axis_of(params.depth, 0), axis_of(params.window, 0), axis_of(params.window, 1)};
+}
+
+/// From [n, channels, height, width], with or without a depth before the height.
+Array as_volumes(const Array& array) {
+  return (array.dim() == 4 ? array.unsqueeze(2) : array).permute({0, 2, 3, 4, 1});
+}
+Array as_volume_weight(const Array& weight) {
+  return weight.dim() == 4 ? weight.unsqueeze(2) : weight;
+}
+
+/// New memory of that shape, with the channels last.
+Array empty_channels_last(const Array& beside, const Shape& shape) {
+  const Array stored = empty_beside(beside, shape.erased(1).inserted(shape.size() - 1, shape[1]));
+  return stored.permute(shape.size() == 4 ? Shape{0, 3, 1, 2} : Shape{0, 4, 1, 2, 3});
+}
+
+Array with_contiguous_channels(const Array& volumes) {
+  return volumes.stride(4) == 1 || volumes.size(4) == 1 ? volumes : volumes.contiguous();
+}
+
+/// The composite makes one GEMM of a window of one pixel, and keeps a very long sum accurate.
+bool suits_own_kernels(const ConvolutionParams& params) {
+  if (params.input.size() == 5) return true;
+  const Window::Pair ones{1, 1};
+  const bool is_pointwise = params.window.size == ones && params.window.stride == ones;
+  return !is_pointwise && params.input.numel() > 0 && params.has_modest_padding() &&
+         params.window.size[0] * params.window.size[1] <= longest_float32_sum;
+}
+
+/// Launches one of the three computations for each group. `a` is volumes, and one of `b` and
+/// `result` is the weight.
+template <auto by_winograd, auto directly>
+void launch_groups(const char* op, const ConvolutionParams& params, const Array& a, const Array& b,
+                   const Array& result, bool result_is_weight) {
+  const VolumeWindow window = volume_window(params);
+  const Shape output = params.output.size() == 4 ? params.output.inserted(2, 1) : params.output;
+  const bool is_winograd =
+      winograd::suits(window, a.dtype(), params.weight.with(0, params.weight[0] / params.groups),
+                      output.erased(1).inserted(4, output[1]));
+  const auto kernel = [=](const Array& first, const Array& second, const Output& wanted) {
+    if (!is_winograd || !by_winograd(window, first, second, wanted))
+      directly(window, first, second, wanted);
+  };
+  for (std::int64_t group = 0; group < params.groups; ++group) {
+    const auto share = [&](const Array& array, bool is_weight) {
+      const int dim = is_weight ? 0 : 4;
+      const std::int64_t size = array.size(dim) / params.groups;
+      return array.slice(dim, group * size, (group + 1) * size);
+    };
+    launch(op, kernel, share(a, false), share(b, !result_is_weight),
+           Output(share(result, result_is_weight)));
   }
 }
 
-/// With too few channels for a vector, the long loop is the one along a row of the image.
-template <class T>
-void im2col_along_rows(const Window& window, Images<T> in, Images<T> out) {
-  parallel_for(out.count, grain_for(out.elements()), [=](std::int64_t begin, std::int64_t end) {
-    const std::int64_t step = window.stride[1];
-    for (std::int64_t image = begin; image < end; ++image) clear_image(out, image);
-    for (std::int64_t line = begin * out.height; line < end * out.height; ++line) {
-      const std::int64_t image = line / out.height;
-      const std::int64_t y = line % out.height;
-      for_each_tap(window, in, y, 0, [&](auto tap, auto row, std::int64_t left, bool /*inside*/) {
-        if (row < 0 || row >= in.height || left >= in.width) return;
-        const std::int64_t first = divide_up(std::max<std::int64_t>(-left, 0), step);
-        const std::int64_t last = std::min(out.width, divide_up(in.width - left, step));
-        for (std::int64_t c = 0; c < in.channels; ++c) {
-          T* copies = out.pixel(image, y, 0) + tap * in.channels + c;
-          const T* originals = in.pixel(image, row, 0) + c;
-#pragma GCC unroll 4
-          for (std::int64_t x = first; x < last; ++x) {
-            copies[x * out.pixel_stride] = originals[(left + x * step) * in.pixel_stride];
-          }
-        }
-      });
-    }
-  });
-}
-
-/// Calls visit(image, pixel, tap's offset in a filter, result) for each product in a depthwise
-/// convolution.
-template <class T, class Visit>
-void for_each_product(const Window& window, Images<T> in, Images<T> out,
-                      const std::type_identity_t<Images<T>>* sums, Visit visit) {
-  for_each_pixel(out, sums, [=](auto image, auto y, auto x) {
-    for_each_tap(window, in, y, x, [&](auto tap, auto row, auto column, bool inside) {
-      if (!inside) return;
-      visit(image, in.pixel(image, row, column), tap * in.channels, out.pixel(image, y, x));
-    });
-  });
-}
-
-template <class T>
-void add_products(T* sums, const T* a, const T* b, std::int64_t count) {
-#pragma omp simd
-  for (std::int64_t i = 0; i < count; ++i) sums[i] += a[i] * b[i];
-}
-
-// Depthwise filters are [height, width, channels].
-void depthwise(const Window& window, const Array& images, const Array& filters,
-               const Output& results) {
-  for_real(images.dtype(), [&]<class T>() {
-    const Images<T> out(results);
-    for_each_product(window, Images<T>(images), out, &out,
-                     [=, taps = filters.data<T>()](auto /*image*/, T* pixel, auto tap, T* result) {
-                       add_products(result, pixel, taps + tap, out.channels);
-                     });
-  });
-}
-
-void depthwise_backward_input(const Window& window, const Array& results, const Array& filters,
-                              const Output& images) {
-  for_real(images.dtype(), [&]<class T>() {
-    const Images<T> in(images);
-    for_each_product(window, in, Images<T>(results), &in,
-                     [=, taps = filters.data<T>()](auto /*image*/, T* pixel, auto tap, T* result) {
-                       add_products(pixel, result, taps + tap, in.channels);
-                     });
-  });
-}
-
-void depthwise_backward_weight(const Window& window, const Array& images, const Array& results,
-                               const Output& filters) {
-  // Each image has a partial sum of its own, so that threads do not change the order. Chunks of
-  // pixels are summed in the images' dtype, and their sums in double.
-  constexpr std::int64_t chunk = 256;
-  const std::int64_t size = filters.numel();
-  const std::int64_t pixels = results.size(1) * results.size(2);
-  const Output partial(Array::empty({1, images.size(0), size}, images.dtype()));
-  CpuKernels().fill(0, partial);
-  const bool is_long = pixels > chunk;
-  const Output shares = is_long ? Output(Array::empty(partial.shape(), Dtype::float64)) : partial;
-  if (is_long) CpuKernels().fill(0, shares);
-  for_real(images.dtype(), [&]<class T>() {
-    const Images<T> in(images);
-    const Images<T> out(results);
-    T* all_sums = partial.data<T>();
-    double* totals = is_long ? shares.data<double>() : nullptr;
-    for_each_pixel(out, nullptr, [=](auto image, auto y, auto x) {
-      T* sums = all_sums + image * size;
-      for_each_tap(window, in, y, x, [&](auto tap, auto row, auto column, bool inside) {
-        if (!inside) return;
-        add_products(sums + tap * in.channels, in.pixel(image, row, column), out.pixel(image, y, x),
-                     in.channels);
-      });
-      const std::int64_t done = y * out.width + x + 1;
-      if (is_long && (done % chunk == 0 || done == pixels)) {
-        move_to_totals(sums, totals + image * size, size);
-      }
-    });
-  });
-  const Output sums(Array::empty(filters.shape(), shares.dtype()));
-  CpuKernels().reduce(Reduce::sum, shares, sums);
-  CpuKernels().copy(sums, filters);
-}
-
-bool is_depthwise(const ConvolutionParams& params) {
-  return params.groups > 1 && params.weight[0] == params.groups && params.weight[1] == 1;
-}
-
-/// Runs depthwise() or depthwise_backward_input() on `images`, for a result of `shape`.
-std::optional<Array> apply_depthwise(const char* op, decltype(&depthwise) kernel,
-                                     const ConvolutionParams& params, const Array& images,
-                                     const Array& weight, const Shape& shape) {
-  if (!is_depthwise(params)) return std::nullopt;
-  const Dtype dtype = params.tap_sum_dtype(images.dtype());
-  const Array result = Array::empty(with_channels_last(shape), dtype, images.device());
-  launch(op, kernel, params.window, channels_last(images.to(dtype)),
-         weight.to(dtype).select(1, 0).permute({1, 2, 0}).contiguous(), Output(result));
-  return channels_first(result).to(images.dtype());
+template <auto by_winograd, auto directly>
+std::optional<Array> apply_weight(const char* op, const ConvolutionParams& params,
+                                  const Array& given, const Array& weight, const Shape& wanted) {
+  if (!suits_own_kernels(params)) return std::nullopt;
+  Array result = empty_channels_last(given, wanted);
+  launch_groups<by_winograd, directly>(op, params, with_contiguous_channels(as_volumes(given)),
+                                       as_volume_weight(weight).contiguous(), as_volumes(result),
+                                       false);
+  return result;
 }
 
 }  // namespace
 
-void CpuKernels::im2col(const Window& window, const Array& images, const Output& patches) const {
-  for_real(images.dtype(), [&]<class T>() {
-    const Images<T> in(images);
-    const Images<T> out(patches);
-    if (in.channels < 8) return im2col_along_rows(window, in, out);
-    for_each_pixel(out, nullptr, [=](auto image, auto y, auto x) {
-      for_each_tap(window, in, y, x, [&](auto tap, auto row, auto column, bool inside) {
-        T* copy = out.pixel(image, y, x) + tap * in.channels;
-        const T* original = in.pixel(image, inside ? row : 0, inside ? column : 0);
-#pragma omp simd
-        for (std::int64_t c = 0; c < in.channels; ++c) copy[c] = inside ? original[c] : 0;
-      });
-    });
+void sum_parts(std::int64_t count, const SumOfParts& sum_of, const Output& contiguous_sum) {
+  constexpr std::int64_t most_ranges = 16;
+  constexpr std::int64_t most_elements = std::int64_t{1} << 19;
+  const std::int64_t size = contiguous_sum.numel();
+  const std::int64_t allowed = std::min({most_ranges, most_elements / size, count / 4});
+  const auto ranges = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(allowed));
+  if (ranges <= 1) return sum_pairwise(0, count, sum_of, contiguous_sum);
+
+  const Array sums =
+      Array::empty(contiguous_sum.shape().inserted(0, ranges), contiguous_sum.dtype());
+  parallel_for(ranges, 1, [&](std::int64_t range, std::int64_t next) {
+    sum_pairwise(count * range / ranges, count * next / ranges, sum_of,
+                 Output(sums.select(0, range)));
   });
+  CpuKernels().reduce(Reduce::sum, sums.reshape({1, ranges, size}), contiguous_sum);
 }
 
-void CpuKernels::col2im(const Window& window, const Array& patches, const Output& images) const {
-  for_real(images.dtype(), [&]<class T>() {
-    const Images<T> in(patches);
-    const Images<T> out(images);
-    for_each_pixel(in, &out, [=](auto image, auto y, auto x) {
-      for_each_tap(window, out, y, x, [&](auto tap, auto row, auto column, bool inside) {
-        if (!inside) return;
-        add_scaled(out.pixel(image, row, column), in.pixel(image, y, x) + tap * out.channels, T{1},
-                   out.channels);
-      });
-    });
-  });
-}
-
-void offer_depthwise(OpKernels& kernels) {
+void offer_convolution(OpKernels& kernels) {
+  kernels.convolves_volumes = true;
   kernels.convolution.offer(
       [](const char* op, const ConvolutionParams& params, const Array& input, const Array& weight) {
-        return apply_depthwise(op, depthwise, params, input, weight, params.output);
+        return apply_weight<winograd::forward, direct::forward>(op, params, input, weight,
+                                                                params.output);
       });
   kernels.convolution_backward_input.offer(
       [](const char* op, const ConvolutionParams& params, const Array& grad, const Array& weight) {
-        return apply_depthwise(op, depthwise_backward_input, params, grad, weight, params.input);
+        return apply_weight<winograd::backward_input, direct::backward_input>(op, params, grad,
+                                                                              weight, params.input);
       });
   kernels.convolution_backward_weight.offer([](const char* op, const ConvolutionParams& params,
                                                const Array& grad,
                                                const Array& input) -> std::optional<Array> {
-    if (!is_depthwise(params)) return std::nullopt;
-    const Array filters =
-        empty_beside(grad, {1, params.weight[2], params.weight[3], params.groups});
-    launch(op, depthwise_backward_weight, params.window, channels_last(input), channels_last(grad),
-           Output(filters));
-    return filters.permute({3, 0, 1, 2});
+    if (!suits_own_kernels(params)) return std::nullopt;
+    Array result = empty_beside(grad, params.weight);
+    launch_groups<winograd::backward_weight, direct::backward_weight>(
+        op, params, as_volumes(grad).contiguous(), with_contiguous_channels(as_volumes(input)),
+        as_volume_weight(result), true);
+    return result;
   });
 }
 

@@ -157,6 +157,13 @@ void multiply_all(const Array& a, const Array& b, const Array& start, const Arra
   });
 }
 
+bool suits_bfloat16_instructions(const Array& a, const Array& output) {
+  constexpr std::int64_t shortest_side = 16;
+  return a.dtype() == Dtype::bfloat16 && output.dim() == 2 &&
+         std::min({a.size(0), a.size(1), output.size(1)}) >= shortest_side &&
+         !FixedSums::are_wanted() && has_bfloat16_instructions();
+}
+
 template <class T>
 void multiply_on_threads(const Product<T>& p) {
   const std::int64_t threads =
@@ -197,6 +204,11 @@ void CpuKernels::gemm(const Array& a, const Array& b, Write write, const Output&
   if (a.size(-1) == 0) {
     if (write == Write::overwrite) fill(0, output);
     return;
+  }
+  if (write == Write::overwrite && suits_bfloat16_instructions(a, output)) {
+    const Array sums = Array::empty(output.shape());
+    multiply_bfloat16(a, b, sums);
+    return copy(sums, output);
   }
   if (compute_dtype(output.dtype()) != output.dtype()) {
     const auto in_float32 = [this](const Array& narrow) {

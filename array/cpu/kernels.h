@@ -43,14 +43,24 @@ class CpuKernels final : public Kernels {
 // Each adds the CPU's versions of some op kernels, and lies in the file that computes them.
 void offer_linear(OpKernels&);
 void offer_sum_of_squares(OpKernels&);
-void offer_winograd(OpKernels&);
+void offer_convolution(OpKernels&);
 void offer_depthwise(OpKernels&);
 void offer_max_pool(OpKernels&);
 void offer_flash_attention(OpKernels&);
 void offer_layer_norm(OpKernels&);
+void offer_group_norm(OpKernels&);
+void offer_cross_entropy(OpKernels&);
+void offer_scatter_add(OpKernels&);
+void offer_fft(OpKernels&);
+void offer_triangle(OpKernels&);
+void offer_sparse_product(OpKernels&);
+void offer_lstm_cell(OpKernels&);
 
-inline constexpr std::array offers{offer_linear,    offer_sum_of_squares, offer_winograd,
-                                   offer_depthwise, offer_max_pool,       offer_flash_attention,
-                                   offer_layer_norm};
+/// A later offer is asked first, so depthwise convolution follows the general one.
+inline constexpr std::array offers{
+    offer_linear,         offer_sum_of_squares,  offer_convolution, offer_depthwise,
+    offer_max_pool,       offer_flash_attention, offer_layer_norm,  offer_group_norm,
+    offer_cross_entropy,  offer_scatter_add,     offer_fft,         offer_lstm_cell,
+    offer_sparse_product, offer_triangle};
 
 }  // namespace lockstep::detail::cpu

@@ -21,7 +21,9 @@ T fold_in_lanes(std::int64_t count, T neutral, Combine combine, Term term) {
       lanes[lane] = combine(lanes[lane], term(index + lane));
     }
   }
+#pragma GCC unroll 4
   for (std::int64_t half = width / 2; half > 0; half /= 2) {
+#pragma omp simd
     for (std::int64_t lane = 0; lane < half; ++lane) {
       lanes[lane] = combine(lanes[lane], lanes[lane + half]);
     }

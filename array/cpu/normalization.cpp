@@ -1,6 +1,5 @@
-// Softmax and layer norm, which reduce along rows, and batch norm, which reduces along columns.
+// Layer norm, which reduces along rows, and batch norm, which reduces along columns.
 #include <cmath>
-#include <limits>
 #include <vector>
 
 #include <lockstep/array/backend/compute.h>
@@ -11,72 +10,6 @@
 #include <lockstep/array/cpu/parallel.h>
 
 namespace lockstep::detail::cpu {
-namespace {
-
-template <class T>
-void softmax_row(Softmax kind, const T* x, T* y, std::int64_t n) {
-  constexpr T minus_infinity = -std::numeric_limits<T>::infinity();
-  T peak = fold_in_lanes(
-      n, minus_infinity, [](T a, T b) { return a > b ? a : b; },
-      [=](std::int64_t i) { return x[i]; });
-  const bool blank = kind == Softmax::masked && peak == minus_infinity;
-  if (blank) peak = 0;
-
-  if (kind == Softmax::log) {
-    const auto total =
-        sum_in_lanes<T>(n, [=](std::int64_t i) { return math::exp_to_zero(x[i] - peak); });
-    const T log_total = std::log(static_cast<T>(total));
-    for (std::int64_t i = 0; i < n; ++i) y[i] = x[i] - peak - log_total;
-    return;
-  }
-#pragma omp simd
-  for (std::int64_t i = 0; i < n; ++i) y[i] = math::exp_to_zero(x[i] - peak);
-  const auto total = static_cast<T>(sum_in_lanes<T>(n, [=](std::int64_t i) { return y[i]; }));
-  const T scale = blank ? 0 : 1 / total;
-  for (std::int64_t i = 0; i < n; ++i) y[i] *= scale;
-}
-
-template <class T>
-void gradient_row(Softmax kind, const T* grad, const T* y, T* out, std::int64_t n) {
-  if (kind == Softmax::log) {
-    const auto total = static_cast<T>(sum_in_lanes<T>(n, [=](std::int64_t i) { return grad[i]; }));
-#pragma omp simd
-    for (std::int64_t i = 0; i < n; ++i) out[i] = grad[i] - math::exp(y[i]) * total;
-  } else {
-    const auto dot =
-        static_cast<T>(sum_in_lanes<T>(n, [=](std::int64_t i) { return grad[i] * y[i]; }));
-#pragma omp simd
-    for (std::int64_t i = 0; i < n; ++i) out[i] = y[i] * (grad[i] - dot);
-  }
-}
-
-}  // namespace
-
-void CpuKernels::softmax(Softmax kind, const Array& input, const Output& output) const {
-  if (input.numel() == 0) return;
-  const std::int64_t n = input.size(-1);
-  for_real(input.dtype(), [&]<class T>() {
-    const T* x = input.data<T>();
-    T* y = output.data<T>();
-    for_each_item(input.numel() / n, n,
-                  [=](std::int64_t row) { softmax_row(kind, x + row * n, y + row * n, n); });
-  });
-}
-
-void CpuKernels::softmax_backward(Softmax kind, const Array& grad, const Array& result,
-                                  const Output& output) const {
-  if (grad.numel() == 0) return;
-  const std::int64_t n = grad.size(-1);
-  for_real(grad.dtype(), [&]<class T>() {
-    const T* dy = grad.data<T>();
-    const T* y = result.data<T>();
-    T* dx = output.data<T>();
-    for_each_item(grad.numel() / n, n, [=](std::int64_t row) {
-      gradient_row(kind, dy + row * n, y + row * n, dx + row * n, n);
-    });
-  });
-}
-
 namespace {
 
 template <class T>
@@ -172,6 +105,11 @@ void layer_norm_rows(const Array& input, const Array& weight, const Array& bias,
       const T scale = 1 / std::sqrt(variance + static_cast<T>(eps));
       kept[2 * row] = mean;
       kept[2 * row + 1] = scale;
+      if (w != nullptr && b != nullptr) {
+#pragma omp simd
+        for (std::int64_t i = 0; i < n; ++i) y[i] = (x[i] - mean) * scale * w[i] + b[i];
+        return;
+      }
       for (std::int64_t i = 0; i < n; ++i) y[i] = (x[i] - mean) * scale;
       for (std::int64_t i = 0; w != nullptr && i < n; ++i) y[i] *= w[i];
       for (std::int64_t i = 0; b != nullptr && i < n; ++i) y[i] += b[i];
@@ -212,20 +150,45 @@ void layer_norm_backward_rows(const Array& grad, const Array& input, const Array
   });
 }
 
+/// Takes several short rows of a matrix as one long row, whose loop costs less for each element.
+struct Folding {
+  explicit Folding(const Array& matrix) : rows(matrix.size(0)), width(matrix.size(1)) {
+    for (; rows % 2 == 0 && rows >= 128 && 2 * width <= column_block; rows /= 2, width *= 2)
+      copies *= 2;
+  }
+
+  /// A vector with a value for each column, for the long rows.
+  Array repeated(const Array& vector) const {
+    if (copies == 1) return vector;
+    const Output result(Array::empty({copies, vector.numel()}, vector.dtype()));
+    CpuKernels().copy(vector.expand(result.shape()), result);
+    return result;
+  }
+
+  std::int64_t rows;
+  std::int64_t width;
+  std::int64_t copies = 1;
+};
+
 }  // namespace
 
 void CpuKernels::batch_norm_sums(const Array& x, const Array& centre, const Array& y,
                                  const Output& output) const {
-  const std::int64_t rows = x.size(0);
-  const std::int64_t n = x.size(1);
+  const Folding folding(x);
+  const std::int64_t n = folding.width;
+  const Array centres = folding.repeated(centre);
+  const Output sums = folding.copies == 1
+                          ? output
+                          : Output(Array::empty({2, folding.copies, x.size(1)}, x.dtype()));
   for_real(x.dtype(), [&]<class T>() {
-    const auto deviation = [=, xs = x.data<T>(), centres = centre.data<T>()](auto row, auto i) {
-      return xs[row * n + i] - centres[i];
+    const auto deviation = [=, xs = x.data<T>(), from = centres.data<T>()](auto row, auto i) {
+      return xs[row * n + i] - from[i];
     };
     const auto sum_both = [&](auto factor) {
-      sum_over_rows<T>(rows, n, {output.data<T>(), output.data<T>() + n}, [=](auto row, auto i) {
-        return TwoTerms<T>{factor(row, i), factor(row, i) * deviation(row, i)};
-      });
+      sum_over_rows<T>(folding.rows, n, {sums.data<T>(), sums.data<T>() + n},
+                       [=](auto row, auto i) {
+                         return TwoTerms<T>{factor(row, i), factor(row, i) * deviation(row, i)};
+                       });
     };
     if (y.defined()) {
       sum_both([=, ys = y.data<T>()](auto row, auto i) { return ys[row * n + i]; });
@@ -233,21 +196,26 @@ void CpuKernels::batch_norm_sums(const Array& x, const Array& centre, const Arra
       sum_both(deviation);
     }
   });
+  if (folding.copies > 1) reduce(Reduce::sum, sums, output);
 }
 
 void CpuKernels::batch_norm_affine(const Array& x, const Array& centre, const Array& scale,
                                    const Array& shift, const Array& y, const Array& y_scale,
                                    const Output& output) const {
-  const std::int64_t n = x.size(1);
+  const Folding folding(x);
+  const std::int64_t n = folding.width;
+  const std::array vectors{folding.repeated(centre), folding.repeated(scale),
+                           folding.repeated(shift),
+                           y.defined() ? folding.repeated(y_scale) : Array()};
   for_real(x.dtype(), [&]<class T>() {
     const T* xs = x.data<T>();
-    const T* centres = centre.data<T>();
-    const T* scales = scale.data<T>();
-    const T* shifts = shift.data<T>();
+    const T* centres = vectors[0].data<T>();
+    const T* scales = vectors[1].data<T>();
+    const T* shifts = vectors[2].data<T>();
     const T* ys = data_or_null<T>(y);
-    const T* y_scales = data_or_null<T>(y_scale);
+    const T* y_scales = data_or_null<T>(vectors[3]);
     T* outputs = output.data<T>();
-    for_each_item(x.size(0), n, [=](std::int64_t row) {
+    for_each_item(folding.rows, n, [=](std::int64_t row) {
       T* out = outputs + row * n;
       const auto affine = [=](std::int64_t i) {
         return (xs[row * n + i] - centres[i]) * scales[i] + shifts[i];

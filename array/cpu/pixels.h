@@ -36,6 +36,22 @@ void for_each_pixel(const Images<T>& outputs, const std::type_identity_t<Images<
   });
 }
 
+/// Calls visit(tap, row, column, inside) for each tap of the window for one pixel of the output.
+template <class T, class Visit>
+void for_each_tap(const Window& window, const Images<T>& images, std::int64_t out_row,
+                  std::int64_t out_column, Visit visit) {
+  for (std::int64_t i = 0; i < window.size[0]; ++i) {
+    const std::int64_t row =
+        out_row * window.stride[0] - window.padding[0] + i * window.dilation[0];
+    for (std::int64_t j = 0; j < window.size[1]; ++j) {
+      const std::int64_t column =
+          out_column * window.stride[1] - window.padding[1] + j * window.dilation[1];
+      const bool inside = row >= 0 && row < images.height && column >= 0 && column < images.width;
+      visit(i * window.size[1] + j, row, column, inside);
+    }
+  }
+}
+
 template <class T>
 void add_scaled(T* sum, const T* added, T scale, std::int64_t count) {
 #pragma omp simd

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
 
 #include <lockstep/array/array.h>
 
@@ -47,8 +46,6 @@ struct Product {
   std::int64_t k;
   /// c itself, or a bias with a row stride of 0. Rows are contiguous. Null stands for zeros.
   Matrix<T> start{nullptr, 0, 0};
-  /// Memory that the caller will soon need. It may be prefetched meanwhile.
-  std::span<T> ahead = {};
 };
 
 /// Multiplies on this thread. Each element is summed in an order fixed by k alone, so its bits
@@ -63,6 +60,12 @@ void multiply(const Product<T>&);
 
 /// The bits depend on the number of threads, unless a FixedSums lives.
 void multiply_with_onednn(const Product<float>&);
+
+/// Whether the processor has AVX-512 BF16, as all that have AMX do.
+bool has_bfloat16_instructions();
+/// For matrices of bfloat16, and float32 `sums`. It needs AVX-512, and is fast only with those
+/// instructions. The bits depend on the processor and on the number of threads.
+void multiply_bfloat16(const Array& a, const Array& b, const Array& sums);
 
 /// The matrices in the last two dimensions of an array.
 template <class T>

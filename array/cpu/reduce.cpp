@@ -41,24 +41,42 @@ void sum_rows(Reduction<Stored> r, Term term, Finish finish) {
   }
 }
 
+/// With few columns, the rows are cut into bands too, so that threads can share them.
 template <class T, class Stored, class Term, class Finish>
 void sum_across_rows(Reduction<Stored> r, Term term, Finish finish) {
   const std::int64_t blocks = divide_up(r.inner, column_block);
+  const std::int64_t widest = std::min(r.inner, column_block);
+  const std::int64_t bands =
+      std::clamp<std::int64_t>(std::min(16 / std::max<std::int64_t>(r.outer * blocks, 1),
+                                        r.length * widest / grain_elements),
+                               1, 16);
+  const std::int64_t band = divide_up(r.length, bands);
+  const std::int64_t results = r.outer * r.inner;
+  std::vector<Total<T>> partial(bands > 1 ? bands * results : 0);
   for_each_item(
-      r.outer * blocks, r.length * std::min(r.inner, column_block), [=](std::int64_t item) {
-        const std::int64_t matrix = item / blocks;
+      bands * r.outer * blocks, band * widest, [=, sums = partial.data()](std::int64_t item) {
+        const std::int64_t top = item / (r.outer * blocks) * band;
+        const std::int64_t matrix = item / blocks % r.outer;
         const std::int64_t first = item % blocks * column_block;
         const std::int64_t width = std::min(column_block, r.inner - first);
-        const Stored* values = r.in + matrix * r.length * r.inner + first;
+        const Stored* values = r.in + (matrix * r.length + top) * r.inner + first;
         const std::int64_t first_result = matrix * r.inner + first;
-        const auto totals =
-            sum_columns<T>(r.length, width, [=](std::int64_t row, std::int64_t column) {
+        const auto totals = sum_columns<T>(
+            std::min(band, r.length - top), width, [=](std::int64_t row, std::int64_t column) {
               return term(static_cast<T>(values[row * r.inner + column]), first_result + column);
             });
-        for (std::int64_t column = 0; column < width; ++column) {
-          finish(first_result + column, totals[column]);
+        if (bands > 1) {
+          std::copy_n(totals.begin(), width, sums + top / band * results + first_result);
+        } else {
+          for (std::int64_t column = 0; column < width; ++column)
+            finish(first_result + column, totals[column]);
         }
       });
+  for (std::int64_t result = 0; bands > 1 && result < results; ++result) {
+    Total<T> total = 0;
+    for (std::int64_t each = 0; each < bands; ++each) total += partial[each * results + result];
+    finish(result, total);
+  }
 }
 
 /// For each result's index, calls finish(result, the sum of term(x, result)), where x is each
@@ -106,28 +124,102 @@ void sum_squares(Reduction<Stored> r, bool from_mean, double* out) {
       [=](std::int64_t result, double total) { out[result] = total; });
 }
 
-/// A tie goes to the first element, and NaN propagates, as in PyTorch.
-template <class Stored, class Beats>
-void find_best(Reduction<Stored> r, bool wants_index, const Output& output, Beats beats) {
+/// The extreme so far of each of some sequences, and its place. A tie goes to the first element,
+/// and NaN propagates, as in PyTorch.
+template <class Stored, class Beats, std::int64_t width>
+struct Leaders {
   using T = ComputeType<Stored>;
-  void* out = output.data();
-  for_each_item(r.outer * r.inner, r.length, [=](std::int64_t item) {
-    const Stored* values = r.in + item / r.inner * r.length * r.inner + item % r.inner;
-    T best = values[0];
-    std::int64_t place = 0;
-    for (std::int64_t i = 1; i < r.length && !functor::is_nan(best); ++i) {
-      const T value = values[i * r.inner];
-      if (beats(value, best) || functor::is_nan(value)) {
-        best = value;
-        place = i;
+  using Place = std::conditional_t<sizeof(T) == 4, std::int32_t, std::int64_t>;
+
+  static bool displaces(T value, T held) {
+    return Beats()(value, held) || (functor::is_nan(value) && !functor::is_nan(held));
+  }
+
+  /// Of `count` columns, for rows that lie `pitch` apart. Their number must fit a Place.
+  Leaders(const Stored* first, std::int64_t rows, std::int64_t count, std::int64_t pitch) {
+    for (std::int64_t i = 0; i < count; ++i) values[i] = first[i];
+    std::fill_n(places.begin(), count, 0);
+    for (Place row = 1; row < rows; ++row) {
+#pragma omp simd
+      for (std::int64_t i = 0; i < count; ++i) {
+        const T value = first[row * pitch + i];
+        const T held = values[i];
+        const Place held_place = places[i];
+        const bool wins = displaces(value, held);
+        values[i] = wins ? value : held;
+        places[i] = wins ? row : held_place;
       }
     }
-    if (wants_index) {
-      static_cast<std::int64_t*>(out)[item] = place;
-    } else {
-      static_cast<T*>(out)[item] = best;
+  }
+
+  std::array<T, width> values;
+  std::array<Place, width> places;
+};
+
+template <class T>
+struct Best {
+  T value;
+  std::int64_t place;
+};
+
+/// Lanes take every 32nd element of a row. They start afresh before their places could overflow.
+template <class Beats, class Stored>
+auto best_of_row(const Stored* row, std::int64_t length) {
+  constexpr std::int64_t lanes = 32;
+  using Lanes = Leaders<Stored, Beats, lanes>;
+  Best<typename Lanes::T> best{row[0], 0};
+  std::int64_t done = 0;
+  while (length - done >= 4 * lanes) {
+    const std::int64_t steps = std::min<std::int64_t>((length - done) / lanes, INT32_MAX);
+    const Lanes leaders(row + done, steps, lanes, lanes);
+    for (std::int64_t lane = 0; lane < lanes; ++lane) {
+      const Best<typename Lanes::T> next{leaders.values[lane],
+                                         done + leaders.places[lane] * lanes + lane};
+      if (next.place < best.place ? !Lanes::displaces(best.value, next.value)
+                                  : Lanes::displaces(next.value, best.value))
+        best = next;
     }
-  });
+    done += steps * lanes;
+  }
+  for (; done < length; ++done) {
+    if (Lanes::displaces(row[done], best.value)) best = {row[done], done};
+  }
+  return best;
+}
+
+template <class Beats, class Stored>
+void find_best(Reduction<Stored> r, bool wants_index, const Output& output) {
+  using Columns = Leaders<Stored, Beats, column_block>;
+  using T = typename Columns::T;
+  const auto finish = [=, out = output.data()](std::int64_t result, Best<T> best) {
+    if (wants_index) {
+      static_cast<std::int64_t*>(out)[result] = best.place;
+    } else {
+      static_cast<T*>(out)[result] = best.value;
+    }
+  };
+  if (r.inner == 1) {
+    return for_each_item(r.outer, r.length, [=](std::int64_t row) {
+      finish(row, best_of_row<Beats>(r.in + row * r.length, r.length));
+    });
+  }
+  const std::int64_t blocks = divide_up(r.inner, column_block);
+  for_each_item(
+      r.outer * blocks, r.length * std::min(r.inner, column_block), [=](std::int64_t item) {
+        const std::int64_t first = item % blocks * column_block;
+        const std::int64_t width = std::min(column_block, r.inner - first);
+        std::array<Best<T>, column_block> best;
+        for (std::int64_t top = 0; top < r.length; top += INT32_MAX) {
+          const Columns leaders(r.in + (item / blocks * r.length + top) * r.inner + first,
+                                std::min<std::int64_t>(r.length - top, INT32_MAX), width, r.inner);
+          for (std::int64_t i = 0; i < width; ++i) {
+            if (top == 0 || Columns::displaces(leaders.values[i], best[i].value))
+              best[i] = {leaders.values[i], top + leaders.places[i]};
+          }
+        }
+        for (std::int64_t i = 0; i < width; ++i)
+          finish(item / blocks * r.inner + first + i, best[i]);
+      });
 }
 
 void add_squares(const Array& values, const Output& total) {
@@ -159,10 +251,10 @@ void CpuKernels::reduce(Reduce kind, const Array& input, const Output& output) c
         return;
       case Reduce::max:
       case Reduce::argmax:
-        return find_best(r, kind == Reduce::argmax, output, std::greater());
+        return find_best<std::greater<>>(r, kind == Reduce::argmax, output);
       case Reduce::min:
       case Reduce::argmin:
-        return find_best(r, kind == Reduce::argmin, output, std::less());
+        return find_best<std::less<>>(r, kind == Reduce::argmin, output);
     }
   });
 }

@@ -3,6 +3,7 @@
 // it builds from narrower registers where it has to.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace lockstep::detail::cpu {
@@ -61,6 +62,16 @@ void vectorized(const Loop& loop) {
   }
 }
 
+/// For a loop with explicit vectors. Those of 64 bytes need AVX-512.
+template <std::size_t vector_bytes, class Loop>
+void vectorized_for(const Loop& loop) {
+  if constexpr (vector_bytes == 64) {
+    run_with_avx512(loop);
+  } else {
+    narrowly_vectorized(loop);
+  }
+}
+
 template <class T, int lane_count>
 struct VectorOf {
   using Type [[gnu::vector_size(lane_count * sizeof(T))]] = T;
@@ -80,6 +91,11 @@ struct [[gnu::packed, gnu::may_alias]] UnalignedVector {
 template <int lane_count, class T>
 UnalignedVector<T, lane_count>& vector_at(T* first) {
   return *reinterpret_cast<UnalignedVector<T, lane_count>*>(first);
+}
+
+template <int lane_count, class T>
+const UnalignedVector<T, lane_count>& vector_at(const T* first) {
+  return *reinterpret_cast<const UnalignedVector<T, lane_count>*>(first);
 }
 
 /// For a `count` that is a multiple of `lane_count`.

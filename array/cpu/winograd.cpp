@@ -1,344 +1,396 @@
-// Winograd convolution, F(2x2, 3x3), after Lavin and Gray.
+// Winograd convolution, F(4x4, 3x3).
 //
-// In one dimension, two results of a filter of three taps are results(pixels(d) filter(g)), for
-// three small linear transforms. That takes four multiplications rather than six. Applied down and
-// across, a square of 2 by 2 results takes 16 rather than 36. So the output is cut into such
-// squares. A run of squares that fits the cache is transformed into 16 matrices, each is multiplied
-// by a transformed filter, and the products are transformed back.
+// Applied down and across, the maps in winograd_transforms.h give a square of 4 by 4 results with
+// 36 multiplications rather than 144. So each plane of the output is cut into such squares. A run
+// of squares that fits the cache is transformed into 36 matrices, one for each place. Each matrix
+// is multiplied by that place's transformed filters, and the products are transformed back. Taps
+// along the depth are more terms of those products, so a plane is transformed once for all of them.
 #include <algorithm>
 #include <array>
-#include <bit>
-#include <cstddef>
-#include <functional>
-#include <numeric>
+#include <atomic>
 #include <vector>
 
-#include <lockstep/array/backend/compute.h>
-#include <lockstep/array/backend/kernels.h>
-#include <lockstep/array/cpu/kernels.h>
+#include <lockstep/array/cpu/convolution.h>
 #include <lockstep/array/cpu/parallel.h>
-#include <lockstep/array/cpu/product.h>
-#include <lockstep/array/cpu/vectorized.h>
+#include <lockstep/array/cpu/tiles.h>
+#include <lockstep/array/cpu/transpose.h>
+#include <lockstep/array/cpu/winograd_transforms.h>
 
 namespace lockstep::detail::cpu::winograd {
+namespace {
 
-constexpr int channel_lanes = 8;
+constexpr int places = pixel_side * pixel_side;
+constexpr std::int64_t taps_in_plane = 9;
+constexpr std::int64_t widest_strip = 64;
 
-/// Eight channels at each point of a row or column of a square.
-template <std::size_t count>
-using Taps = std::array<Vector<float, channel_lanes>, count>;
-
-constexpr auto pixels = [](const Taps<4>& d) {
-  return Taps<4>{d[0] - d[2], d[1] + d[2], d[2] - d[1], d[1] - d[3]};
-};
-constexpr auto filter = [](const Taps<3>& g) {
-  return Taps<4>{g[0], (g[0] + g[2] + g[1]) * 0.5F, (g[0] + g[2] - g[1]) * 0.5F, g[2]};
-};
-constexpr auto results = [](const Taps<4>& m) {
-  return Taps<2>{m[0] + m[1] + m[2], m[1] - m[2] - m[3]};
-};
-
-// The gradient of the filter runs through the transposes of the last two.
-constexpr auto results_transposed = [](const Taps<2>& y) {
-  return Taps<4>{y[0], y[0] + y[1], y[0] - y[1], -y[1]};
-};
-constexpr auto filter_transposed = [](const Taps<4>& u) {
-  return Taps<3>{u[0] + (u[1] + u[2]) * 0.5F, (u[1] - u[2]) * 0.5F, (u[1] + u[2]) * 0.5F + u[3]};
-};
-
-/// Applies `map` down and across a square of `side`, for `channels` at each place. from(place) and
-/// to(place) say where the channels lie, counting places row by row.
-template <std::size_t side, class Map, class From, class To>
-void transform(Map map, std::int64_t channels, From from, To to) {
-  using Mapped = decltype(map(Taps<side>()));
-  constexpr std::size_t mapped_side = std::tuple_size_v<Mapped>;
-  for (std::int64_t channel = 0; channel < channels; channel += channel_lanes) {
-    std::array<Taps<side>, mapped_side> rows;
-#pragma GCC unroll 4
-    for (std::size_t j = 0; j < side; ++j) {
-      Taps<side> column;
-#pragma GCC unroll 4
-      for (std::size_t i = 0; i < side; ++i)
-        column[i] = vector_at<channel_lanes>(from(i * side + j) + channel).lanes;
-      const Mapped mapped = map(column);
-#pragma GCC unroll 4
-      for (std::size_t i = 0; i < mapped_side; ++i) rows[i][j] = mapped[i];
-    }
-#pragma GCC unroll 4
-    for (std::size_t i = 0; i < mapped_side; ++i) {
-      const Mapped mapped = map(rows[i]);
-#pragma GCC unroll 4
-      for (std::size_t j = 0; j < mapped_side; ++j) {
-        vector_at<channel_lanes>(to(i * mapped_side + j) + channel).lanes = mapped[j];
-      }
-    }
+/// Calls loop<lanes>() with the widest vectors that divide `channels`.
+template <class Loop>
+void in_vectors_for(std::int64_t channels, const Loop& loop) {
+  if (widest_vectors() == Vectors::avx512 && channels % 16 == 0) {
+    run_with_avx512([&] { loop.template operator()<16>(); });
+  } else {
+    narrowly_vectorized([&] { loop.template operator()<8>(); });
   }
 }
 
-}  // namespace lockstep::detail::cpu::winograd
-
-namespace lockstep::detail::cpu {
-namespace {
+template <class Lanes>
+bool are_zeros(const Lanes& lanes) {
+  bool all = true;
+  for (std::size_t lane = 0; lane < sizeof(Lanes) / sizeof(float); ++lane)
+    all = all && lanes[lane] == 0;
+  return all;
+}
 
 /// A matrix for each place of a transformed square.
-class Planes {
+class Places {
  public:
-  static constexpr int count = 16;
-
-  Planes(std::int64_t rows, std::int64_t columns)
-      : columns_(columns),
-        pitch_(rows * columns + skew),
-        memory_(Array::empty({count, pitch_})),
+  Places() = default;
+  /// The gaps keep rows, and matrices, out of each other's cache sets.
+  Places(std::int64_t rows, std::int64_t columns)
+      : pitch_(columns % 256 == 0 ? columns + 16 : columns),
+        place_stride_(divide_up(rows * pitch_, 32) * 32 + 16),
+        memory_(Array::empty({places, place_stride_})),
         first_(memory_.data<float>()) {}
 
-  Matrix<float> operator[](int place) const { return {first_ + place * pitch_, columns_}; }
+  Matrix<float> operator[](int place) const { return {first_ + place * place_stride_, pitch_}; }
   /// Where a row begins, given the place.
   auto row(std::int64_t number) const {
-    return [first = (*this)[0].at(number, 0), pitch = pitch_](std::size_t place) {
-      return first + place * pitch;
+    return [first = first_ + number * pitch_, stride = place_stride_](std::size_t place) {
+      return first + place * stride;
     };
+  }
+  /// For the matrix after that of `place`.
+  Prefetcher next_after(int place) const {
+    return place + 1 < places ? Prefetcher((*this)[place + 1], 1, place_stride_) : Prefetcher();
   }
 
  private:
-  static constexpr std::int64_t skew = 80;  // Keeps the planes out of each other's cache sets.
-
-  std::int64_t columns_;
-  std::int64_t pitch_;
+  std::int64_t pitch_ = 0;
+  std::int64_t place_stride_ = 0;
   Array memory_;
-  float* first_;
+  float* first_ = nullptr;
 };
 
-struct Squares {
-  Squares(const Array& images, const Array& results)
-      : down(divide_up(results.size(1), 2)),
-        across(divide_up(results.size(2), 2)),
-        count(results.size(0) * down * across),
-        // Large filters leave the cache anyway, and are then best read seldom.
-        run(images.size(3) * results.size(3) <= 16384 ? 48 : 144) {}
+/// The squares at some sites, in some consecutive planes. A site is a square's position in its
+/// plane, counted through the batch. Its matrices have a row for each, plane by plane.
+struct SquareRun {
+  std::int64_t rows() const { return planes * sites; }
 
-  /// Calls visit(square - first, pixel) for some squares. pixel(place) is where `images` has that
-  /// place of a window of `side`, or else `outside`.
-  template <std::size_t side, class Visit>
-  void for_each(const Images<float>& images, Window::Pair padding, float* outside,
-                std::int64_t first, std::int64_t end, Visit visit) const {
-    vectorized([=, *this] {
-      for (std::int64_t square = first; square < end; ++square) {
-        const std::int64_t line = square / across;
-        const std::int64_t top = line % down * 2 - padding[0];
-        const std::int64_t left = square % across * 2 - padding[1];
-        const std::int64_t corner = line / down * images.image_stride + top * images.row_stride +
-                                    left * images.pixel_stride;
-        constexpr std::int64_t places = side * side;
-        std::array<float*, places> pixels;
-#pragma GCC unroll 16
-        for (std::int64_t place = 0; place < places; ++place) {
-          const std::int64_t i = place / side;
-          const std::int64_t j = place % side;
-          const bool inside =
-              top + i >= 0 && top + i < images.height && left + j >= 0 && left + j < images.width;
-          const std::int64_t offset = corner + i * images.row_stride + j * images.pixel_stride;
-          pixels[place] = inside ? images.first + offset : outside;
+  std::int64_t first_plane;
+  std::int64_t planes;
+  std::int64_t first_site;
+  std::int64_t sites;
+};
+
+/// Cuts an output into squares, and those into runs.
+class Squares {
+ public:
+  Squares(const Shape& output, std::int64_t longest_run)
+      : depth_(output[1]),
+        down_(divide_up(output[2], result_side)),
+        across_(divide_up(output[3], result_side)),
+        sites_(output[0] * down_ * across_),
+        run_planes_(even_size(depth_, 16)),
+        run_sites_(even_size(sites_, std::max<std::int64_t>(longest_run / run_planes_, 1))) {}
+
+  std::int64_t runs() const {
+    return divide_up(depth_, run_planes_) * divide_up(sites_, run_sites_);
+  }
+  SquareRun run(std::int64_t number) const {
+    const std::int64_t site = number % divide_up(sites_, run_sites_) * run_sites_;
+    const std::int64_t plane = number / divide_up(sites_, run_sites_) * run_planes_;
+    return {plane, std::min(run_planes_, depth_ - plane), site,
+            std::min(run_sites_, sites_ - site)};
+  }
+
+  /// Calls visit(row, pixel) for some rows of a run. pixel(place) is where `volumes` has that place
+  /// of a square of `side`, or else `outside`.
+  template <std::int64_t side, class Visit>
+  void for_each(const SquareRun& run, std::int64_t begin, std::int64_t end, const Array& volumes,
+                const VolumeWindow& window, float* outside, Visit visit) const {
+    const Shape shape = volumes.shape();
+    const Shape strides = volumes.strides();
+    auto* const first = volumes.data<float>();
+    for (std::int64_t row = begin; row < end; ++row) {
+      const std::int64_t site = run.first_site + row % run.sites;
+      const std::int64_t line = site / across_;
+      const std::int64_t plane = run.first_plane + row / run.sites - window[0].padding;
+      const std::int64_t top = line % down_ * result_side - window[1].padding;
+      const std::int64_t left = site % across_ * result_side - window[2].padding;
+      const std::int64_t corner =
+          line / down_ * strides[0] + plane * strides[1] + top * strides[2] + left * strides[3];
+      const auto is_within = [](std::int64_t place, std::int64_t size) {
+        return static_cast<std::uint64_t>(place) < static_cast<std::uint64_t>(size);
+      };
+      const std::int64_t height = is_within(plane, shape[1]) ? shape[2] : 0;
+      std::array<float*, side * side> pointers;
+#pragma GCC unroll 6
+      for (std::int64_t i = 0; i < side; ++i) {
+        const std::int64_t width = is_within(top + i, height) ? shape[3] : 0;
+#pragma GCC unroll 6
+        for (std::int64_t j = 0; j < side; ++j) {
+          pointers[i * side + j] = is_within(left + j, width)
+                                       ? first + (corner + i * strides[2] + j * strides[3])
+                                       : outside;
         }
-        visit(square - first, [&](std::size_t place) { return pixels[place]; });
       }
+      visit(row, [&](std::size_t place) { return pointers[place]; });
+    }
+  }
+
+  /// Transforms the squares of a run. With taps along the depth, the run has that many more planes.
+  template <std::int64_t side, class Map>
+  Places gather(Map map, SquareRun run, const Array& volumes, const VolumeWindow& window) const {
+    const std::int64_t channels = volumes.size(4);
+    run.planes += window[0].taps - 1;
+    Places transformed(run.rows(), channels);
+    std::vector<float> zeros(channels);
+    parallel_for(run.rows(), divide_up(run.rows(), free_threads()),
+                 [&](std::int64_t begin, std::int64_t end) {
+                   in_vectors_for(channels, [&]<int lanes>() {
+                     for_each<side>(run, begin, end, volumes, window, zeros.data(),
+                                    [&](std::int64_t row, auto pixel) {
+                                      transform<lanes, side>(map, channels, pixel,
+                                                             transformed.row(row));
+                                    });
+                   });
+                 });
+    return transformed;
+  }
+
+  /// Transforms a run's products into some channels of the output. Returns whether all are finite.
+  bool scatter(const SquareRun& run, const Places& products, const Array& output) const {
+    const std::int64_t channels = output.size(4);
+    std::array<float, widest_strip> discarded;
+    bool is_finite = true;
+    in_vectors_for(channels, [&]<int lanes>() {
+      Vector<float, lanes> zeros{};
+      for_each<result_side>(
+          run, 0, run.rows(), output, {}, discarded.data(), [&](std::int64_t row, auto pixel) {
+            zeros += transform<lanes, pixel_side>(results, channels, products.row(row), pixel)[0];
+          });
+      is_finite = are_zeros(zeros);
     });
+    return is_finite;
   }
 
-  /// Roughly the memory of `images` that the run from `first` on is the first to touch.
-  std::span<float> memory_of(const Images<float>& images, std::int64_t first) const {
-    const auto start_of = [&](std::int64_t square) {
-      const std::int64_t line = std::min(square, count) / across;
-      const std::int64_t row =
-          line / down * images.height + std::min(line % down * 2, images.height);
-      const std::int64_t pixel = (row + 1) * images.width + square % across * 4;
-      return images.first + std::min(pixel * images.channels, images.count * images.elements());
-    };
-    return {start_of(first), std::max(start_of(first), start_of(first + run))};
-  }
-
-  template <std::size_t side, class Map>
-  void gather(Map map, const Images<float>& images, Window::Pair padding, std::int64_t first,
-              std::int64_t end, const Planes& planes) const {
-    std::vector<float> zeros(images.channels);
-    for_each<side>(images, padding, zeros.data(), first, end, [&](std::int64_t row, auto pixel) {
-      winograd::transform<side>(map, images.channels, pixel, planes.row(row));
-    });
-  }
-
-  std::int64_t down;
-  std::int64_t across;
-  std::int64_t count;
-  std::int64_t run;  ///< How many are transformed at a time.
+ private:
+  std::int64_t depth_;
+  std::int64_t down_;
+  std::int64_t across_;
+  std::int64_t sites_;
+  std::int64_t run_planes_;
+  std::int64_t run_sites_;
 };
 
-/// The transforms are bound by memory, so each product of a run prefetches a share of their data.
-std::span<float> share_of(const std::array<std::span<float>, 2>& both, int place) {
-  constexpr int shares = Planes::count / 2;
-  const std::span<float> whole = both[place / shares];
-  const std::size_t size = whole.size() / shares;
-  return whole.subspan(place % shares * size, size);
+/// A run's matrices should stay in the L2 cache. Where they cannot, neither can the filters, which
+/// are then best read seldom.
+std::int64_t longest_run_for(std::int64_t from, std::int64_t to) {
+  const std::int64_t fitting = 4096 / (from + std::min(to, widest_strip));
+  return fitting >= 16 ? std::max<std::int64_t>(fitting / 24, 1) * 24 : deepest_block;
 }
 
-/// Where a row of [3, 3, rows, columns] begins, given the tap.
-auto taps_of(const Array& filters, std::int64_t row, bool flipped) {
-  return [first = filters.data<float>() + row * filters.size(3),
-          pitch = filters.size(2) * filters.size(3),
-          flipped](std::size_t tap) { return first + (flipped ? 8 - tap : tap) * pitch; };
+/// The taps of a strip of filters, with a row for each tap and a column for each filter.
+using TapRows = std::vector<float>;
+
+auto tap_rows(float* first, bool flipped) {
+  return [=](std::size_t tap) {
+    return first + (flipped ? taps_in_plane - 1 - tap : tap) * widest_strip;
+  };
 }
 
-void convolve_squares(const Squares& squares, std::int64_t begin, std::int64_t end,
-                      Window::Pair padding, const Array& images, const Planes& weights,
-                      const Array& results) {
-  const Images<float> in(images);
-  const Images<float> out(results);
-  const Planes pixels(squares.run, in.channels);
-  const Planes products(squares.run, out.channels);
-  std::vector<float> discarded(out.channels);
-  for (std::int64_t first = begin; first < end; first += squares.run) {
-    const std::int64_t last = std::min(first + squares.run, end);
-    squares.gather<4>(winograd::pixels, in, padding, first, last, pixels);
-    const std::array ahead{squares.memory_of(out, first), squares.memory_of(in, last)};
-    for (int place = 0; place < Planes::count; ++place) {
-      multiply<float>({pixels[place],
-                       weights[place],
-                       products[place],
-                       last - first,
-                       out.channels,
-                       in.channels,
-                       {},
-                       share_of(ahead, place)});
+/// The transformed filters that give `width` channels from `left` on, as [taps along the depth *
+/// channels from, width]. For the input's gradient, the weight's two sets of channels swap roles
+/// and its taps are flipped.
+Places transform_filters(const Array& weight, bool is_backward, std::int64_t left,
+                         std::int64_t width) {
+  const std::int64_t depth = weight.size(2);
+  const std::int64_t taps = depth * taps_in_plane;
+  const std::int64_t from = weight.size(is_backward ? 0 : 1);
+  const std::int64_t from_stride = is_backward ? weight.size(1) * taps : taps;
+  const std::int64_t to_stride = is_backward ? taps : weight.size(1) * taps;
+  // Taps are transposed from runs of memory that are as long as the layout allows.
+  const std::int64_t together = is_backward ? 1 : 8;
+  const Matrix<float> filters{weight.data<float>() + left * to_stride, to_stride};
+  Places transformed(depth * from, width);
+  TapRows rows(together * taps * widest_strip);
+  in_vectors_for(width, [&]<int lanes>() {
+    for (std::int64_t first = 0; first < from; first += together) {
+      transpose(filters.at(0, first * from_stride), to_stride, rows.data(), widest_strip, width,
+                together * taps);
+      const Matrix<float> next =
+          filters.from(0, std::min(first + 2 * together, from - together) * from_stride);
+      Prefetcher ahead = is_backward ? Prefetcher(next, 1, width * taps)
+                                     : Prefetcher(next, width, together * taps);
+      ahead.spread_over(together * depth);
+      for (std::int64_t item = 0; item < together * depth; ++item) {
+        const std::int64_t plane = is_backward ? depth - 1 - item % depth : item % depth;
+        ahead.advance();
+        transform<lanes, 3>(filter, width,
+                            tap_rows(&rows[item * taps_in_plane * widest_strip], is_backward),
+                            transformed.row(plane * from + first + item / depth));
+      }
     }
-    squares.for_each<2>(out, {}, discarded.data(), first, last, [&](std::int64_t row, auto pixel) {
-      winograd::transform<4>(winograd::results, out.channels, products.row(row), pixel);
+  });
+  return transformed;
+}
+
+/// `pixels` has the run's squares and `filters` one strip.
+Places multiply_places(const SquareRun& run, const Places& pixels, const Places& filters,
+                       std::int64_t depth, std::int64_t from, std::int64_t width) {
+  Places products(run.rows(), width);
+  // A block is all the taps along the depth, or else some channels of one.
+  const std::int64_t k = even_size(from, deepest_block);
+  const std::int64_t together = depth * from <= deepest_block ? depth : 1;
+  std::vector<std::int64_t> planes(depth);
+  for (std::int64_t tap = 0; tap < depth; ++tap)
+    planes[tap] = tap * run.sites * pixels[0].row_stride;
+  for (int place = 0; place < places; ++place) {
+    for (std::int64_t tap = 0; tap < depth; tap += together) {
+      for (std::int64_t front = 0; front < from; front += k) {
+        const bool is_first = tap + front == 0;
+        multiply_block<float>(
+            {pixels[place].from(0, front),
+             Strips<float>::in_place(filters[place].from(tap * from + front, 0)), products[place],
+             run.rows(), width, std::min(k, from - front),
+             is_first ? Matrix<float>{} : products[place],
+             std::span(planes).subspan(tap, together)},
+            is_first && from * width >= 2048 ? filters.next_after(place) : Prefetcher());
+      }
+    }
+  }
+  return products;
+}
+
+/// The padding may be negative.
+bool convolve(const VolumeWindow& window, const Array& input, const Array& weight, bool is_backward,
+              const Array& output) {
+  const std::int64_t from = input.size(4);
+  const std::int64_t to = output.size(4);
+  const std::int64_t strips = divide_up(to, widest_strip);
+  const auto filters_for = [&](std::int64_t strip) {
+    return transform_filters(weight, is_backward, strip * widest_strip,
+                             std::min(widest_strip, to - strip * widest_strip));
+  };
+  const Squares squares(output.shape(), longest_run_for(from, to));
+  // Filters that only one run needs are transformed as it needs them, and so stay in a cache.
+  std::vector<Places> kept(squares.runs() > 1 ? strips : 0);
+  parallel_for(std::ssize(kept), 1,
+               [&](std::int64_t strip, std::int64_t /*end*/) { kept[strip] = filters_for(strip); });
+
+  std::atomic<bool> is_finite = true;
+  const std::int64_t grain = squares.runs() < free_threads() ? squares.runs() : 1;
+  parallel_for(squares.runs(), grain, [&](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t number = begin; number < end; ++number) {
+      const SquareRun run = squares.run(number);
+      const Places transformed = squares.gather<pixel_side>(pixels, run, input, window);
+      parallel_for(strips, 1, [&](std::int64_t strip, std::int64_t next) {
+        const Array part = output.slice(4, strip * widest_strip, next * widest_strip);
+        const Places products =
+            multiply_places(run, transformed, kept.empty() ? filters_for(strip) : kept[strip],
+                            window[0].taps, from, part.size(4));
+        if (!squares.scatter(run, products, part)) is_finite = false;
+      });
+    }
+  });
+  return is_finite;
+}
+
+/// The transpose of transform_filters(), from sums of [taps along the depth * channels out, some
+/// channels in]. Returns whether all are finite.
+bool untransform_filters(const Places& sums, const Array& weight) {
+  const std::int64_t width = weight.size(1);
+  const std::int64_t depth = weight.size(2);
+  TapRows rows(depth * taps_in_plane * widest_strip);
+  bool is_finite = true;
+  in_vectors_for(width, [&]<int lanes>() {
+    Vector<float, lanes> zeros{};
+    for (std::int64_t out = 0, outs = weight.size(0), stride = weight.stride(0); out < outs;
+         ++out) {
+      for (std::int64_t tap = 0; tap < depth; ++tap) {
+        zeros += transform<lanes, pixel_side>(
+            filter_transposed, width, sums.row(tap * outs + out),
+            tap_rows(&rows[tap * taps_in_plane * widest_strip], false))[0];
+      }
+      transpose(rows.data(), widest_strip, weight.data<float>() + out * stride,
+                depth * taps_in_plane, depth * taps_in_plane, width);
+    }
+    is_finite = are_zeros(zeros);
+  });
+  return is_finite;
+}
+
+/// Sums what some runs contribute to the weight's gradient. Returns whether that is finite.
+bool sum_runs(const Squares& squares, std::int64_t begin, std::int64_t end,
+              const VolumeWindow& window, const Array& grad, const Array& input,
+              const Array& weight) {
+  const std::int64_t depth = window[0].taps;
+  const std::int64_t outs = grad.size(4);
+  std::vector<Places> sums(divide_up(input.size(4), widest_strip));
+  std::atomic<bool> is_finite = true;
+  for (std::int64_t number = begin; number < end; ++number) {
+    const SquareRun run = squares.run(number);
+    const Places of_input = squares.gather<pixel_side>(pixels, run, input, window);
+    const Places of_grad =
+        squares.gather<result_side>(results_transposed, run, grad, {{{.taps = 1}}});
+    parallel_for(std::ssize(sums), 1, [&](std::int64_t strip, std::int64_t next) {
+      const Array part = weight.slice(1, strip * widest_strip, next * widest_strip);
+      if (number == begin) sums[strip] = Places(depth * outs, part.size(1));
+      for (int place = 0; place < places; ++place) {
+        for (std::int64_t tap = 0; tap < depth; ++tap) {
+          const Matrix<float> c = sums[strip][place].from(tap * outs, 0);
+          multiply_block<float>(
+              {of_grad[place].transposed(),
+               Strips<float>::in_place(of_input[place].from(tap * run.sites, strip * widest_strip)),
+               c, outs, part.size(1), run.rows(), number > begin ? c : Matrix<float>{}},
+              tap == 0 && outs >= 128 ? of_grad.next_after(place) : Prefetcher());
+        }
+      }
+      if (number + 1 < end) return;
+      if (!untransform_filters(std::exchange(sums[strip], {}), part)) is_finite = false;
     });
   }
-}
-
-/// Sums the contributions of some squares to the filters' gradient.
-void sum_for_filters(const Squares& squares, std::int64_t begin, std::int64_t end,
-                     Window::Pair padding, const Array& images, const Array& results,
-                     const Array& filters) {
-  const Images<float> in(images);
-  const Images<float> out(results);
-  const Planes pixels(squares.run, in.channels);
-  const Planes products(squares.run, out.channels);
-  const Planes sums(in.channels, out.channels);
-  for (std::int64_t first = begin; first < end; first += squares.run) {
-    const std::int64_t last = std::min(first + squares.run, end);
-    squares.gather<4>(winograd::pixels, in, padding, first, last, pixels);
-    squares.gather<2>(winograd::results_transposed, out, {}, first, last, products);
-    const std::array ahead{squares.memory_of(in, last), squares.memory_of(out, last)};
-    for (int place = 0; place < Planes::count; ++place) {
-      multiply<float>({pixels[place].transposed(), products[place], sums[place], in.channels,
-                       out.channels, last - first, first > begin ? sums[place] : Matrix<float>{},
-                       share_of(ahead, place)});
-    }
-  }
-  for_each_item(in.channels, Planes::count * out.channels, [&](std::int64_t row) {
-    winograd::transform<4>(winograd::filter_transposed, out.channels, sums.row(row),
-                           taps_of(filters, row, false));
-  });
-}
-
-/// The same by pairwise summation, since each run is added to the float sums of those before it.
-void sum_pairwise_for_filters(const Squares& squares, std::int64_t begin, std::int64_t end,
-                              Window::Pair padding, const Array& images, const Array& results,
-                              const Array& filters) {
-  constexpr std::int64_t most_runs = 128;
-  if (end - begin <= most_runs * squares.run) {
-    return sum_for_filters(squares, begin, end, padding, images, results, filters);
-  }
-  const std::int64_t middle = std::midpoint(begin, end);
-  sum_pairwise_for_filters(squares, begin, middle, padding, images, results, filters);
-  const Array rest = Array::empty(filters.shape());
-  sum_pairwise_for_filters(squares, middle, end, padding, images, results, rest);
-  auto* sums = filters.data<float>();
-  std::transform(sums, sums + filters.numel(), rest.data<float>(), sums, std::plus());
-}
-
-/// For images [n, height, width, channels] and filters [3, 3, channels in, channels out]. `padding`
-/// may be negative. With `flipped`, the filters are rotated by 180 degrees.
-void convolve_3x3(Window::Pair padding, bool flipped, const Array& images, const Array& filters,
-                  const Output& results) {
-  const std::int64_t channels = filters.size(3);
-  const Planes weights(filters.size(2), channels);
-  for_each_item(filters.size(2), Planes::count * channels, [&](std::int64_t row) {
-    winograd::transform<3>(winograd::filter, channels, taps_of(filters, row, flipped),
-                           weights.row(row));
-  });
-
-  // A square's results do not depend on the others in its run, so any split gives the same bits.
-  const Squares squares(images, results);
-  const std::int64_t share = divide_up(squares.count, free_threads());
-  const std::int64_t grain = share < squares.run / 2 ? squares.count : share;
-  parallel_for(squares.count, grain, [&](std::int64_t begin, std::int64_t end) {
-    convolve_squares(squares, begin, end, padding, images, weights, results);
-  });
-}
-
-void convolve_3x3_for_filters(Window::Pair padding, const Array& images, const Array& results,
-                              const Output& filters) {
-  // Groups of squares are summed apart, and shapes alone fix the groups, so threads do not change
-  // the bits. With one group, threads divide its products.
-  constexpr std::int64_t most_groups = 16;
-  constexpr std::int64_t most_elements = std::int64_t{1} << 20;
-  const Squares squares(images, results);
-  const std::int64_t allowed =
-      std::min({most_groups, most_elements / filters.numel(), squares.count / (4 * squares.run)});
-  const auto groups = static_cast<std::int64_t>(std::bit_floor<std::uint64_t>(allowed));
-  if (groups <= 1) {
-    return sum_pairwise_for_filters(squares, 0, squares.count, padding, images, results, filters);
-  }
-
-  const Array shares = Array::empty(filters.shape().inserted(0, groups));
-  parallel_for(groups, 1, [&](std::int64_t group, std::int64_t next) {
-    sum_pairwise_for_filters(squares, squares.count * group / groups, squares.count * next / groups,
-                             padding, images, results, shares.select(0, group));
-  });
-  CpuKernels().reduce(Reduce::sum, shares.reshape({1, groups, filters.numel()}), filters);
-}
-
-bool suits_winograd(const ConvolutionParams& params, Dtype dtype) {
-  constexpr std::int64_t fewest_pixels = 256;  // Below this, the filters' transform dominates.
-  const Window& window = params.window;
-  return dtype == Dtype::float32 && params.groups == 1 && window.size == Window::Pair{3, 3} &&
-         window.stride == Window::Pair{1, 1} && window.dilation == Window::Pair{1, 1} &&
-         params.weight[0] % winograd::channel_lanes == 0 &&
-         params.weight[1] % winograd::channel_lanes == 0 &&
-         params.output.erased(1).numel() >= fewest_pixels && params.input.numel() > 0;
+  return is_finite;
 }
 
 }  // namespace
 
-void offer_winograd(OpKernels& kernels) {
-  kernels.convolution.offer([](const char* op, const ConvolutionParams& params, const Array& input,
-                               const Array& weight) -> std::optional<Array> {
-    if (!suits_winograd(params, input.dtype())) return std::nullopt;
-    const Array output = empty_beside(input, with_channels_last(params.output));
-    launch(op, convolve_3x3, params.window.padding, false, channels_last(input),
-           weight.permute({2, 3, 1, 0}).contiguous(), Output(output));
-    return channels_first(output);
-  });
-  // The input's gradient is a convolution too, with flipped filters whose channels are swapped.
-  kernels.convolution_backward_input.offer([](const char* op, const ConvolutionParams& params,
-                                              const Array& grad,
-                                              const Array& weight) -> std::optional<Array> {
-    if (!suits_winograd(params, grad.dtype())) return std::nullopt;
-    const Window::Pair padding{2 - params.window.padding[0], 2 - params.window.padding[1]};
-    const Array result = empty_beside(grad, with_channels_last(params.input));
-    launch(op, convolve_3x3, padding, true, channels_last(grad),
-           weight.permute({2, 3, 0, 1}).contiguous(), Output(result));
-    return channels_first(result);
-  });
-  kernels.convolution_backward_weight.offer([](const char* op, const ConvolutionParams& params,
-                                               const Array& grad,
-                                               const Array& input) -> std::optional<Array> {
-    if (!suits_winograd(params, grad.dtype())) return std::nullopt;
-    const Array filters = empty_beside(grad, {3, 3, params.weight[1], params.weight[0]});
-    launch(op, convolve_3x3_for_filters, params.window.padding, channels_last(input),
-           channels_last(grad), Output(filters));
-    return filters.permute({3, 2, 0, 1});
-  });
+bool suits(const VolumeWindow& window, Dtype dtype, const Shape& weight, const Shape& output) {
+  const auto is_dense = [](const WindowAxis& axis) {
+    return axis.stride == 1 && axis.dilation == 1;
+  };
+  if (dtype != Dtype::float32 || !std::ranges::all_of(window, is_dense) || window[1].taps != 3 ||
+      window[2].taps != 3 || weight[0] % 8 != 0 || weight[1] % 8 != 0) {
+    return false;
+  }
+  // Transforming the filters costs about as much as multiplying them by this many squares.
+  constexpr std::int64_t squares_like_filters = 12;
+  const std::int64_t squares =
+      output[0] * output[1] * divide_up(output[2], result_side) * divide_up(output[3], result_side);
+  return places * (squares + squares_like_filters) < taps_in_plane * output.slice(0, 4).numel();
 }
 
-}  // namespace lockstep::detail::cpu
+bool forward(const VolumeWindow& window, const Array& input, const Array& weight,
+             const Output& output) {
+  return convolve(window, input, weight, false, output);
+}
+
+bool backward_input(const VolumeWindow& window, const Array& grad, const Array& weight,
+                    const Output& output) {
+  VolumeWindow transposed = window;
+  for (WindowAxis& axis : transposed) axis.padding = axis.taps - 1 - axis.padding;
+  return convolve(transposed, grad, weight, true, output);
+}
+
+bool backward_weight(const VolumeWindow& window, const Array& grad, const Array& input,
+                     const Output& output) {
+  const Squares squares(grad.shape(), longest_run_for(grad.size(4), input.size(4)));
+  std::atomic<bool> is_finite = true;
+  const auto sum_of = [&](std::int64_t begin, std::int64_t end, const Output& sum) {
+    if (!sum_runs(squares, begin, end, window, grad, input, sum)) is_finite = false;
+  };
+  sum_parts(squares.runs(), sum_of, output);
+  return is_finite;
+}
+
+}  // namespace lockstep::detail::cpu::winograd

@@ -79,8 +79,8 @@ MapKernel kernel_among(Functor chosen) {
 MapKernel kernel_for(Functor chosen) {
   using namespace functor;
   return kernel_among<Add, Sub, Mul, Div, Neg, AddScaled, Lerp, Relu, ReluGrad, Gelu, GeluGrad,
-                      GeluTanh, GeluTanhGrad, Silu, SiluGrad, Sigmoid, SigmoidGrad, Tanh, TanhGrad>(
-      chosen);
+                      GeluTanh, GeluTanhGrad, Silu, SiluGrad, Sigmoid, SigmoidGrad, Tanh, TanhGrad,
+                      MulThree>(chosen);
 }
 
 bool is_in_memory(const Array& array) { return array.defined() && !is_host_number(array); }

@@ -18,8 +18,10 @@
 #include <vector>
 
 #include <lockstep/array/backend/compute.h>
+#include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
 #include <lockstep/autograd/autocast.h>
+#include <lockstep/autograd/engine/deferred_products.h>
 #include <lockstep/autograd/engine/engine.h>
 #include <lockstep/autograd/engine/node.h>
 #include <lockstep/autograd/engine/recomputation.h>
@@ -50,7 +52,9 @@ class Task {
   bool is_pruned(const Function&, const Edge&);
   std::shared_ptr<GradientSink> direct_sink(const Function&, const Edge&);
   void run_leaf_now(const Edge&, const Tensor& gradient);
-  Array gradient_sum(const Function&, const Edge&);
+  Array gradient_sum(const Function&, const Edge&, const Shape& strides);
+  Array take_gradient_sum(const Function&, const Edge&);
+  bool defer_product(const Function&, const Edge&, const Array& a, const Array& b);
 
  private:
   /// What this task knows about one node.
@@ -59,6 +63,7 @@ class Task {
     std::tuple<bool, std::uint64_t, std::uint64_t> priority;
     std::size_t dependencies = 0;  ///< Edges into the node whose gradient has yet to come.
     Tensors gradients;             ///< The sum so far, for each output.
+    std::unique_ptr<DeferredProducts> products;  ///< More terms of the first of those sums.
     bool runs = true;
     std::vector<std::size_t> captures;  ///< The entries of Request::wanted that end at this node.
   };
@@ -70,6 +75,7 @@ class Task {
   void prune(std::vector<Visit*>&);
   void announce(const Visit&);
   Visit* visit_behind(const Edge&);
+  Visit* visit_to_add_to(const Function&, const Edge&);
   void deliver(const Edge&, Tensor gradient);
   void process(Visit&);
   void process_leaf(Visit&, Tensors& gradients);
@@ -224,7 +230,9 @@ void Task::deliver(const Edge& edge, Tensor gradient) {
   if (visit.dependencies == 0) return;  // It had its gradient from run_leaf_now().
   visit.gradients.resize(node_of(*visit.function).outputs.size());
   if (gradient.defined()) add_gradient(visit.gradients[edge.output], std::move(gradient));
-  if (--visit.dependencies == 0) ready_.push(&visit);
+  if (--visit.dependencies > 0) return;
+  if (const auto products = std::move(visit.products)) products->flush_into(visit.gradients[0]);
+  ready_.push(&visit);
 }
 
 /// Runs a ready node, releases its saved tensors, and delivers its results.
@@ -319,17 +327,44 @@ void Task::run_leaf_now(const Edge& edge, const Tensor& gradient) {
   process(visit);
 }
 
-Array Task::gradient_sum(const Function& function, const Edge& edge) {
-  Visit* visit = visit_behind(edge);
-  if (running_ != &function || visit == nullptr || request_.create_graph ||
-      node_of(function).hooks) {
-    return {};
+/// The node behind `edge`, if the running `function` may add to its gradients with nobody watching.
+Task::Visit* Task::visit_to_add_to(const Function& function, const Edge& edge) {
+  const bool is_hidden =
+      running_ == &function && !request_.create_graph && !node_of(function).hooks;
+  return is_hidden ? visit_behind(edge) : nullptr;
+}
+
+Array Task::take_gradient_sum(const Function& function, const Edge& edge) {
+  Visit* visit = visit_to_add_to(function, edge);
+  if (visit == nullptr || visit->gradients.empty()) return {};
+  Tensor& sum = visit->gradients[edge.output];
+  if (!sum.defined() || !is_expendable(sum) || !array_of(sum).is_contiguous()) return {};
+  return array_of(std::exchange(sum, {}));
+}
+
+bool Task::defer_product(const Function& function, const Edge& edge, const Array& a,
+                         const Array& b) {
+  Visit* visit = visit_to_add_to(function, edge);
+  if (visit == nullptr || edge.output != 0 || !DeferredProducts::pays_for(a, b)) return false;
+  if (!visit->products) {
+    if (visit->dependencies < 4) return false;
+    visit->products = std::make_unique<DeferredProducts>(a, b, visit->dependencies);
+    visit->gradients.resize(node_of(*visit->function).outputs.size());
   }
+  if (visit->products->append(a, b)) return true;
+  visit->products->flush_into(visit->gradients[0]);
+  return visit->products->append(a, b);
+}
+
+Array Task::gradient_sum(const Function& function, const Edge& edge, const Shape& strides) {
+  Visit* visit = visit_to_add_to(function, edge);
+  if (visit == nullptr) return {};
   visit->gradients.resize(node_of(*visit->function).outputs.size());
   Tensor& sum = visit->gradients[edge.output];
   if (!sum.defined()) {
     const Spec& spec = spec_of(edge);
-    sum = Tensor(Array::zeros(spec.shape, spec.dtype, spec.device));
+    sum = Tensor(ArrayAccess::view(Array::zeros(spec.shape, spec.dtype, spec.device), spec.shape,
+                                   strides, 0));
   } else if (!is_expendable(sum)) {
     sum = Tensor(array_of(sum).clone());
   }
@@ -455,9 +490,24 @@ Array gradient_buffer(const Function& function, std::size_t input) {
   return Array::empty(spec.shape, spec.dtype, spec.device);
 }
 
-Array gradient_sum(const Function& function, std::size_t input) {
+GradientTarget gradient_target(const Function& function, std::size_t input) {
+  const Edge& edge = node_of(function).edges[input];
+  if (is_in_backward() && !is_inspected()) {
+    const auto sink = current_task->direct_sink(function, edge);
+    Array sum = sink ? sink->lend_sum() : current_task->take_gradient_sum(function, edge);
+    if (sum.defined()) return {std::move(sum), Write::accumulate};
+  }
+  return {gradient_buffer(function, input), Write::overwrite};
+}
+
+bool defer_product(const Function& function, std::size_t input, const Array& a, const Array& b) {
+  return is_in_backward() && !is_inspected() &&
+         current_task->defer_product(function, node_of(function).edges[input], a, b);
+}
+
+Array gradient_sum(const Function& function, std::size_t input, const Shape& strides) {
   if (!is_in_backward() || is_inspected()) return {};
-  return current_task->gradient_sum(function, node_of(function).edges[input]);
+  return current_task->gradient_sum(function, node_of(function).edges[input], strides);
 }
 
 Tensor hand_over(const Function& function, std::size_t input, Tensor gradient) {

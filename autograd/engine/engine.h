@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include <lockstep/array/backend/kernels.h>
 #include <lockstep/autograd/engine/sink.h>
 #include <lockstep/autograd/inspect.h>
 
@@ -50,9 +51,23 @@ bool is_pruned(const Function& function, const Edge& edge);
 /// can, it is the very place where the gradient will end, such as a slot in a bucket.
 Array gradient_buffer(const Function& function, std::size_t input);
 
+struct GradientTarget {
+  Array memory;
+  Write write;
+};
+
+/// As gradient_buffer(), for a kernel that can also add to its output. The memory may then hold the
+/// input's gradients so far, which saves a pass over it. Either way, backward returns the memory.
+GradientTarget gradient_target(const Function& function, std::size_t input);
+
 /// The sum so far of an input's gradients, for a backward that would return mostly zeros to add its
-/// part to, and then return nothing. It is undefined if the gradient must be returned as usual.
-Array gradient_sum(const Function& function, std::size_t input);
+/// part to, and then return nothing. It is undefined if the gradient must be returned as usual. A
+/// sum that begins here has these `strides`, which must leave no gaps.
+Array gradient_sum(const Function& function, std::size_t input, const Shape& strides);
+
+/// Takes the matrix product a b as an input's gradient, to compute later along with others like it.
+/// If it returns true, backward returns nothing for that input.
+bool defer_product(const Function& function, std::size_t input, const Array& a, const Array& b);
 
 /// Passes on an input's finished gradient at once, so that its bucket can be all-reduced while
 /// `function` computes the other gradients. It returns what backward() must return for that input:

@@ -48,6 +48,9 @@ class GradientSink {
   virtual void announce(Pass& pass, bool nested) = 0;
   /// Memory that the gradient may be computed straight into, or an undefined array.
   virtual Array destination() = 0;
+  /// The sum of earlier passes for the gradient to be added straight to, or an undefined array. The
+  /// next receive() is then given that sum.
+  virtual Array lend_sum() { return {}; }
   /// The task's whole gradient; undefined if nothing flowed.
   virtual void receive(const Tensor& gradient) = 0;
   /// The user has set or cleared `.grad`.

@@ -33,9 +33,55 @@ Tensor gelu_tanh_slope(const At& at) {
          (1 + at.a * (1 - gate) * (GeluTanh::linear + 3 * GeluTanh::cubic * square));
 }
 
+/// It is an op of its own, since the losses of physics differentiate tanh several times.
+Tensor tanh_backward(const Tensor& grad, const Tensor& y) {
+  constexpr Partial by_grad{reads_b, [](const At& at) {
+                              return is_grad_enabled() ? tanh_backward(at.grad, at.b)
+                                                       : fused_slope(functor::TanhGrad{}, at, at.b);
+                            }};
+  constexpr Partial by_y{reads_a | reads_b, [](const At& at) {
+                           return trilinear<functor::TanhGradGrad>(at.grad, at.a, at.b);
+                         }};
+  return pointwise({"tanh_backward", functor::TanhGrad{}, by_grad, by_y}, {grad, y});
+}
+
 Tensor tanh_slope(const At& at) {
   if (!is_grad_enabled()) return fused_slope(functor::TanhGrad{}, at, at.result);
-  return at.grad * (1 - at.result.pow(2));
+  return tanh_backward(at.grad, at.result);
+}
+
+Tensor softplus_slope(const At& at) {
+  if (!is_grad_enabled()) return fused_slope(functor::SoftplusGrad{}, at, at.a);
+  return at.grad * sigmoid(at.a);
+}
+
+Tensor leaky_relu_slope(const At& at) {
+  if (!is_grad_enabled()) return fused_slope(functor::LeakyReluGrad{}, at, at.a, at.b);
+  return where(at.a > 0, at.grad, at.grad * at.b);
+}
+
+Tensor elu_slope(const At& at) {
+  if (!is_grad_enabled()) return fused_slope(functor::EluGrad{}, at, at.a, at.b);
+  // Masking keeps a large x from overflowing in the branch that is not chosen.
+  const Tensor is_curved = at.a <= 0;
+  return where(is_curved, at.grad * at.b * exp(where(is_curved, at.a, 0)), at.grad);
+}
+
+Tensor hardtanh_slope(const At& at) {
+  if (is_grad_enabled()) return where(logical_and(at.a > at.b, at.a < at.c), at.grad, 0);
+  const At above{.grad = fused_slope(functor::IfGreater{}, at, at.a, at.b),
+                 .may_overwrite_grad = true};
+  return fused_slope(functor::IfGreater{}, above, at.c, at.a);
+}
+
+Tensor hardsigmoid_slope(const At& at) {
+  if (!is_grad_enabled()) return fused_slope(functor::HardsigmoidGrad{}, at, at.a);
+  return where(abs(at.a) < 3, at.grad / 6, 0);
+}
+
+Tensor hardswish_slope(const At& at) {
+  if (!is_grad_enabled()) return fused_slope(functor::HardswishGrad{}, at, at.a);
+  return where(at.a <= -3, 0, where(at.a >= 3, at.grad, at.grad * (at.a / 3 + 0.5)));
 }
 
 Tensor sigmoid_slope(const At& at) {
@@ -60,8 +106,7 @@ Tensor sigmoid(const Tensor& x) {
 }
 
 Tensor softplus(const Tensor& x) {
-  constexpr Partial slope{reads_a, [](const At& at) { return at.grad * sigmoid(at.a); }};
-  return pointwise({"softplus", functor::Softplus{}, slope}, {x});
+  return pointwise({"softplus", functor::Softplus{}, {reads_a, softplus_slope}}, {x});
 }
 
 Tensor relu(const Tensor& x) {
@@ -70,7 +115,8 @@ Tensor relu(const Tensor& x) {
 
 Tensor leaky_relu(const Tensor& x, double negative_slope) {
   require_same_float("leaky_relu", x);
-  return where(x > 0, x, x * negative_slope);
+  return pointwise({"leaky_relu", functor::LeakyRelu{}, {reads_a | reads_b, leaky_relu_slope}},
+                   {x, constant("leaky_relu", x, negative_slope)});
 }
 
 Tensor silu(const Tensor& x) {
@@ -92,11 +138,9 @@ Tensor in_float32(const char* op, const Tensor& x, auto formula) {
   return formula(widened(x)).to(x.dtype());
 }
 
-/// x where it is positive, and otherwise `scale` expm1(`rate` x).
-Tensor exponential_unit(const Tensor& x, double scale, double rate) {
-  // Masking keeps a large x from overflowing in the branch that is not chosen.
-  const Tensor is_curved = x <= 0;
-  return where(is_curved, scale * expm1(rate * where(is_curved, x, 0)), x);
+Tensor exponential_unit(const char* op, const Tensor& x, double alpha) {
+  return pointwise({op, functor::Elu{}, {reads_a | reads_b, elu_slope}},
+                   {x, constant(op, x, alpha)});
 }
 
 /// Multiplies by a random mask of shape `drawn`, which keeps the expected value.
@@ -120,38 +164,44 @@ Tensor drop_channels(const char* op, const Tensor& x, double p, int dims) {
 }  // namespace
 
 Tensor elu(const args::Operand& input, double alpha) {
-  return in_float32("elu", input, [=](const Tensor& x) { return exponential_unit(x, alpha, 1); });
+  return in_float32("elu", input,
+                    [=](const Tensor& x) { return exponential_unit("elu", x, alpha); });
 }
 
 Tensor celu(const args::Operand& input, double alpha) {
   if (alpha == 0) fail("celu: alpha must not be 0");
-  return in_float32("celu", input,
-                    [=](const Tensor& x) { return exponential_unit(x, alpha, 1 / alpha); });
+  if (alpha == 1) return elu(input, 1);
+  return in_float32("celu", input, [=](const Tensor& x) {
+    // Masking keeps a large x from overflowing in the branch that is not chosen.
+    const Tensor is_curved = x <= 0;
+    return where(is_curved, alpha * expm1(where(is_curved, x, 0) / alpha), x);
+  });
 }
 
 Tensor selu(const args::Operand& input) {
   constexpr double alpha = 1.6732632423543772;
   constexpr double scale = 1.0507009873554805;
   return in_float32("selu", input,
-                    [=](const Tensor& x) { return scale * exponential_unit(x, alpha, 1); });
+                    [=](const Tensor& x) { return scale * exponential_unit("selu", x, alpha); });
 }
 
 Tensor hardtanh(const args::Operand& x, double low, double high) {
   if (!(low <= high)) fail("hardtanh: the lower bound {} is above the upper bound {}", low, high);
   // Unlike clamp(), it passes no gradient at a bound.
-  const Tensor bounded = masked_fill(masked_fill(x.detach(), x < low, low), x > high, high);
-  return where(logical_and(x > low, x < high), x, bounded);
+  return pointwise({"hardtanh", functor::Clamp{}, {reads_a | reads_b | reads_c, hardtanh_slope}},
+                   {x, fill_value("hardtanh", x, low), fill_value("hardtanh", x, high)});
 }
 
 Tensor relu6(const args::Operand& x) { return hardtanh(x, 0, 6); }
 
-Tensor hardsigmoid(const args::Operand& input) {
-  return in_float32("hardsigmoid", input,
-                    [](const Tensor& x) { return (hardtanh(x, -3, 3) + 3) / 6; });
+Tensor hardsigmoid(const args::Operand& x) {
+  require_same_float("hardsigmoid", x);
+  return pointwise({"hardsigmoid", functor::Hardsigmoid{}, {reads_a, hardsigmoid_slope}}, {x});
 }
 
-Tensor hardswish(const args::Operand& input) {
-  return in_float32("hardswish", input, [](const Tensor& x) { return x * hardsigmoid(x); });
+Tensor hardswish(const args::Operand& x) {
+  require_same_float("hardswish", x);
+  return pointwise({"hardswish", functor::Hardswish{}, {reads_a, hardswish_slope}}, {x});
 }
 
 Tensor mish(const args::Operand& input) {
@@ -179,7 +229,11 @@ Tensor prelu(const args::Operand& x, const Tensor& weight) {
     fail("prelu: an input of shape {} does not fit a weight of shape {}", x.shape(),
          weight.shape());
   }
-  return where(x > 0, x, x * along(weight, 1, x.dim()));
+  constexpr Partial by_weight{reads_a,
+                              [](const At& at) { return where(at.a > 0, 0, at.grad * at.a); }};
+  return pointwise(
+      {"prelu", functor::LeakyRelu{}, {reads_a | reads_b, leaky_relu_slope}, by_weight},
+      {x, along(weight, 1, x.dim())});
 }
 
 Tensor dropout(const Tensor& x, double p) {

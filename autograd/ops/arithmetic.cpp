@@ -31,7 +31,7 @@ class Pointwise final : public Builtin {
   }
 
   Tensors backward(const Tensors& grads) override {
-    At at{.grad = grads[0], .may_overwrite_grad = may_overwrite(grads[0])};
+    At at{.grad = grads[0]};
     const Tensors kept = saved_tensors();
     for (std::size_t bit = 0, next = 0; bit < readable.size(); ++bit) {
       if (keeps(bit)) at.*readable[bit] = kept[next++];
@@ -39,6 +39,7 @@ class Pointwise final : public Builtin {
     Tensors results(rule_.functor.arity);
     for (std::size_t input = 0; input < results.size(); ++input) {
       if (!needs_input_grad(input)) continue;
+      at.may_overwrite_grad = may_overwrite(grads[0]) && is_last_reader(input, results);
       results[input] = (rule_.*partials[input]).times_grad(at).to(input_spec(input).dtype);
       // A scalar on "cpu" may have been combined with tensors on another device.
       const Device home = input_spec(input).device;
@@ -48,6 +49,13 @@ class Pointwise final : public Builtin {
   }
 
  private:
+  /// Whether no later input needs the incoming gradient.
+  bool is_last_reader(std::size_t input, const Tensors& results) const {
+    for (std::size_t later = input + 1; later < results.size(); ++later) {
+      if (needs_input_grad(later)) return false;
+    }
+    return true;
+  }
   bool keeps(std::size_t bit) const { return (kept_ >> bit & 1) != 0; }
 
   Rule rule_;
@@ -60,9 +68,9 @@ Tensor pointwise(const Rule& rule, const Tensors& operands) {
   return apply<Pointwise>(operands, rule)[0];
 }
 
-Tensor fused_slope(Functor functor, const At& at, const Tensor& x) {
-  if (!at.may_overwrite_grad) return Tensor(map("backward", functor, at.grad, x));
-  map_into("backward", at.grad, functor, at.grad, x);
+Tensor fused_slope(Functor functor, const At& at, const Tensor& x, const Tensor& parameter) {
+  if (!at.may_overwrite_grad) return Tensor(map("backward", functor, at.grad, x, parameter));
+  map_into("backward", at.grad, functor, at.grad, x, parameter);
   return at.grad;
 }
 
@@ -77,6 +85,10 @@ namespace {
 
 constexpr Partial unchanged{nothing, [](const At& at) { return at.grad; }};
 constexpr Partial negated{nothing, [](const At& at) { return -at.grad; }};
+
+Tensor times(const At& at, const Tensor& factor) {
+  return at.may_overwrite_grad ? fused_slope(functor::Mul{}, at, factor) : at.grad * factor;
+}
 
 bool is_boolean(const Tensor& x) { return x.defined() && x.dtype() == Dtype::boolean; }
 
@@ -109,8 +121,8 @@ Tensor operator-(const Tensor& a) {
 }
 
 Tensor operator*(const Tensor& a, const Tensor& b) {
-  constexpr Partial by_a{reads_b, [](const At& at) { return at.grad * at.b; }};
-  constexpr Partial by_b{reads_a, [](const At& at) { return at.grad * at.a; }};
+  constexpr Partial by_a{reads_b, [](const At& at) { return times(at, at.b); }};
+  constexpr Partial by_b{reads_a, [](const At& at) { return times(at, at.a); }};
   return pointwise({"mul", functor::Mul{}, by_a, by_b}, {a, b});
 }
 
@@ -126,6 +138,7 @@ Tensor pow(const Tensor& base, const Tensor& exponent) {
   // points are masked out.
   constexpr Partial by_base{
       reads_a | reads_b, [](const At& at) {
+        if (!is_grad_enabled()) return fused_slope(functor::PowGrad{}, at, at.a, at.b);
         const Tensor is_constant = logical_and(logical_not(isfinite(1 / at.a)), at.b == 0);
         const Tensor lowered = at.b.to(at.grad.dtype()) - 1;
         return at.grad * at.b * pow(at.a, masked_fill(lowered, is_constant, 0));
@@ -133,7 +146,8 @@ Tensor pow(const Tensor& base, const Tensor& exponent) {
   constexpr Partial by_exponent{
       reads_a | reads_result, [](const At& at) {
         const Tensor is_flat = logical_and(at.a == 0, isfinite(at.result));
-        return at.grad * at.result * log(masked_fill(at.a, is_flat, 1).to(at.result.dtype()));
+        return trilinear<functor::MulThree>(
+            at.grad, at.result, log(masked_fill(at.a, is_flat, 1).to(at.result.dtype())));
       }};
   return pointwise({"pow", functor::Pow{}, by_base, by_exponent}, {base, exponent});
 }
@@ -152,8 +166,15 @@ Tensor Tensor::pow(Number exponent) const {
   }
   // The powers that derivatives meet most are much faster as products.
   if (exponent.real == 1) return clone();
-  if (exponent.real == 2) return *this * *this;
-  if (exponent.real == 3) return *this * *this * *this;
+  if (exponent.real == 2) {
+    // The second operand only repeats the first, which takes the whole derivative.
+    constexpr Partial slope{reads_a, [](const At& at) {
+                              return trilinear<functor::MulThree>(at.grad, at.a,
+                                                                  constant("pow", at.a, 2));
+                            }};
+    return pointwise({"pow", functor::Mul{}, slope}, {*this, detach()});
+  }
+  if (exponent.real == 3) return trilinear<functor::MulThree>(*this, *this, *this);
   return with_number("pow", *this, exponent, power);
 }
 

@@ -14,8 +14,11 @@ namespace {
 /// A convolution relates three tensors, and any two give the third or its gradient.
 enum Role : std::size_t { input_role, weight_role, output_role, role_count };
 
-/// Takes all three tensors, with the wanted one undefined. Each of the three maps is bilinear, and
-/// its derivatives are the other two, so this one node gives derivatives of any order.
+constexpr std::size_t bias_input = role_count;
+
+/// Takes all three tensors, with the wanted one undefined, and then perhaps a bias. Each of the
+/// three maps is bilinear, and its derivatives are the other two, so this one node gives
+/// derivatives of any order.
 class Convolution final : public Builtin {
  public:
   Convolution(const char* op, Role wanted, const ConvolutionParams& params)
@@ -29,7 +32,10 @@ class Convolution final : public Builtin {
     }
     save_for_backward(saved);
     const auto run = [&](auto kernel, Role first, Role second) -> Tensors {
-      return {Tensor(dispatch(op(), kernel, params_, inputs[first], inputs[second]))};
+      const Array result = dispatch(op(), kernel, params_, inputs[first], inputs[second]);
+      if (inputs[bias_input].defined())
+        map_into(op(), result, functor::Add{}, result, inputs[bias_input]);
+      return {Tensor(result)};
     };
     if (wanted_ == output_role) return run(&OpKernels::convolution, input_role, weight_role);
     return wanted_ == input_role
@@ -38,12 +44,17 @@ class Convolution final : public Builtin {
   }
 
   Tensors backward(const Tensors& grads) override {
-    Tensors results(role_count);
+    Tensors results(role_count + 1);
+    if (needs_input_grad(bias_input)) {
+      const Spec& bias = input_spec(bias_input);
+      results[bias_input] = sum_to(grads[0], bias.shape).to(bias.dtype);
+    }
     for (const Role role : {weight_role, input_role, output_role}) {
       if (!needs_input_grad(role)) continue;
       Tensors others = saved_tensors();
       others[wanted_] = grads[0];
       others[role] = {};
+      others.emplace_back();
       results[role] = hand_over(*this, role, apply<Convolution>(others, op(), role, params_)[0]);
     }
     return results;
@@ -72,9 +83,14 @@ Tensor convolve_with_bias(const char* op, Role wanted, const ConvolutionParams& 
                           Tensors operands, const Tensor& bias) {
   const Dtype dtype = operands[weight_role].dtype();
   for (Tensor& operand : operands) operand = kernel_operand(OpFamily::convolution, operand);
-  const Tensor result = apply<Convolution>(operands, op, wanted, params)[0];
-  require_shape(op, "bias", bias, {result.size(1)});
-  return (bias.defined() ? result + per_channel(bias, result) : result).to(dtype);
+  // The kernels of both passes want the channels last, so those are moved once.
+  Tensor& given = operands[wanted == output_role ? input_role : output_role];
+  if (given.size(1) > 1 && array_of(given).stride(1) != 1)
+    given = given.movedim(1, -1).contiguous().movedim(-1, 1);
+  const Shape& shape = wanted == output_role ? params.output : params.input;
+  require_shape(op, "bias", bias, {shape[1]});
+  operands.push_back(bias.defined() ? per_channel(bias, operands[weight_role]) : bias);
+  return apply<Convolution>(operands, op, wanted, params)[0].to(dtype);
 }
 
 Tensor convolve(const char* op, const Tensor& given_input, const Tensor& given_weight,
@@ -167,6 +183,33 @@ Window depth_window(const char* op, const Tensor& weight, const Options& options
   return make_window(op, weight.size(2), options.stride.depth, padding, options.dilation.depth);
 }
 
+/// The parameters of a convolution of whole volumes, all but the shapes of its input and output.
+template <class Options>
+ConvolutionParams volume_params(const char* op, const Tensor& weight, const Options& options,
+                                const Shape& zeros) {
+  return {.window = make_window(op, {weight.size(3), weight.size(4)}, plane_of(options.stride),
+                                {zeros[1], zeros[2]}, plane_of(options.dilation)),
+          .groups = options.groups,
+          .weight = weight.shape(),
+          .depth = depth_window(op, weight, options, zeros[0])};
+}
+
+/// Undefined if the device's kernels do not take these volumes whole.
+Tensor convolve_volumes(const char* op, Role wanted, const ConvolutionParams& params,
+                        const Tensor& given, const Tensor& weight, const Tensor& bias) {
+  if (!backend_of(given.device()).op_kernels().convolves_volumes || given.numel() == 0 ||
+      !params.has_modest_padding()) {
+    return {};
+  }
+  Tensors operands(role_count);
+  const Role given_role = wanted == output_role ? input_role : output_role;
+  operands[given_role] = autocast_down(given);
+  operands[weight_role] = autocast_down(weight);
+  const Tensor rounded_bias = autocast_down(bias);
+  require_same_float(op, operands[given_role], {operands[weight_role], rounded_bias});
+  return convolve_with_bias(op, wanted, params, operands, rounded_bias);
+}
+
 }  // namespace
 
 Tensor conv1d(const Tensor& input, const Tensor& weight, const Tensor& bias,
@@ -185,14 +228,23 @@ Tensor conv2d(const Tensor& input, const Tensor& weight, const Tensor& bias,
   return convolve("conv2d", padded.input, weight, bias, options);
 }
 
-// The planes under each position of the window are stacked as channels, which is im2col along the
-// depth alone. One convolution of images then does the rest.
 Tensor conv3d(const args::Operand& input, const Tensor& weight, const Tensor& bias,
               Conv3dOptions options) {
   constexpr const char* op = "conv3d";
   const Padded padded = pad_for(op, input, weight, options);
-  const Window window = depth_window(op, weight, options, padded.zeros[0]);
+  ConvolutionParams params = volume_params(op, weight, options, padded.zeros);
+  const Window& window = params.depth;
   const std::int64_t depth = window_count(op, input.shape(), padded.input.size(2), window, 0);
+  params.input = padded.input.shape();
+  params.output = {input.size(0), weight.size(0), depth,
+                   window_count(op, input.shape(), params.input[3], params.window, 0),
+                   window_count(op, input.shape(), params.input[4], params.window, 1)};
+  if (Tensor whole = convolve_volumes(op, output_role, params, padded.input, weight, bias);
+      whole.defined())
+    return whole;
+
+  // The planes under each position of the window are stacked as channels, which is im2col along the
+  // depth alone. One convolution of images then does the rest.
   Tensor voxels = autocast_down(padded.input).movedim(1, -1);
   if (padded.zeros[0] > 0) {
     const Tensor border = zeros(voxels.shape().with(1, padded.zeros[0]), options_like(voxels));
@@ -231,15 +283,26 @@ Tensor conv_transpose2d(const Tensor& input, const Tensor& weight, const Tensor&
   return convolve_transposed("conv_transpose2d", input, weight, bias, options);
 }
 
-// The transpose of conv3d(): each plane gives one plane for each tap along the depth, and those are
-// summed into their places.
 Tensor conv_transpose3d(const args::Operand& input, const Tensor& weight, const Tensor& given_bias,
                         ConvTranspose3dOptions options) {
   constexpr const char* op = "conv_transpose3d";
   require_fit(op, input, weight, options.groups, true, 3);
-  const Window window = depth_window(op, weight, options, options.padding.depth);
+  ConvolutionParams params = volume_params(op, weight, options, sizes_of(options.padding));
+  const Window& window = params.depth;
   const std::int64_t depth =
       transposed_length(op, input.shape(), input.size(2), window, 0, options.output_padding.depth);
+  params.output = input.shape();
+  params.input = {input.size(0), weight.size(1) * options.groups, depth,
+                  transposed_length(op, input.shape(), input.size(3), params.window, 0,
+                                    options.output_padding.height),
+                  transposed_length(op, input.shape(), input.size(4), params.window, 1,
+                                    options.output_padding.width)};
+  if (Tensor whole = convolve_volumes(op, input_role, params, input, weight, given_bias);
+      whole.defined())
+    return whole;
+
+  // The transpose of what conv3d() does: each plane gives one plane for each tap along the depth,
+  // and those are summed into their places.
   const ConvTranspose2dOptions in_plane{plane_of(options.stride), plane_of(options.padding),
                                         plane_of(options.output_padding),
                                         plane_of(options.dilation), options.groups};

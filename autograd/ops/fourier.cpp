@@ -1,4 +1,4 @@
-// Discrete Fourier transforms, composed on one kernel: the complex transform along one dimension.
+// Discrete Fourier transforms, composed on one kernel: the transform along one dimension.
 #include <algorithm>
 #include <cmath>
 
@@ -10,22 +10,18 @@ using namespace detail;
 
 namespace {
 
-/// As a map of pairs of reals, a transform has the one in the other direction as its transpose.
-Tensor transform_along(const char* op, const Tensor& pairs, int dim, Direction direction) {
-  const Direction opposite =
-      direction == Direction::forward ? Direction::inverse : Direction::forward;
+Tensor transform_along(const char* op, const Tensor& input, const FftParams& params) {
+  const std::int64_t points = input.size(params.dim);
+  if (points > params.length)
+    return transform_along(op, input.slice(params.dim, 0, params.length), params);
+  FftParams transposed = params;
+  transposed.direction =
+      params.direction == Direction::forward ? Direction::inverse : Direction::forward;
+  transposed.kept = points;
+  std::swap(transposed.is_input_real, transposed.is_output_real);
   return linear_map(
-      op, pairs,
-      [=](const Array& x) {
-        return dispatch(op, &OpKernels::fft, direction, x.transpose(dim, -2)).transpose(dim, -2);
-      },
-      [=](const Tensor& grad, const Spec&) { return transform_along(op, grad, dim, opposite); });
-}
-
-/// Cut, or padded with zeros at the end.
-Tensor with_length(const Tensor& x, int dim, std::int64_t length) {
-  if (length <= x.size(dim)) return length == x.size(dim) ? x : x.slice(dim, 0, length);
-  return cat({x, zeros(x.shape().with(dim, length - x.size(dim)), options_like(x))}, dim);
+      op, input, [=](const Array& x) { return dispatch(op, &OpKernels::fft, params, x); },
+      [=](const Tensor& grad, const Spec&) { return transform_along(op, grad, transposed); });
 }
 
 void require_complex(const char* op, const Tensor& x) {
@@ -49,17 +45,18 @@ class Transform {
     takes_reals ? require_same_float(op_, input) : require_complex(op_, input);
     choose_dims(takes_reals ? input.shape() : input.shape().erased(input.dim() - 1), options);
     Tensor x = widened(input);
-    std::size_t complex_dims = dims_.size();
-    if (is_real_) --complex_dims;
-    if (takes_reals) x = from_reals(x);
-    for (std::size_t i = 0; i < complex_dims; ++i) {
-      x = transform_along(op_, with_length(x, dims_[i], lengths_[i]), dims_[i], direction_);
-    }
-    if (is_real_ && !takes_reals) x = to_reals(x);
+    // The last transform applies the factor of them all.
+    double factor = 1;
     const auto points = static_cast<double>(lengths_.numel());
-    if (options.norm == FftNorm::ortho) x = x / std::sqrt(points);
+    if (options.norm == FftNorm::ortho) factor = 1 / std::sqrt(points);
     if (options.norm == (direction_ == Direction::forward ? FftNorm::forward : FftNorm::backward))
-      x = x / points;
+      factor = 1 / points;
+    const std::size_t count = dims_.size();
+    for (std::size_t step = 0; step < count; ++step) {
+      // The real side is along the last of the dimensions, which a real input must begin with.
+      const std::size_t index = takes_reals ? count - 1 - step : step;
+      x = along_one_dim(x, index, step + 1 == count ? factor : 1);
+    }
     return x.to(input.dtype());
   }
 
@@ -90,27 +87,22 @@ class Transform {
     }
   }
 
-  std::int64_t real_length() const { return lengths_[dims_.size() - 1]; }
-
-  /// The spectrum of reals is symmetric, so half of it is kept.
-  Tensor from_reals(const Tensor& input) const {
-    const Tensor x = with_length(input, dims_.back(), real_length());
-    const Tensor spectrum =
-        transform_along(op_, stack({x, zeros_like(x)}, -1), dims_.back(), direction_);
-    return with_length(spectrum, dims_.back(), real_length() / 2 + 1).contiguous();
-  }
-
-  /// A frequency and its mirror image add the same real part, so each that has one counts twice.
-  Tensor to_reals(const Tensor& half) const {
-    const int dim = dims_.back();
-    std::vector<double> counts(real_length() / 2 + 1, 2);
-    counts.front() = 1;
-    if (real_length() % 2 == 0) counts.back() = 1;
-    const Tensor weights =
-        along(tensor(counts, {std::ssize(counts)}, options_like(half)), dim, half.dim());
-    const Tensor spectrum =
-        with_length(with_length(half, dim, weights.numel()) * weights, dim, real_length());
-    return transform_along(op_, spectrum, dim, direction_).select(-1, 0).contiguous();
+  /// The spectrum of reals is symmetric, so only half of it is made or read.
+  Tensor along_one_dim(const Tensor& x, std::size_t index, double scale) const {
+    const int dim = dims_[index];
+    const std::int64_t length = lengths_[index];
+    FftParams params{
+        .dim = dim, .direction = direction_, .length = length, .kept = length, .scale = scale};
+    if (!is_real_ || index + 1 < dims_.size()) return transform_along(op_, x, params);
+    const std::int64_t half = length / 2 + 1;
+    if (direction_ == Direction::forward) {
+      params.is_input_real = true;
+      params.kept = half;
+      return transform_along(op_, x, params);
+    }
+    params.is_output_real = true;
+    params.counts_mirror_images = true;
+    return transform_along(op_, x.size(dim) > half ? x.slice(dim, 0, half) : x, params);
   }
 
   const char* op_;

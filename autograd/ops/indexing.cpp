@@ -26,8 +26,8 @@ class Take final : public Builtin {
     if (is_grad_enabled() || compute_dtype(grads[0].dtype()) != grads[0].dtype()) {
       return {scatter_add_along(op(), grads[0], dim_, index, input_spec(0).shape[dim_]), {}};
     }
-    const Array sums = gradient_buffer(*this, 0);
-    sums.fill_(0);
+    const auto [sums, write] = gradient_target(*this, 0);
+    if (write == Write::overwrite) sums.fill_(0);
     scatter_add_into(op(), sums, grads[0], dim_, index);
     return {Tensor(sums), {}};
   }
@@ -36,6 +36,7 @@ class Take final : public Builtin {
   int dim_;
 };
 
+/// Takes {source, index, start}. An undefined start stands for zeros.
 class ScatterAdd final : public Builtin {
  public:
   ScatterAdd(const char* op, int dim, std::int64_t size) : Builtin(op), dim_(dim), size_(size) {}
@@ -43,14 +44,17 @@ class ScatterAdd final : public Builtin {
   Tensors forward(const Tensors& inputs) override {
     const Tensor& source = inputs[0];
     save_for_backward({inputs[1]});
-    const Array sums = Array::zeros(source.shape().with(dim_, size_), compute_dtype(source.dtype()),
+    const Array sums = Array::empty(source.shape().with(dim_, size_), compute_dtype(source.dtype()),
                                     source.device());
+    inputs[2].defined() ? sums.copy_(inputs[2]) : sums.fill_(0);
     scatter_add_into(op(), sums, source, dim_, inputs[1]);
     return {Tensor(sums.to(source.dtype()))};
   }
 
   Tensors backward(const Tensors& grads) override {
-    return {take_along(op(), grads[0], dim_, saved_tensors()[0]), {}};
+    return {needs_input_grad(0) ? take_along(op(), grads[0], dim_, saved_tensors()[0]) : Tensor(),
+            {},
+            grads[0]};
   }
 
  private:
@@ -73,7 +77,15 @@ Tensor detail::take_along(const char* op, const Tensor& source, int dim, const T
 
 Tensor detail::scatter_add_along(const char* op, const Tensor& source, int dim, const Tensor& index,
                                  std::int64_t size) {
-  return apply<ScatterAdd>({source, index}, op, dim, size)[0];
+  return apply<ScatterAdd>({source, index, {}}, op, dim, size)[0];
+}
+
+Tensor detail::scatter_add_onto(const char* op, const Tensor& start, const Tensor& source, int dim,
+                                const Tensor& index) {
+  const bool are_alike = start.dtype() == source.dtype() && start.device() == source.device() &&
+                         start.shape() == source.shape().with(dim, start.size(dim));
+  if (!are_alike) return start + scatter_add_along(op, source, dim, index, start.size(dim));
+  return apply<ScatterAdd>({source, index, start}, op, dim, start.size(dim))[0];
 }
 
 Tensor gather(const Tensor& input, int dim, const Tensor& index) {
@@ -125,7 +137,7 @@ Tensor index_add(const Tensor& input, int dim, const Tensor& indices, const Tens
   dim = wrap_dim(op, dim, input.shape());
   const Tensor index = index_grid(op, indices, dim, input.shape());
   require_shape(op, "source", source, index.shape());
-  return input + scatter_add_along(op, source, dim, index, input.size(dim));
+  return scatter_add_onto(op, input, source, dim, index);
 }
 
 Tensor embedding(const Tensor& ids, const Tensor& weight) {

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include <lockstep/array/core/access.h>
 #include <lockstep/autograd/ops/support.h>
 
 namespace lockstep {
@@ -10,6 +11,14 @@ using namespace detail;
 
 namespace {
 
+/// Images and volumes keep their order in memory, such as channels last, as in PyTorch.
+Array empty_like_largest(const Tensors& parts, const Shape& shape) {
+  const Array& largest = array_of(*std::ranges::max_element(parts, {}, &Tensor::numel));
+  Array memory = empty_beside(largest, shape);
+  if (shape.size() < 4 || repeats_elements(largest.shape(), largest.strides())) return memory;
+  return ArrayAccess::view(memory, shape, dense_strides_like(shape, largest.strides()), 0);
+}
+
 class Cat final : public Builtin {
  public:
   explicit Cat(int dim) : Builtin("cat"), dim_(dim) {}
@@ -17,9 +26,7 @@ class Cat final : public Builtin {
   Tensors forward(const Tensors& parts) override {
     std::int64_t total = 0;
     for (const Tensor& part : parts) total += sizes_.emplace_back(part.size(dim_));
-    const Tensor& first = parts[0];
-    const Array result =
-        Array::empty(first.shape().with(dim_, total), first.dtype(), first.device());
+    const Array result = empty_like_largest(parts, parts[0].shape().with(dim_, total));
     std::int64_t begin = 0;
     for (const Tensor& part : parts) {
       result.slice(dim_, begin, begin + part.size(dim_)).copy_(part);

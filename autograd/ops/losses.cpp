@@ -2,7 +2,7 @@
 #include <limits>
 
 #include <lockstep/array/backend/backend.h>
-#include <lockstep/autograd/ops/support.h>
+#include <lockstep/autograd/ops/pointwise.h>
 
 namespace lockstep {
 
@@ -148,12 +148,17 @@ Tensor weighted(const Tensor& weights, const Tensor& values) {
   return weights * masked_fill(values, logical_and(weights == 0, infinite), 0);
 }
 
-Tensor huber(const Tensor& input, const Tensor& target, Reduction reduction, double delta,
-             double divisor) {
+Tensor huber(const char* op, const Tensor& input, const Tensor& target, Reduction reduction,
+             double delta, double divisor) {
   const Tensor error = autocast_up(input) - target;
   const Tensor x = widened(error);
-  const Tensor near = clamp(x, -delta, delta);
-  return (reduced(near * (x - near / 2), reduction) / divisor).to(error.dtype());
+  constexpr Partial slope{reads_a | reads_b, [](const At& at) {
+                            if (!is_grad_enabled())
+                              return fused_slope(functor::HuberGrad{}, at, at.a, at.b);
+                            return at.grad * where(abs(at.a) <= at.b, at.a, sign(at.a) * at.b);
+                          }};
+  const Tensor losses = pointwise({op, functor::Huber{}, slope}, {x, constant(op, x, delta)});
+  return (reduced(losses, reduction) / divisor).to(error.dtype());
 }
 
 /// -log(p), up to 100. As in PyTorch, its slope is bounded but not cut off, so that a prediction
@@ -271,7 +276,7 @@ Tensor huber_loss(const args::Operand& input, const Tensor& target, Reduction re
                   double delta) {
   require_pair("huber_loss", input, target);
   if (!(delta > 0)) fail("huber_loss: delta must be positive, not {}", delta);
-  return huber(input, target, reduction, delta, 1);
+  return huber("huber_loss", input, target, reduction, delta, 1);
 }
 
 Tensor smooth_l1_loss(const args::Operand& input, const Tensor& target, Reduction reduction,
@@ -279,7 +284,7 @@ Tensor smooth_l1_loss(const args::Operand& input, const Tensor& target, Reductio
   require_pair("smooth_l1_loss", input, target);
   if (!(beta >= 0)) fail("smooth_l1_loss: beta must not be negative, but is {}", beta);
   return beta == 0 ? l1_loss(input, target, reduction)
-                   : huber(input, target, reduction, beta, beta);
+                   : huber("smooth_l1_loss", input, target, reduction, beta, beta);
 }
 
 Tensor kl_div(const args::Operand& log_probabilities, const Tensor& target, Reduction reduction,
@@ -301,7 +306,16 @@ Tensor binary_cross_entropy_with_logits(const Tensor& logits, const Tensor& targ
   constexpr const char* op = "binary_cross_entropy_with_logits";
   require_pair(op, logits, targets);
   const Tensor x = autocast_up(logits);
-  return binary_entropy(op, targets, softplus(-x), softplus(x), options);
+  if (options.weight.defined() || options.pos_weight.defined())
+    return binary_entropy(op, targets, softplus(-x), softplus(x), options);
+  constexpr Partial by_logit{reads_a | reads_b, [](const At& at) {
+                               if (!is_grad_enabled())
+                                 return fused_slope(functor::LogitEntropyGrad{}, at, at.a, at.b);
+                               return at.grad * (sigmoid(at.a) - at.b.to(at.grad.dtype()));
+                             }};
+  constexpr Partial by_target{reads_a, [](const At& at) { return -at.grad * at.a; }};
+  return reduced(pointwise({op, functor::LogitEntropy{}, by_logit, by_target}, {x, targets}),
+                 options.reduction);
 }
 
 Tensor binary_cross_entropy(const args::Operand& probabilities, const Tensor& targets,

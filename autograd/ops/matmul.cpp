@@ -29,8 +29,9 @@ class Product : public Builtin {
   Tensor gradient_product(std::size_t input, const Tensor& a, const Tensor& b) const {
     const Shape& shape = input_spec(input).shape;
     if (is_grad_enabled() || a.dim() > 2 || b.dim() > 2) return sum_to(matmul(a, b), shape);
-    const Array result = gradient_buffer(*this, input);
-    gemm_into(op(), result, a, b);
+    if (defer_product(*this, input, a, b)) return {};
+    const auto [result, write] = gradient_target(*this, input);
+    gemm_into(op(), result, a, b, write);
     return Tensor(result);
   }
 };
@@ -105,8 +106,8 @@ struct MixedLinear final : Builtin {
       results[2] = hand_over(*this, 2, Tensor(reduce(op(), Reduce::sum, grad, {0}).select(0, 0)));
     }
     if (needs_input_grad(1)) {
-      const Array buffer = gradient_buffer(*this, 1);
-      gemm_into(op(), buffer, array_of(grad).transpose(0, 1), saved[0]);
+      const auto [buffer, write] = gradient_target(*this, 1);
+      gemm_into(op(), buffer, array_of(grad).transpose(0, 1), saved[0], write);
       results[1] = hand_over(*this, 1, Tensor(buffer));
     }
     if (needs_input_grad(0)) results[0] = Tensor(gemm(op(), grad, saved[1]));

@@ -16,13 +16,20 @@ Tensor affine(Tensor x, const Tensor& weight, const Tensor& bias) {
   return bias.defined() ? x + bias : x;
 }
 
+Tensor affine_per_channel(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const auto spread = [&](const Tensor& values) {
+    return values.defined() ? per_channel(values, x) : values;
+  };
+  return affine(x, spread(weight), spread(bias));
+}
+
 /// The textbook formula of both norms on {x, weight, bias}, for higher derivatives.
 Tensor norm_formula(const Tensors& inputs, int dim, bool centred, double eps) {
   const Tensor x = centred ? inputs[0] - inputs[0].mean(dim, true) : inputs[0];
   return affine(x * rsqrt(x.pow(2).mean(dim, true) + eps), inputs[1], inputs[2]);
 }
 
-/// Takes {x, weight, bias}, with x [rows, n]. It serves RMS norm and group norm too.
+/// Takes {x, weight, bias}, with x [rows, n]. It serves RMS norm too.
 class LayerNormNode final : public Builtin {
  public:
   LayerNormNode(const char* op, const LayerNormParams& params) : Builtin(op), params_(params) {}
@@ -56,6 +63,38 @@ class LayerNormNode final : public Builtin {
 
  private:
   LayerNormParams params_;
+};
+
+/// Takes {x, weight, bias}, with x [n, channels, positions].
+class GroupNormNode final : public Builtin {
+ public:
+  explicit GroupNormNode(const GroupNormParams& params) : Builtin("group_norm"), params_(params) {}
+
+  Tensors forward(const Tensors& inputs) override {
+    const Forward result = dispatch(op(), &OpKernels::group_norm, params_, inputs[0],
+                                    contiguous_array(inputs[1]), contiguous_array(inputs[2]));
+    save_for_backward({inputs[0], inputs[1], inputs[2], Tensor(result.saved)});
+    return {Tensor(result.output)};
+  }
+
+  Tensors backward(const Tensors& grads) override {
+    const Tensors saved = saved_tensors();
+    if (is_grad_enabled()) {
+      const auto formula = [&](const Tensors& in) {
+        const Tensor rows =
+            in[0].unflatten(1, {params_.groups, in[0].size(1) / params_.groups}).flatten(2);
+        const Tensor normalized = norm_formula({rows, {}, {}}, 2, true, params_.eps);
+        return affine_per_channel(normalized.reshape(in[0].shape()), in[1], in[2]);
+      };
+      return differentiate(formula, {saved[0], saved[1], saved[2]}, grads[0]);
+    }
+    const GroupNormGrads found = dispatch(op(), &OpKernels::group_norm_backward, params_, grads[0],
+                                          saved[0], contiguous_array(saved[1]), saved[3]);
+    return {Tensor(found.input), Tensor(found.affine.weight), Tensor(found.affine.bias)};
+  }
+
+ private:
+  GroupNormParams params_;
 };
 
 /// Takes {x, weight, bias}, with x [rows, channels]. Also returns the mean and the variance.
@@ -134,13 +173,6 @@ void require_channels(const char* op, const Tensor& input, const Tensor& weight,
   require_shape(op, "bias", bias, {input.size(1)});
 }
 
-Tensor affine_per_channel(const Tensor& x, const Tensor& weight, const Tensor& bias) {
-  const auto spread = [&](const Tensor& values) {
-    return values.defined() ? per_channel(values, x) : values;
-  };
-  return affine(x, spread(weight), spread(bias));
-}
-
 }  // namespace
 
 Tensor layer_norm(const Tensor& input, Shape normalized_shape, const Tensor& weight,
@@ -165,10 +197,11 @@ Tensor group_norm(const Tensor& given_input, std::int64_t groups, const Tensor& 
   if (groups < 1 || input.size(1) % groups != 0) {
     fail("{}: the channels of shape {} do not divide into {} groups", op, input.shape(), groups);
   }
-  const std::int64_t size = input.shape().erased(0).numel() / groups;
-  const Tensor rows = input.reshape({input.size(0) * groups, size});
-  const Tensor normalized = normalize_trailing(op, rows, {size}, {}, {}, true, eps);
-  return affine_per_channel(normalized.reshape(input.shape()), weight, bias);
+  if (input.numel() == 0) return affine_per_channel(input.clone(), weight, bias);
+  const Tensor positions = widened(input).reshape({input.size(0), input.size(1), -1});
+  const Tensors results = apply<GroupNormNode>({positions, widened(weight), widened(bias)},
+                                               GroupNormParams{groups, eps});
+  return results[0].reshape(input.shape()).to(input.dtype());
 }
 
 Tensor batch_norm(const Tensor& input, const Tensor& running_mean, const Tensor& running_var,

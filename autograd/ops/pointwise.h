@@ -38,7 +38,20 @@ struct Rule {
 
 Tensor pointwise(const Rule&, const Tensors& operands);
 
-/// functor(at.grad, x): the whole derivative of a unary op, where nothing is being recorded.
-Tensor fused_slope(Functor, const At&, const Tensor& x);
+/// functor(at.grad, x), or with a `parameter` too: the whole derivative of an op of one tensor,
+/// where nothing is being recorded.
+Tensor fused_slope(Functor, const At&, const Tensor& x, const Tensor& parameter = {});
+
+/// For a functor that is a constant times a b c, and so is its own derivative.
+template <class Product>
+Tensor trilinear(const Tensor& a, const Tensor& b, const Tensor& c) {
+  constexpr Partial by_a{reads_b | reads_c,
+                         [](const At& at) { return trilinear<Product>(at.grad, at.b, at.c); }};
+  constexpr Partial by_b{reads_a | reads_c,
+                         [](const At& at) { return trilinear<Product>(at.a, at.grad, at.c); }};
+  constexpr Partial by_c{reads_a | reads_b,
+                         [](const At& at) { return trilinear<Product>(at.a, at.b, at.grad); }};
+  return pointwise({"mul", Product{}, by_a, by_b, by_c}, {a, b, c});
+}
 
 }  // namespace lockstep::detail

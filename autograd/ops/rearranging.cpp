@@ -11,10 +11,15 @@ using args::Dims;
 
 namespace {
 
-/// Each element's column minus its row, in the last two dimensions.
-Tensor diagonal_numbers(const char* op, const Tensor& x) {
+Tensor triangle_of(const char* op, const Tensor& x, Triangle kept, std::int64_t diagonal) {
   if (x.dim() < 2) fail("{}: shape {} holds no matrices", op, x.shape());
-  return arange(x.size(-1), x.device()) - arange(x.size(-2), x.device()).unsqueeze(1);
+  diagonal = std::clamp(diagonal, -x.size(-2), x.size(-1));
+  return linear_map(
+      op, x,
+      [=](const Array& values) {
+        return dispatch(op, &OpKernels::triangle, kept, diagonal, values);
+      },
+      [=](const Tensor& grad, const Spec&) { return triangle_of(op, grad, kept, diagonal); });
 }
 
 /// `count` copies of each element along `dim` if `interleave`, or else of the whole dimension.
@@ -109,11 +114,11 @@ Tensor Tensor::unfold(int dim, std::int64_t window, std::int64_t step) const {
 }
 
 Tensor Tensor::tril(std::int64_t diagonal) const {
-  return masked_fill(*this, diagonal_numbers("tril", *this) > diagonal, 0);
+  return triangle_of("tril", *this, Triangle::lower, diagonal);
 }
 
 Tensor Tensor::triu(std::int64_t diagonal) const {
-  return masked_fill(*this, diagonal_numbers("triu", *this) < diagonal, 0);
+  return triangle_of("triu", *this, Triangle::upper, diagonal);
 }
 
 Tensor diag_embed(const args::Operand& x, std::int64_t offset) {
@@ -123,7 +128,7 @@ Tensor diag_embed(const args::Operand& x, std::int64_t offset) {
       pad(x, {std::max<std::int64_t>(offset, 0), std::max<std::int64_t>(-offset, 0)});
   const Tensor matrices =
       columns.unsqueeze(-2).expand(columns.shape().inserted(x.dim(), columns.size(-1)));
-  return masked_fill(matrices, diagonal_numbers("diag_embed", matrices) != offset, 0);
+  return matrices.tril(offset).triu(offset);
 }
 
 Tensor diag(const args::Operand& x, std::int64_t offset) {

@@ -3,6 +3,7 @@
 #include <array>
 #include <cmath>
 
+#include <lockstep/autograd/ops/pointwise.h>
 #include <lockstep/autograd/ops/windows.h>
 
 namespace lockstep {
@@ -62,8 +63,8 @@ Tensor resize_dim(const Tensor& x, int dim, const Resizing& resizing,
                   const InterpolateOptions& options) {
   using enum InterpolationMode;
   constexpr const char* op = "interpolate";
-  std::vector<std::int64_t> places(resizing.to);
   if (options.mode == nearest || options.mode == nearest_exact) {
+    std::vector<std::int64_t> places(resizing.to);
     for (std::int64_t i = 0; i < resizing.to; ++i)
       places[i] = resizing.nearest(i, options.mode == nearest_exact);
     return select_places(op, x, dim, places);
@@ -71,22 +72,19 @@ Tensor resize_dim(const Tensor& x, int dim, const Resizing& resizing,
   if (resizing.to == resizing.from && (options.mode == linear || options.antialias)) return x;
   if (options.antialias) return resize_antialiased(x, dim, resizing, options.mode == linear);
   const int reach = options.mode == linear ? 1 : 2;
-  std::vector<double> weights(resizing.to);
-  Tensor sum;
-  for (int tap = 1 - reach; tap <= reach; ++tap) {
-    for (std::int64_t i = 0; i < resizing.to; ++i) {
-      double position = resizing.position(i, options.align_corners);
-      if (options.mode == linear) position = std::max(position, 0.0);
+  std::vector<Tap> taps;
+  for (std::int64_t i = 0; i < resizing.to; ++i) {
+    double position = resizing.position(i, options.align_corners);
+    if (options.mode == linear) position = std::max(position, 0.0);
+    for (int tap = 1 - reach; tap <= reach; ++tap) {
       const double place = std::floor(position) + tap;
       const double distance = std::abs(position - place);
-      places[i] = std::clamp<std::int64_t>(static_cast<std::int64_t>(place), 0, resizing.from - 1);
-      weights[i] = options.mode == linear ? 1 - distance : cubic_weight(distance);
+      taps.push_back(
+          {std::clamp<std::int64_t>(static_cast<std::int64_t>(place), 0, resizing.from - 1), i,
+           options.mode == linear ? 1 - distance : cubic_weight(distance)});
     }
-    const Tensor term = select_places(op, x, dim, places) *
-                        along(tensor(weights, {resizing.to}, options_like(x)), dim, x.dim());
-    sum = sum.defined() ? sum + term : term;
   }
-  return sum;
+  return blend_places(op, x, dim, resizing.to, taps);
 }
 
 std::vector<Resizing> resizings_of(const Shape& input, const InterpolateOptions& options) {
@@ -153,6 +151,14 @@ Tensor positions_of(const Tensor& coordinates, std::int64_t size,
   return hardtanh(offsets + low, 0, static_cast<double>(size - 1));
 }
 
+/// sum + a b, in one pass.
+Tensor add_product(const char* op, const Tensor& sum, const Tensor& a, const Tensor& b) {
+  constexpr Partial by_sum{nothing, [](const At& at) { return at.grad; }};
+  constexpr Partial by_a{reads_c, [](const At& at) { return at.grad * at.c; }};
+  constexpr Partial by_b{reads_b, [](const At& at) { return at.grad * at.b; }};
+  return pointwise({op, functor::AddScaled{}, by_sum, by_a, by_b}, {sum, a, b});
+}
+
 /// One neighbour of each sampled point.
 struct Corner {
   Tensor place;  ///< In the flattened image.
@@ -207,12 +213,13 @@ Tensor grid_sample(const args::Operand& input, const Tensor& grid, GridSampleOpt
       options.padding_mode == PaddingMode::circular) {
     fail("{}: the mode must be linear or nearest, and the padding must not be circular", op);
   }
-  const Tensor pixels = widened(input).flatten(2).transpose(1, 2).contiguous();
+  // Every corner that lies outside takes one more pixel, of zeros.
+  const Tensor pixels = pad(widened(input).flatten(2).transpose(1, 2), {0, 0, 0, 1});
   Tensor sum;
   for (const Corner& corner : corners_around(grid, input.shape(), options)) {
-    const Tensor term =
-        where(corner.is_inside, take_along_dim(pixels, corner.place, 1), 0) * corner.weight;
-    sum = sum.defined() ? sum + term : term;
+    const Tensor place = where(corner.is_inside, corner.place, pixels.size(1) - 1);
+    const Tensor values = take_along_dim(pixels, place, 1);
+    sum = sum.defined() ? add_product(op, sum, values, corner.weight) : values * corner.weight;
   }
   return sum.unflatten(1, grid.shape().slice(1, 1 + dims)).movedim(-1, 1).to(input.dtype());
 }

@@ -133,7 +133,7 @@ Tensor Tensor::scatter(int dim, const Tensor& index, args::Number value) const {
 Tensor Tensor::scatter_add(int dim, const Tensor& index, const Tensor& source) const {
   constexpr const char* op = "scatter_add";
   const auto add = [](const Tensor& input, int axis, const Tensor& places, const Tensor& values) {
-    return input + scatter_add_along(op, values, axis, places, input.size(axis));
+    return scatter_add_onto(op, input, values, axis, places);
   };
   return scatter_with(op, *this, dim, index, source, add);
 }

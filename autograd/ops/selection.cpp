@@ -136,9 +136,10 @@ Tensor minimum(const Tensor& a, const Tensor& b) {
 }
 
 Tensor clamp(const Tensor& input, Number low, Number high) {
-  constexpr Partial by_input{reads_a | reads_b | reads_c, [](const At& at) {
-                               return zero_unless(logical_and(at.a >= at.b, at.a <= at.c), at.grad);
-                             }};
+  constexpr Partial by_input{
+      reads_a | reads_b | reads_c, [](const At& at) {
+        return zero_unless(Tensor(map("clamp", functor::IsWithin{}, at.a, at.b, at.c)), at.grad);
+      }};
   return pointwise({"clamp", functor::Clamp{}, by_input},
                    {input, constant("clamp", input, low), constant("clamp", input, high)});
 }

@@ -110,18 +110,6 @@ Tensor as_indices(std::string_view op, const Tensor& indices) {
   return indices.to(Dtype::int64);
 }
 
-Tensor select_places(const char* op, const Tensor& input, int dim,
-                     const std::vector<std::int64_t>& places) {
-  const Shape order = memory_order(array_of(input).strides());
-  const Shape back = inverse_permutation(order);
-  const Tensor stored = input.permute(order);
-  const auto axis = static_cast<int>(back[dim]);
-  const Tensor list(Array::from_vector(places, {std::ssize(places)}).to(input.device()));
-  const Tensor index =
-      along(list, axis, input.dim()).expand(stored.shape().with(axis, list.numel()));
-  return take_along(op, stored, axis, index).permute(back);
-}
-
 Tensor unshared(const Tensor& result, const Tensor& input) {
   return array_of(result).shares_memory_with(array_of(input)) ? result.clone() : result;
 }

@@ -106,6 +106,9 @@ Tensor take_along(const char* op, const Tensor& source, int dim, const Tensor& i
 /// Its transpose: `source` summed into zeros that have `size` along `dim`.
 Tensor scatter_add_along(const char* op, const Tensor& source, int dim, const Tensor& index,
                          std::int64_t size);
+/// The same, summed into a copy of `start`.
+Tensor scatter_add_onto(const char* op, const Tensor& start, const Tensor& source, int dim,
+                        const Tensor& index);
 
 /// For each of `size` places along `dim`, the last position in `index` that names it, or -1.
 Tensor last_writers(const char* op, const Tensor& index, int dim, std::int64_t size);
@@ -115,6 +118,19 @@ Tensor as_indices(std::string_view op, const Tensor& indices);
 /// The elements at `places` along `dim`. The result's dimensions lie in memory as the input's do.
 Tensor select_places(const char* op, const Tensor&, int dim,
                      const std::vector<std::int64_t>& places);
+
+/// The result's element at `to` gets `weight` times the input's at `from`.
+struct Tap {
+  std::int64_t from;
+  std::int64_t to;
+  double weight;
+};
+
+/// As select_places(), but each of the `size` results is the sum of its taps. For float32 or
+/// float64.
+Tensor blend_places(const char* op, const Tensor&, int dim, std::int64_t size,
+                    const std::vector<Tap>&);
+
 /// `result`, or a copy if it is a view of `input`. It is for ops that promise new memory.
 Tensor unshared(const Tensor& result, const Tensor& input);
 /// A vector, reshaped to lie along `dim` of a tensor of `dims` dimensions.
@@ -123,6 +139,9 @@ Tensor along(const Tensor& vector, int dim, int dims);
 Shape all_dims(const Tensor&);
 /// The sizes of `shape`, with those from `first` up to but without `end` replaced by `sizes`.
 Shape spliced(const Shape& shape, int first, int end, const Shape& sizes);
+
+/// The next hidden state and memory. The arguments are those of OpKernels::lstm_cell.
+Tensors lstm_cell(const Tensor& terms, const Tensor& memory);
 
 /// Softmax along the last dimension.
 Tensor softmax_rows(const char* op, Softmax, const Tensor&);

@@ -42,11 +42,16 @@ class Part final : public Builtin {
   }
 
   Tensors forward(const Tensors& inputs) override {
-    return {Tensor(part_of_(array_of(inputs[0])))};
+    const Array& whole = array_of(inputs[0]);
+    // A gradient that is laid out like its tensor is likely to need no transposition.
+    strides_ = repeats_elements(whole.shape(), whole.strides())
+                   ? contiguous_strides(whole.shape())
+                   : dense_strides_like(whole.shape(), whole.strides());
+    return {Tensor(part_of_(whole))};
   }
 
   Tensors backward(const Tensors& grads) override {
-    const Array sum = gradient_sum(*this, 0);
+    const Array sum = gradient_sum(*this, 0, strides_);
     if (!sum.defined()) return {among_zeros(op(), grads[0], input_spec(0).shape, part_of_)};
     const Array target = part_of_(sum);
     map_into(op(), target, functor::Add{}, target, grads[0]);
@@ -55,6 +60,7 @@ class Part final : public Builtin {
 
  private:
   PartOf part_of_;
+  Shape strides_;
 };
 
 Tensor part(const char* op, const Tensor& whole, PartOf part_of) {

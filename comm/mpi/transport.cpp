@@ -17,6 +17,7 @@
 #include <numeric>
 #include <vector>
 
+#include <lockstep/array/backend/backend.h>
 #include <lockstep/array/core/geometry.h>
 #include <lockstep/base/hash.h>
 #include <lockstep/comm/core/group_state.h>
@@ -255,7 +256,9 @@ class MpiTransport final : public HostTransport {
   Array allocate_shared(const Shape& shape, Dtype dtype, Device device) override {
     const std::shared_ptr<SharedMemory> memory = node_.allocate(checked_bytes(shape, dtype));
     if (!memory || device.kind() != Device::Kind::cpu) return {};
-    return Array::wrap(memory->part(node_.index()), shape, dtype, memory, device);
+    return Array::wrap(memory->part(node_.index()), shape, dtype,
+                       backend_of(device).allocator().count_as_live(memory, memory->part_bytes()),
+                       device);
   }
 
   // A new group needs no new communicator, only a tag on each rank and a control block on each

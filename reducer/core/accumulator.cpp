@@ -59,6 +59,14 @@ Array Accumulator::destination(std::size_t parameter) const {
   return is_free && slot->dtype() == parameters_[parameter].values.dtype() ? *slot : Array();
 }
 
+Array Accumulator::lend_sum(std::size_t parameter) {
+  const Array* slot = buckets_.open_slot(parameter);
+  Entry& entry = entries_[parameter];
+  entry.is_lent = slot != nullptr && entry.is_in_slot && passes_.scale == 1 &&
+                  slot->dtype() == parameters_[parameter].values.dtype();
+  return entry.is_lent ? *slot : Array();
+}
+
 void Accumulator::add(std::size_t parameter, const Array& gradient) {
   Entry& entry = entries_[parameter];
   if (!entry.has_sum()) ++sums_held_;
@@ -66,7 +74,7 @@ void Accumulator::add(std::size_t parameter, const Array& gradient) {
   const bool adds = slot != nullptr ? std::exchange(entry.is_in_slot, true) : is_late(parameter);
   if (slot == nullptr && !adds) entry.side = side_buffer_for(gradient);
   const Array& total = slot != nullptr ? *slot : *entry.side;
-  store(total, gradient, passes_.scale, adds);
+  if (!std::exchange(entry.is_lent, false)) store(total, gradient, passes_.scale, adds);
   saw_non_finite_ = saw_non_finite_ || !starts_finite(total);
 }
 

@@ -33,6 +33,9 @@ class Accumulator {
   void begin_pass(std::optional<double> count);
   /// Memory to compute a gradient straight into, or an undefined array.
   Array destination(std::size_t parameter) const;
+  /// The sum for a gradient to be added straight to, or an undefined array. The next add() for that
+  /// parameter then has nothing left to add.
+  Array lend_sum(std::size_t parameter);
   void add(std::size_t parameter, const Array& gradient);
   /// The sums cannot be trusted, until they are cleared. The first reason stands.
   void mark_failed(const std::string& reason);
@@ -71,6 +74,7 @@ class Accumulator {
     bool has_sum() const { return is_in_slot || side; }
 
     bool is_in_slot = false;
+    bool is_lent = false;
     std::unique_ptr<Array> side;
   };
   struct Passes {

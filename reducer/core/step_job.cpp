@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include <lockstep/array/backend/backend.h>
 #include <lockstep/array/backend/compute.h>
 #include <lockstep/base/fail.h>
 #include <lockstep/base/timeline.h>
@@ -116,7 +117,10 @@ StepResult finish_step(const StepJob& job, Buckets& buckets, Exchange& exchange,
   if (std::optional<Layout> layout = planner.revise(job.ledger, buckets, group)) {
     // The means move out first, so that the old buckets and the new never need room at once.
     for (Array& mean : result.means) {
-      if (mean.defined()) mean = mean.clone();
+      if (!mean.defined()) continue;
+      const Array in_bucket =
+          std::exchange(mean, empty_once(mean.shape(), mean.dtype(), mean.device()));
+      mean.copy_(in_bucket);
     }
     buckets = Buckets(job.parameters.size());
     buckets = Buckets(job.parameters, std::move(*layout), group);

@@ -46,6 +46,7 @@ void ParameterSink::announce(Pass& pass, bool nested) {
 }
 
 Array ParameterSink::destination() { return accumulator().destination(index_); }
+Array ParameterSink::lend_sum() { return accumulator().lend_sum(index_); }
 
 void ParameterSink::receive(const Tensor& gradient) {
   if (!owner_.is_in_pass()) fail("AccumulateGrad: '{}' got a gradient outside backward", name_);

@@ -37,6 +37,7 @@ class ParameterSink final : public GradientSink {
 
   void announce(Pass&, bool nested) override;
   Array destination() override;
+  Array lend_sum() override;
   void receive(const Tensor& gradient) override;
   void gradient_replaced() override;
   void require_complete() const override;

@@ -54,6 +54,27 @@ TEST(Allocator, BoundsItsCacheWhenSizesKeepChanging) {
   }
 }
 
+TEST(Allocator, HoldsUnderTwiceItsPeakWhenShapesAreRagged) {
+  detail::CachingAllocator allocator(pretend_memory);
+  for (std::size_t step = 0; step < 200; ++step) {
+    const std::size_t length = 64 + step * 37 % 449;
+    std::vector<std::shared_ptr<void>> activations(60);
+    for (std::size_t i = 0; i < activations.size(); ++i)
+      activations[i] = allocator.allocate(length * 2304 * (1 + i % 3));
+  }
+  // Blocks serve requests down to half their size, and 1 + 1/2 + 1/4 and so on is below 2.
+  EXPECT_LT(handed_out, 2 * allocator.stats().peak_bytes);
+}
+
+TEST(Allocator, CountsButNeverCachesWhatIsAllocatedOnce) {
+  detail::CachingAllocator allocator(pretend_memory);
+  auto bucket = allocator.allocate_once(mebibyte);
+  auto shared = allocator.count_as_live(std::make_shared<int>(), 3 * mebibyte);
+  EXPECT_EQ(allocator.stats().live_bytes, 4 * mebibyte);
+  bucket = shared = nullptr;
+  EXPECT_EQ(allocator.stats().live_bytes + allocator.stats().cached_bytes + handed_out, 0);
+}
+
 TEST(Allocator, EmptiesItsCacheBeforeItGivesUp) {
   {
     detail::CachingAllocator allocator(pretend_memory);

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include <lockstep/array/cpu/product.h>
+#include <lockstep/array/cpu/vectorized.h>
 #include <lockstep/array/threads.h>
 #include <lockstep/base/scoped.h>
 
@@ -91,9 +92,11 @@ void expect_plain_results_at_every_edge(void (*multiply)(const Product<T>&)) {
       for (const int k : {1, 4, 11}) expect_plain_results(multiply, m, n, k);
     }
   }
-  expect_plain_results(multiply, 7, 300, 515);  // Several blocks of b, both ways.
-  expect_plain_results(multiply, 17, 512, 70);  // Rows of b that lie 2 KiB apart.
-  expect_plain_results(multiply, 75, 9, 300);   // Columns of a that are copied.
+  expect_plain_results(multiply, 7, 300, 515);   // Several blocks of b, both ways.
+  expect_plain_results(multiply, 17, 512, 70);   // Rows of b that lie 2 KiB apart.
+  expect_plain_results(multiply, 75, 9, 300);    // Columns of a that are copied.
+  expect_plain_results(multiply, 16, 400, 300);  // Few rows, for which b is not packed.
+  expect_plain_results(multiply, 32, 200, 130);
   set_num_threads(4);
   expect_plain_results(multiply, 101, 99, 110);
 }
@@ -105,6 +108,25 @@ TEST(Product, InTilesIsThePlainOne) {
 
 TEST(Product, ByOneDnnIsThePlainOne) {
   expect_plain_results_at_every_edge(detail::cpu::multiply_with_onednn);
+}
+
+TEST(Product, OfBfloat16IsThePlainOne) {
+  if (detail::cpu::widest_vectors() != detail::cpu::Vectors::avx512)
+    GTEST_SKIP() << "needs AVX-512";
+  for (int layout = 0; layout < 4; ++layout) {
+    Stored<float> a(35, 70, layout % 2 == 1, 0);
+    Stored<float> b(70, 19, layout / 2 == 1, 0);
+    Stored<float> c(35, 19, false, 0);
+    multiply_plainly<float>({a.matrix, b.matrix, c.matrix, 35, 19, 70});
+    const auto rounded = [](const Stored<float>& x) {
+      const Array values = Array::from_vector(x.memory, {std::ssize(x.memory) / x.pitch, x.pitch})
+                               .to(Dtype::bfloat16);
+      return x.matrix.column_stride == 1 ? values : values.transpose(0, 1);
+    };
+    const Array sums = Array::empty({35, 19});
+    detail::cpu::multiply_bfloat16(rounded(a), rounded(b), sums);
+    EXPECT_EQ(sums.to_vector<float>(), c.memory);
+  }
 }
 
 TEST(Product, InTilesHasTheSameBitsForAnyThreadsLayoutAndAlignment) {

@@ -1,6 +1,6 @@
 target_sources(unit_tests PRIVATE
   checkpoint_test.cpp context_test.cpp engine_test.cpp function_test.cpp in_place_test.cpp inspect_test.cpp
-  node_arena_test.cpp sink_test.cpp)
+  node_arena_test.cpp reused_weights_test.cpp sink_test.cpp)
 # Anomaly mode reports files and lines from debug information.
 set_source_files_properties(inspect_test.cpp TARGET_DIRECTORY unit_tests
   PROPERTIES COMPILE_OPTIONS -g)

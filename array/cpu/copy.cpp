@@ -1,0 +1,108 @@
+// Copies between any strides and dtypes.
+#include <cstring>
+#include <utility>
+
+#include <lockstep/array/core/dispatch.h>
+#include <lockstep/array/cpu/kernels.h>
+#include <lockstep/array/cpu/strided.h>
+#include <lockstep/array/cpu/transpose.h>
+
+namespace lockstep::detail::cpu {
+namespace {
+
+/// GCC does not vectorise loads of bool.
+template <class T>
+using Loaded = std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>;
+
+template <class From, class To>
+void copy_contiguous_rows(Block from, Block to, BlockShape shape) {
+  if (std::is_same_v<From, To> && shape.length * sizeof(To) >= 1024) {
+    for (std::int64_t row = 0; row < shape.rows; ++row) {
+      std::memmove(to.row<std::byte>(row * sizeof(To)), from.row<From>(row),
+                   shape.length * sizeof(To));
+    }
+    return;
+  }
+  narrowly_vectorized([=] {
+    for (std::int64_t row = 0; row < shape.rows; ++row) {
+      const auto* source = from.row<Loaded<From>>(row);
+      To* target = to.row<To>(row);
+#pragma omp simd
+      for (std::int64_t i = 0; i < shape.length; ++i) target[i] = convert_value<To>(source[i]);
+    }
+  });
+}
+
+template <class To>
+void fill_row(To* row, std::int64_t length, To value) {
+#pragma omp simd
+  for (std::int64_t i = 0; i < length; ++i) row[i] = value;
+}
+
+template <class From, class To>
+void copy_block(Block from, Block to, BlockShape shape) {
+  if (to.stride == 1 && from.stride == 1 && shape.length >= 4)
+    return copy_contiguous_rows<From, To>(from, to, shape);
+  if (to.stride == 1 && from.stride == 0 && shape.length >= 4) {
+    for (std::int64_t row = 0; row < shape.rows; ++row) {
+      fill_row(to.row<To>(row), shape.length, convert_value<To>(*from.row<From>(row)));
+    }
+    return;
+  }
+  if constexpr (std::is_same_v<From, To> && std::is_floating_point_v<To>) {
+    if (std::min(shape.rows, shape.length) >= 4 && to.stride == 1 && from.row_stride == 1) {
+      return transpose(from.row<To>(0), from.stride, to.row<To>(0), to.row_stride, shape.length,
+                       shape.rows);
+    }
+    if (std::min(shape.rows, shape.length) >= 4 && from.stride == 1 && to.row_stride == 1) {
+      return transpose(from.row<To>(0), from.row_stride, to.row<To>(0), to.stride, shape.rows,
+                       shape.length);
+    }
+  }
+  if (shape.length < std::min<std::int64_t>(shape.rows, 8)) {
+    // The longer loop goes inside.
+    std::swap(shape.rows, shape.length);
+    for (Block* block : {&from, &to}) std::swap(block->stride, block->row_stride);
+  }
+  for (std::int64_t row = 0; row < shape.rows; ++row) {
+    const From* source = from.row<From>(row);
+    To* target = to.row<To>(row);
+#pragma GCC unroll 2
+    for (std::int64_t i = 0; i < shape.length; ++i)
+      target[i * to.stride] = convert_value<To>(source[i * from.stride]);
+  }
+}
+
+constexpr std::int64_t copied_together = 4096;
+
+}  // namespace
+
+BlockCopy block_copy(Dtype from, Dtype to) {
+  return for_dtype(from, [to]<class From>() {
+    return for_dtype(to, []<class To>() -> BlockCopy { return copy_block<From, To>; });
+  });
+}
+
+void CpuKernels::copy(const Array& source, const Output& output) const {
+  const BlockCopy copy_one = block_copy(source.dtype(), output.dtype());
+  const BlockedWalk<2> walk({&output, &source}, copied_together);
+  walk.in_parallel([&](std::int64_t begin, std::int64_t end) {
+    walk.for_each_block(begin, end, [&](const auto& blocks, BlockShape shape) {
+      copy_one(blocks[1], blocks[0], shape);
+    });
+  });
+}
+
+void CpuKernels::fill(double value, const Output& output) const {
+  const BlockCopy copy_one = block_copy(Dtype::float64, output.dtype());
+  const Block constant{.first = reinterpret_cast<std::byte*>(&value)};
+  if (output.dim() == 0) return copy_one(constant, {output.data<std::byte>()}, {1, 1});
+  const BlockedWalk<1> walk({&output}, copied_together);
+  walk.in_parallel([&](std::int64_t begin, std::int64_t end) {
+    walk.for_each_block(begin, end, [&](const auto& blocks, BlockShape shape) {
+      copy_one(constant, blocks[0], shape);
+    });
+  });
+}
+
+}  // namespace lockstep::detail::cpu

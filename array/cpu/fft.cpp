@@ -1,0 +1,225 @@
+// The fast Fourier transform of many signals at once, with one signal in each SIMD lane.
+//
+// It is Stockham's form of the mixed-radix Cooley-Tukey algorithm: each pass reads one buffer and
+// writes the other in a new order, so the result needs no bit reversal. All lanes do the same
+// scalar arithmetic, so there are no shuffles, and a signal's bits do not depend on its neighbours.
+#include <complex>
+#include <numbers>
+#include <vector>
+
+#include <lockstep/array/backend/compute.h>
+#include <lockstep/array/core/access.h>
+#include <lockstep/array/core/dispatch.h>
+#include <lockstep/array/cpu/kernels.h>
+#include <lockstep/array/cpu/strided.h>
+
+namespace lockstep::detail::cpu {
+namespace {
+
+constexpr std::int64_t largest_radix = 31;
+
+/// The factors of a length, or none if it has a prime factor that is too large.
+std::vector<std::int64_t> radices_of(std::int64_t length) {
+  std::vector<std::int64_t> radices;
+  for (; length % 4 == 0; length /= 4) radices.push_back(4);
+  for (std::int64_t radix = 2; radix <= largest_radix; ++radix) {
+    for (; length % radix == 0; length /= radix) radices.push_back(radix);
+  }
+  return length == 1 ? radices : std::vector<std::int64_t>();
+}
+
+/// One element of each of the signals that fill a cache line.
+template <class T>
+struct Points {
+  static constexpr int lanes = 64 / sizeof(T);
+
+  Points operator+(const Points& other) const {
+    return {real + other.real, imaginary + other.imaginary};
+  }
+  Points operator-(const Points& other) const {
+    return {real - other.real, imaginary - other.imaginary};
+  }
+  Points operator*(std::complex<T> by) const {
+    return {real * by.real() - imaginary * by.imag(), imaginary * by.real() + real * by.imag()};
+  }
+
+  alignas(64) Vector<T, lanes> real;
+  Vector<T, lanes> imaginary;
+};
+
+template <class T>
+class Stockham {
+ public:
+  Stockham(std::int64_t length, Direction direction)
+      : radices_(radices_of(length)), is_forward_(direction == Direction::forward) {
+    const double turn = (is_forward_ ? -2 : 2) * std::numbers::pi / static_cast<double>(length);
+    for (std::int64_t i = 0; i < length; ++i)
+      roots_.emplace_back(std::polar(1.0, turn * static_cast<double>(i)));
+  }
+
+  /// Returns whichever of the two buffers ends with the spectrum.
+  Points<T>* transform(Points<T>* signal, Points<T>* spare) const {
+    std::int64_t done = 1;
+    for (const std::int64_t radix : radices_) {
+      vectorized([=, this] { pass(radix, done, signal, spare); });
+      std::swap(signal, spare);
+      done *= radix;
+    }
+    return signal;
+  }
+
+ private:
+  /// Splits each of `count` interleaved transforms into `radix` shorter ones.
+  void pass(std::int64_t radix, std::int64_t count, const Points<T>* from, Points<T>* to) const {
+    const std::int64_t apart = std::ssize(roots_) / radix;
+    const std::complex<T>* const roots = roots_.data();
+    for (std::int64_t first = 0; first < apart; first += count) {
+      for (std::int64_t which = 0; which < count; ++which) {
+        const auto term = [=](std::int64_t j) { return from[first + which + j * apart]; };
+        const auto put = [=](std::int64_t k, const Points<T>& sum) {
+          to[first * radix + which + k * count] =
+              k == 0 || first == 0 ? sum : sum * roots[first * k];
+        };
+        if (radix == 4) {
+          butterfly_of_four(term, put);
+        } else if (radix == 2) {
+          put(0, term(0) + term(1));
+          put(1, term(0) - term(1));
+        } else {
+          odd_butterfly(radix, apart, term, put);
+        }
+      }
+    }
+  }
+
+  void butterfly_of_four(auto term, auto put) const {
+    const Points<T> even_sum = term(0) + term(2);
+    const Points<T> even_difference = term(0) - term(2);
+    const Points<T> odd_sum = term(1) + term(3);
+    const Points<T> odd_difference = is_forward_ ? term(3) - term(1) : term(1) - term(3);
+    const Points<T> turned{-odd_difference.imaginary, odd_difference.real};
+    put(0, even_sum + odd_sum);
+    put(1, even_difference + turned);
+    put(2, even_sum - odd_sum);
+    put(3, even_difference - turned);
+  }
+
+  void odd_butterfly(std::int64_t radix, std::int64_t apart, auto term, auto put) const {
+    for (std::int64_t k = 0; k < radix; ++k) {
+      Points<T> sum = term(0);
+      for (std::int64_t j = 1, power = k; j < radix;
+           ++j, power += power + k < radix ? k : k - radix) {
+        sum = sum + term(j) * roots_[power * apart];
+      }
+      put(k, sum);
+    }
+  }
+
+  std::vector<std::int64_t> radices_;
+  bool is_forward_;
+  std::vector<std::complex<T>> roots_;
+};
+
+/// Moves a row of signals between an array and the lanes of a buffer.
+template <class T>
+class Signals {
+ public:
+  Signals(const Array& array, int dim, bool is_real)
+      : starts((is_real ? array : array.select(-1, 0)).select(dim, 0)),
+        points(array.size(dim)),
+        stride_(array.stride(dim)),
+        parts_(is_real ? 1 : 2),
+        part_stride_(is_real ? 0 : array.stride(-1)) {}
+
+  void move(Block signals, std::int64_t count, T* buffer, bool is_load) const {
+    constexpr std::int64_t lanes = Points<T>::lanes;
+    // Interleaved real and imaginary parts are one sequence, which a transpose moves faster.
+    const bool is_one_sequence = parts_ == 2 && stride_ == 2 * part_stride_;
+    for (std::int64_t part = 0; part < (is_one_sequence ? 1 : parts_); ++part) {
+      const Block outer{signals.first + part * part_stride_ * sizeof(T), signals.stride,
+                        is_one_sequence ? part_stride_ : stride_};
+      const Block inner{reinterpret_cast<std::byte*>(buffer) + part * lanes * sizeof(T), 1,
+                        is_one_sequence ? lanes : 2 * lanes};
+      block_copy(dtype_of<T>(), dtype_of<T>())(is_load ? outer : inner, is_load ? inner : outer,
+                                               {is_one_sequence ? 2 * points : points, count});
+    }
+  }
+
+  Array starts;
+  std::int64_t points;
+
+ private:
+  std::int64_t stride_;
+  std::int64_t parts_;
+  std::int64_t part_stride_;
+};
+
+template <class T>
+void transform_signals(const FftParams& params, const Array& input, const Array& output) {
+  const Stockham<T> plan(params.length, params.direction);
+  const Signals<T> from(input, params.dim, params.is_input_real);
+  const Signals<T> to(output, params.dim, params.is_output_real);
+  const auto scale = [&](Points<T>* values, std::int64_t count) {
+    vectorized([=] {
+      for (std::int64_t i = 0; i < count; ++i) {
+        const auto factor = static_cast<T>(params.factor(i));
+        values[i] = {values[i].real * factor, values[i].imaginary * factor};
+      }
+    });
+  };
+  const bool is_scaled = params.scale != 1 || params.counts_mirror_images;
+  const BlockedWalk<2> walk({&from.starts, &to.starts}, Points<T>::lanes);
+  parallel_for(
+      walk.blocks(), grain_for(params.length * Points<T>::lanes),
+      [&](std::int64_t begin, std::int64_t end) {
+        const Array memory = Array::empty({2, params.length, 2, Points<T>::lanes}, input.dtype());
+        auto* const buffer = memory.data<Points<T>>();
+        walk.for_each_block(begin, end, [&](const auto& blocks, BlockShape shape) {
+          std::fill_n(buffer, params.length, Points<T>{});
+          const auto move = [&](const Signals<T>& signals, Block block, Points<T>* points,
+                                bool is_load) {
+            for (std::int64_t row = 0; row < shape.rows; ++row) {
+              signals.move({block.row<std::byte>(row * sizeof(T)), block.stride}, shape.length,
+                           reinterpret_cast<T*>(points) + row * shape.length, is_load);
+            }
+          };
+          move(from, blocks[0], buffer, true);
+          if (is_scaled && params.is_output_real) scale(buffer, from.points);
+          Points<T>* const spectrum = plan.transform(buffer, buffer + params.length);
+          if (is_scaled && !params.is_output_real) scale(spectrum, to.points);
+          move(to, blocks[1], spectrum, false);
+        });
+      });
+}
+
+/// The result keeps the input's order in memory, with the real parts apart from the imaginary ones.
+Array empty_spectrum(const FftParams& params, const Array& input) {
+  const Array signals = params.is_input_real ? input : input.select(-1, 0);
+  const Shape shape = signals.shape().with(params.dim, params.kept);
+  const Shape strides = dense_strides_like(shape, signals.strides());
+  if (params.is_output_real)
+    return ArrayAccess::view(empty_beside(input, shape), shape, strides, 0);
+  const Shape pairs = shape.inserted(shape.size(), 2);
+  return ArrayAccess::view(empty_beside(input, pairs), pairs,
+                           strides.inserted(shape.size(), shape.numel()), 0);
+}
+
+}  // namespace
+
+void offer_fft(OpKernels& kernels) {
+  kernels.fft.offer([](const char* op, const FftParams& params,
+                       const Array& input) -> std::optional<Array> {
+    constexpr std::int64_t longest = 1 << 16;  // The buffers take 256 bytes for each point.
+    if (input.numel() == 0 || params.kept == 0 || params.length > longest ||
+        radices_of(params.length).empty()) {
+      return std::nullopt;
+    }
+    const Output output(empty_spectrum(params, input));
+    launch(op,
+           input.dtype() == Dtype::float32 ? transform_signals<float> : transform_signals<double>,
+           params, input, output);
+    return output;
+  });
+}
+
+}  // namespace lockstep::detail::cpu

@@ -1,0 +1,91 @@
+// A sparse matrix times an array along one dimension, in compressed sparse row (CSR) form.
+#include <numeric>
+#include <vector>
+
+#include <lockstep/array/backend/compute.h>
+#include <lockstep/array/cpu/kernels.h>
+#include <lockstep/array/cpu/parallel.h>
+
+namespace lockstep::detail::cpu {
+namespace {
+
+/// The terms of one row of the matrix, for results that lie side by side.
+template <class T>
+void sum_weighted_rows(const T* source, const std::int64_t* columns, const T* weights,
+                       std::int64_t terms, std::int64_t width, T* sums) {
+  if (terms == 0) return static_cast<void>(std::fill_n(sums, width, T{0}));
+  const auto row = [=](std::int64_t term) { return source + columns[term] * width; };
+  if (terms == 1 && weights[0] == 1 && width >= 256)
+    return static_cast<void>(std::copy_n(row(0), width, sums));
+  // Two terms at a time halve the passes over the sums.
+  const auto add_from = [=](std::int64_t term, auto so_far) {
+    const T* a = row(term);
+    if (term + 1 == terms) {
+#pragma omp simd
+      for (std::int64_t i = 0; i < width; ++i) sums[i] = so_far(i) + a[i] * weights[term];
+      return;
+    }
+    const T* b = row(term + 1);
+#pragma omp simd
+    for (std::int64_t i = 0; i < width; ++i)
+      sums[i] = so_far(i) + a[i] * weights[term] + b[i] * weights[term + 1];
+  };
+  add_from(0, [](std::int64_t /*i*/) { return T{-0.0}; });  // It is the identity even for -0.
+  for (std::int64_t term = 2; term < terms; term += 2)
+    add_from(term, [=](std::int64_t i) { return sums[i]; });
+}
+
+template <class T>
+void multiply_sparse(const Array& rows, const Array& columns, const Array& weights,
+                     const Array& input, const Output& output) {
+  const std::int64_t height = output.size(1);
+  const std::int64_t width = output.size(2);
+  std::vector<std::int64_t> starts(height + 1);
+  for (const std::int64_t row : std::span(rows.data<std::int64_t>(), rows.numel()))
+    ++starts[row + 1];
+  const bool only_picks = std::ranges::count(starts, 1) == height;
+  const std::span places(columns.data<std::int64_t>(), columns.numel());
+  const bool reverses = only_picks && std::ranges::adjacent_find(places, [](auto place, auto next) {
+                                        return next != place - 1;
+                                      }) == places.end();
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  for_each_item(
+      output.size(0), height * width,
+      [=, start = starts.data(), column = columns.data<std::int64_t>(), weight = weights.data<T>(),
+       from = input.data<T>(), length = input.size(1), to = output.data<T>()](std::int64_t item) {
+        const T* source = from + item * length * width;
+        T* sums = to + item * height * width;
+        if (width == 1 && reverses) {
+          for (std::int64_t row = 0; row < height; ++row)
+            sums[row] = source[column[0] - row] * weight[row];
+        } else if (width == 1 && only_picks) {
+          for (std::int64_t row = 0; row < height; ++row)
+            sums[row] = source[column[row]] * weight[row];
+        } else if (width == 1) {
+          for (std::int64_t row = 0; row < height; ++row) {
+            sum_weighted_rows(source, column + start[row], weight + start[row],
+                              start[row + 1] - start[row], 1, sums + row);
+          }
+        } else {
+          for (std::int64_t row = 0; row < height; ++row) {
+            sum_weighted_rows(source, column + start[row], weight + start[row],
+                              start[row + 1] - start[row], width, sums + row * width);
+          }
+        }
+      });
+}
+
+}  // namespace
+
+void offer_sparse_product(OpKernels& kernels) {
+  kernels.sparse_product.offer([](const char* op, std::int64_t height, const Array& rows,
+                                  const Array& columns, const Array& weights,
+                                  const Array& input) -> std::optional<Array> {
+    const Output output(empty_beside(input, input.shape().with(1, height)));
+    launch(op, input.dtype() == Dtype::float32 ? multiply_sparse<float> : multiply_sparse<double>,
+           rows, columns, weights, input.contiguous(), output);
+    return output;
+  });
+}
+
+}  // namespace lockstep::detail::cpu
