@@ -5,5 +5,13 @@ foreach(source engine_bench gpt_bench model_bench gpu/count_gpus)
 endforeach()
 target_include_directories(gpt_bench PRIVATE ${PROJECT_SOURCE_DIR}/examples)
 
+add_executable(fma_peak fma_peak.cpp)
+
+add_executable(by_hand by_hand/main.cpp)
+target_include_directories(by_hand PRIVATE ${PROJECT_SOURCE_DIR}/examples)
+target_link_libraries(by_hand PRIVATE lockstep::lockstep)
+# Its time goes into the library, so optimising it further would only slow the build.
+target_compile_options(by_hand PRIVATE -O1)
+
 add_subdirectory(libtorch)
 add_subdirectory(opinfo)

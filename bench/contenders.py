@@ -47,12 +47,14 @@ class Report:
     peak_rss_mb: float
     losses: list[float]
     job_seconds: float
+    flops: float = 0  # Of one rank in one step. Only PyTorch counts them.
 
     @staticmethod
     def parse(text: str, began: float) -> "Report":
         fields = json.loads(text)
         losses = [math.nan if loss is None else loss for loss in fields["losses"]]
-        return Report(fields["step_ms"], fields["peak_rss_mb"], losses, time.monotonic() - began)
+        seconds, flops = time.monotonic() - began, fields.get("flops", 0)
+        return Report(fields["step_ms"], fields["peak_rss_mb"], losses, seconds, flops)
 
     @staticmethod
     def median(reports: list["Report"]) -> "Report":
@@ -61,6 +63,7 @@ class Report:
             statistics.median(report.peak_rss_mb for report in reports),
             reports[0].losses,
             statistics.median(report.job_seconds for report in reports),
+            reports[0].flops,
         )
 
 

@@ -56,6 +56,9 @@ class RealCases:
                     name,
                     ["--width", 64, "--rounds", 6, "--side", 20, "--batch-size", 4, "--lr", 0.001],
                 )
+            case "poisson":
+                flags = ["--width", 64, "--batch-size", 1024, "--lr", 0.001]
+                return Case(name, flags, is_by_hand=True)
             case _:
                 return Case(
                     "lstm",

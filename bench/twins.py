@@ -15,6 +15,7 @@ class Case:
     example: str
     flags: Sequence[object]
     published: Sequence[object] = ()
+    is_by_hand: bool = False  # Then our side is that model of bench/by_hand.
 
 
 class Twins:
@@ -26,6 +27,11 @@ class Twins:
     def python(self) -> str:
         return output_of(ROOT / "bench/peer/install-libraries").strip()
 
+    def program(self, case: Case) -> list[object]:
+        if case.is_by_hand:
+            return [self.run.program("bench/by_hand"), "--model", case.example]
+        return [self.run.program(f"examples/{case.example}")]
+
     def start_of(self, case: Case) -> list[object]:
         """The flags that make both sides start from the example's own first weights."""
         is_adapter = "--lora-rank" in case.flags
@@ -34,14 +40,12 @@ class Twins:
         saved = self.run.scratch / (
             f"{case.example}-adapter" if is_adapter else f"{case.example}.safetensors"
         )
-        program = self.run.program(f"examples/{case.example}")
-        output_of(program, *case.flags, *case.published, "--steps", 0, "--no-eval", "--save", saved)
+        flags = [*case.flags, *case.published, "--steps", 0, "--no-eval", "--save", saved]
+        output_of(*self.program(case), *flags)
         return ["--init", saved / "adapter_model.safetensors" if is_adapter else saved]
 
     def lockstep(self, case: Case, *flags: object) -> Report:
-        return self.run.train(
-            [self.run.program(f"examples/{case.example}")], self.layout, *case.flags, *flags
-        )
+        return self.run.train(self.program(case), self.layout, *case.flags, *flags)
 
     def torchrun(self, script: str, *flags: object) -> str:
         """The last line that the script prints."""

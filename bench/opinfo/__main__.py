@@ -20,6 +20,7 @@ from .program_cases import program_cases
 from .reference import expect
 from .replay import drive, write_calls
 from .report import ACCEPTED, Tally
+from .timing import compare_times
 from .tracing import Inexpressible
 
 VECTORS = ("avx512", "avx2", "baseline")  # The driver runs with each as LOCKSTEP_VECTORS.
@@ -63,6 +64,7 @@ def main() -> int:
         metavar="N",
         help="to print of each fault. Above 1, what Lockstep lacks is listed too",
     )
+    parser.add_argument("--time", action="store_true", help="compare speed, not results")
     options = parser.parse_args()
     if missing := missing_from_docs():
         sys.exit(f"docs/pytorch.md does not state these differences: {missing}")
@@ -70,6 +72,9 @@ def main() -> int:
     gc.freeze()
     gc.set_threshold(100_000)  # Or else collecting takes much of the run.
     warnings.simplefilter("ignore")
+    if options.time:
+        with tempfile.TemporaryDirectory() as folder:
+            return 1 if compare_times(options.only, options.driver.resolve(), Path(folder)) else 0
     suites = {
         "op_db": opinfo_cases(options.only),
         "module_db": module_cases(),

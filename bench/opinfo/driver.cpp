@@ -6,6 +6,7 @@
 // its results to the call's registers. For each call from number FIRST on, standard output gets a
 // line of JSON, and then the bytes of the tensors that the line lists.
 #include <algorithm>
+#include <chrono>
 #include <filesystem>
 #include <fstream>
 #include <iostream>
@@ -69,15 +70,13 @@ Tensor cotangent(const Tensor& output) {
   return Tensor(Array::from_vector(values, output.shape()).to(output.dtype()));
 }
 
-/// The outputs, the gradients of the inputs, and those inputs that were changed.
-Arrays run(const json& call, const Arrays& inputs) {
+/// `make_input` is given the arguments of each step that is an input.
+Tensors run_steps(const json& call, auto make_input) {
   Tensors registers;
-  std::map<std::size_t, std::uint64_t> versions;
   for (const json& step : call["steps"]) {
     const Arg a{"", step["args"], registers};
     if (step["op"] == "input") {
-      registers.push_back(input(a, inputs));
-      versions[registers.size() - 1] = Array(registers.back()).version();
+      registers.push_back(make_input(a, registers.size()));
       continue;
     }
     const GradMode mode(step["records"]);
@@ -85,6 +84,44 @@ Arrays run(const json& call, const Arrays& inputs) {
     const Tensors made = table.at(step["op"])(a).tensors;
     registers.insert(registers.end(), made.begin(), made.end());
   }
+  return registers;
+}
+
+/// The seconds of the fastest of several forward and backward passes.
+double fastest_time(const json& call, const Arrays& inputs) {
+  std::map<std::size_t, Tensor> made;
+  Tensors leaves;
+  const auto roots = [&] {
+    const Tensors registers = run_steps(call, [&](const Arg& a, std::size_t number) {
+      if (!made.contains(number) && (made[number] = input(a, inputs)).requires_grad())
+        leaves.push_back(made[number]);
+      return made[number];
+    });
+    Tensors chosen;
+    for (const std::size_t number : call["roots"]) chosen.push_back(registers.at(number));
+    return chosen;
+  };
+  Tensors seeds = roots();
+  for (Tensor& seed : seeds) seed = seed.detach() + 1;
+  std::vector<double> times;
+  while (times.size() < 3 || std::reduce(times.begin(), times.end()) < call["seconds"]) {
+    const auto began = std::chrono::steady_clock::now();
+    if (const Tensors outputs = roots(); !outputs.empty())
+      grad(outputs, leaves, {.grad_outputs = seeds});
+    times.push_back(
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count());
+  }
+  return std::ranges::min(times);
+}
+
+/// The outputs, the gradients of the inputs, and those inputs that were changed.
+Arrays run(const json& call, const Arrays& inputs) {
+  std::map<std::size_t, std::uint64_t> versions;
+  const Tensors registers = run_steps(call, [&](const Arg& a, std::size_t number) {
+    Tensor x = input(a, inputs);
+    versions[number] = Array(x).version();
+    return x;
+  });
 
   Arrays results;
   for (const std::size_t number : call["outputs"]) {
@@ -107,7 +144,9 @@ void answer(const json& call, const Arrays& inputs) {
   json line{{"tensors", json::array()}};
   std::string bytes;
   try {
-    for (const auto& [name, array] : run(call, inputs)) {
+    const bool is_timed = call["seconds"] > 0;
+    if (is_timed) line["seconds"] = fastest_time(call, inputs);
+    for (const auto& [name, array] : is_timed ? Arrays() : run(call, inputs)) {
       line["tensors"].push_back({name, to_string(array.dtype()), array.shape()});
       if (array.numel() > 0) bytes.append(array.contiguous().data<char>(), array.nbytes());
     }

@@ -19,7 +19,8 @@ from .reference import Expected
 Answer = tuple[bytes, bytes]  # The driver's line of JSON, and the tensors that follow it.
 
 
-def write_calls(batch: list[Expected], folder: Path) -> None:
+def write_calls(batch: list[Expected], folder: Path, seconds: float = 0) -> None:
+    """With `seconds`, the driver repeats each call for that long, and answers with its time."""
     flat, filled = defaultdict(list), Counter[str]()
     for trace in (expected.trace for expected in batch):
         specs = [step["args"] for step in trace.steps if step["op"] == "input"]
@@ -28,7 +29,10 @@ def write_calls(batch: list[Expected], folder: Path) -> None:
             filled[spec["dtype"]] += x.numel()
             flat[spec["dtype"]].append(x.reshape(-1))
     save_file({name: torch.cat(all) for name, all in flat.items()}, folder / "inputs.safetensors")
-    calls = [{"steps": e.trace.steps, "outputs": e.outputs, "roots": e.roots} for e in batch]
+    calls = [
+        {"steps": e.trace.steps, "outputs": e.outputs, "roots": e.roots, "seconds": seconds}
+        for e in batch
+    ]
     (folder / "calls.json").write_text(json.dumps(calls))
 
 

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from real_tasks import TASKS, Batch, Task
 from torch.nn.parallel import DistributedDataParallel
-from torch_ddp import RANK, WORLD, print_report
+from torch_ddp import RANK, WORLD, flops_of, print_report
 
 
 def parse() -> argparse.Namespace:
@@ -29,6 +29,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, required=True)
     parser.add_argument("--no-augment", action="store_true", help="the twin never augments")
     parser.add_argument("--compile", action="store_true", help="add torch.compile")
+    parser.add_argument("--flops", action="store_true", help="count those of a step")
     return parser.parse_args()
 
 
@@ -69,7 +70,11 @@ def main() -> None:
         optimizer.step()
         losses.append(loss.item())
         seconds.append(time.perf_counter() - began)
-    print_report(losses, seconds)
+
+    def last_loss() -> torch.Tensor:
+        return task.loss(task.model(*inputs), targets)
+
+    print_report(losses, seconds, lambda: flops_of(task.model, last_loss) if args.flops else 0)
     dist.destroy_process_group()
 
 

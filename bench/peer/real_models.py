@@ -1,4 +1,4 @@
-"""The models of the examples resnet, unet, fno, meshnet and lstm, with their parameter names."""
+"""The models of the examples on real models and of bench/by_hand, with their parameter names."""
 
 import torch
 import torch.nn.functional as F
@@ -142,3 +142,23 @@ class ByteLstm(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         return self.head(self.lstm(self.tokens(ids))[0])
+
+
+class Laplacian(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.u = nn.Sequential()
+        for first in (2, width, width, width):
+            self.u.extend([nn.Linear(first, width), nn.Tanh()])
+        self.u.append(nn.Linear(width, 1))
+
+    def forward(self, points: Tensor) -> Tensor:
+        x = points.detach().requires_grad_()
+
+        def derivatives(y: Tensor) -> Tensor:
+            return torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+        slopes = derivatives(self.u(x))
+        # The last bias has no part in a derivative, but DDP would wait for its gradient.
+        unused = 0 * self.u[-1].bias
+        return derivatives(slopes[:, 0])[:, 0] + derivatives(slopes[:, 1])[:, 1] + unused

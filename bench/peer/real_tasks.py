@@ -10,7 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from PIL import Image
-from real_models import ByteLstm, Fno, MeshNet, ResNet18, UNet
+from real_models import ByteLstm, Fno, Laplacian, MeshNet, ResNet18, UNet
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from workloads import adamw, sgd, text_windows
@@ -154,4 +154,10 @@ def lstm(args: argparse.Namespace) -> Task:
     )
 
 
-TASKS = {task.__name__: task for task in (llama, resnet, unet, fno, meshnet, lstm)}
+def poisson(args: argparse.Namespace) -> Task:
+    points = (torch.arange(1 << 16)[:, None] * torch.tensor([2, 3]).double().sqrt()).frac()
+    rows = rows_of(points, (torch.pi * points).sin().prod(1))
+    return Task(started(Laplacian(args.width).double(), args), len(points), rows, F.mse_loss)
+
+
+TASKS = {task.__name__: task for task in (llama, resnet, unet, fno, meshnet, lstm, poisson)}
