@@ -7,6 +7,7 @@
 #include <lockstep/comm/core/segments.h>
 #include <lockstep/nn/core/optimizer_state.h>
 #include <lockstep/reducer/ddp/synchronizer.h>
+#include <lockstep/reducer/sharded/atomic_step.h>
 #include <lockstep/reducer/sharded_optimizer.h>
 
 namespace lockstep::detail {
@@ -44,35 +45,68 @@ Array OptimizerSlices::own_slice(const Array& array) const {
   return slice_of_rank(flattened(array), group_.size(), group_.rank());
 }
 
-std::pair<Tensor, Tensor> OptimizerSlices::take(const Tensor& parameter, const Tensor& grad,
-                                                double lr, std::int64_t step) {
-  if (!divides(parameter)) return {parameter, grad};
+void OptimizerSlices::update(const Tensor& parameter, const Tensor& grad, const SliceUpdate& how) {
+  AtomicStep* const atomic = atomic_ ? atomic_->get() : nullptr;
+  if (!divides(parameter)) {
+    if (atomic == nullptr) return how.apply(parameter, grad, how.state);
+    return atomic->defer([=] { how.apply(parameter, grad, how.state); });
+  }
   if (wrapper_.expired()) {
     fail("Sharded: its DistributedDataParallel is gone, so the ranks' gradients may differ");
   }
   // Slices that took different steps would still make identical replicas, so no checksum would
   // tell.
   const std::uint64_t contents =
-      digest_with(step, std::bit_cast<std::uint32_t>(static_cast<float>(lr)));
-  updated_.emplace(numbers_.at(&impl_of(parameter)),
-                   Divided{flattened(array_of(parameter)), contents});
-  return {Tensor(own_slice(array_of(parameter))), Tensor(own_slice(array_of(grad)))};
+      digest_with(how.step, std::bit_cast<std::uint32_t>(static_cast<float>(how.lr)));
+  const std::size_t number = numbers_.at(&impl_of(parameter));
+  updated_.emplace(number, Divided{flattened(array_of(parameter)), contents});
+  if (atomic != nullptr) return atomic->update(number, grad, how);
+  how.apply(Tensor(own_slice(array_of(parameter))), Tensor(own_slice(array_of(grad))), how.state);
+}
+
+std::uint64_t OptimizerSlices::digest_of(const DividedArrays& arrays) {
+  std::uint64_t digest = 0;
+  for (const auto& [number, array] : arrays)
+    digest = digest_with(digest_with(digest, number), array.contents);
+  return digest;
 }
 
 void OptimizerSlices::complete(const DividedArrays& arrays, bool is_state) const {
   std::vector<Array> flats;
-  std::uint64_t contents = 0;
-  for (const auto& [number, array] : arrays) {
-    flats.push_back(array.flat);
-    contents = digest_with(digest_with(contents, number), array.contents);
-  }
+  for (const auto& [number, array] : arrays) flats.push_back(array.flat);
   gather_in_place(group_, flats, is_state ? Call::Kind::sharded_state : Call::Kind::sharded_step,
-                  contents);
+                  digest_of(arrays));
 }
 
-void OptimizerSlices::share() { complete(std::exchange(updated_, {}), /*is_state=*/false); }
+void OptimizerSlices::share() {
+  const DividedArrays updated = std::exchange(updated_, {});
+  if (atomic_ && *atomic_) return (*atomic_)->commit(digest_of(updated));
+  complete(updated, /*is_state=*/false);
+}
+
+/// Returns whether the state is whole then.
+bool OptimizerSlices::show_shared(Arrays& state, const Tensors& parameters) const {
+  if (!atomic_) atomic_ = AtomicStep::make(group_, replicated_);
+  std::vector<AtomicStep::Slice> slices;
+  bool divides_any = false;
+  for (std::size_t index = 0; index < parameters.size(); ++index) {
+    if (!divides(parameters[index])) continue;
+    divides_any = true;
+    const std::size_t prefix = state_prefix(index).size();
+    const Shape slice_shape = own_slice(array_of(parameters[index])).shape();
+    for (auto& [name, array] : state_of_parameter(state, index)) {
+      if (array.shape() != slice_shape) continue;
+      slices.push_back({numbers_.at(&impl_of(parameters[index])), name.substr(prefix), array});
+    }
+  }
+  return *atomic_ ? (*atomic_)->show_wholes(slices) : !divides_any;
+}
 
 OptimizerSlices::Arrays OptimizerSlices::join(Arrays state, const Tensors& parameters) const {
+  if (SharedStateView* view = SharedStateView::current()) {
+    if (!show_shared(state, parameters)) view->is_whole = false;
+    return state;
+  }
   DividedArrays wholes;
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     if (!divides(parameters[index])) continue;

@@ -4,9 +4,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
+#include <type_traits>
 #include <unordered_map>
 #include <utility>
 #include <vector>
@@ -23,6 +26,19 @@ enum class ShardOver { machine, all_ranks };
 
 namespace detail {
 
+class AtomicStep;
+
+/// How to update a parameter, or any slice of it.
+struct SliceUpdate {
+  using State = std::map<std::string, Tensor>;
+
+  std::function<void(const Tensor& parameter, const Tensor& grad, State&)> apply;
+  State& state;
+  double lr;
+  std::int64_t step;
+  bool allows_chunks;  ///< Whether `apply` may be called for each of several parts of a slice.
+};
+
 /// This rank's slice of each parameter that is worth dividing.
 class OptimizerSlices {
  public:
@@ -30,9 +46,8 @@ class OptimizerSlices {
 
   OptimizerSlices(const DistributedDataParallel&, optim::ShardOver);
 
-  /// What to update here of a parameter and its gradient. The others get it from share().
-  std::pair<Tensor, Tensor> take(const Tensor& parameter, const Tensor& grad, double lr,
-                                 std::int64_t step);
+  /// Updates this rank's part of a parameter. The others get it from share().
+  void update(const Tensor& parameter, const Tensor& grad, const SliceUpdate&);
   void share();
 
   /// These convert between an optimizer's state for the slices and that for whole parameters.
@@ -51,12 +66,16 @@ class OptimizerSlices {
   bool divides(const Tensor& parameter) const;
   Array own_slice(const Array&) const;
   void complete(const DividedArrays&, bool is_state) const;
+  static std::uint64_t digest_of(const DividedArrays&);
+  bool show_shared(Arrays& state, const Tensors& parameters) const;
 
   Group group_;
   std::weak_ptr<const Synchronizer> wrapper_;
   Tensors replicated_;
   std::unordered_map<const void*, std::size_t> numbers_;
   DividedArrays updated_;
+  /// Set by the first state_dict() for a recovery. It holds null if steps cannot be atomic.
+  mutable std::optional<std::shared_ptr<AtomicStep>> atomic_;
 };
 
 }  // namespace detail
@@ -67,8 +86,7 @@ namespace optim {
 /// a parameter and remembers only that slice's state. What `wrapper` does not keep the same on all
 /// ranks is left whole. Construction, step() and state_dict() are collectives.
 template <class Base>
-  requires(Base::is_element_wise)
-class Sharded final : public Base {
+requires(Base::is_element_wise) class Sharded final : public Base {
  public:
   Sharded(const DistributedDataParallel& wrapper, Tensors parameters,
           typename Base::Options options = {}, ShardOver ranks = ShardOver::machine)
@@ -84,8 +102,16 @@ class Sharded final : public Base {
  private:
   // Slicing comes first, so that master weights are divided like the rest of the state.
   void update_through_master(const typename Base::Update& whole) override {
-    const auto [parameter, grad] = slices_.take(whole.parameter, whole.grad, whole.lr, whole.step);
-    Base::update_through_master({parameter, grad, whole.group, whole.lr, whole.step, whole.state});
+    const auto apply = [this, group = whole.group, lr = whole.lr, step = whole.step](
+                           const Tensor& parameter, const Tensor& grad,
+                           detail::SliceUpdate::State& state) {
+      Base::update_through_master({parameter, grad, group, lr, step, state});
+    };
+    // A user's own optimizer may count its calls.
+    constexpr bool is_built_in = std::is_same_v<Base, Sgd> || std::is_same_v<Base, Adam> ||
+                                 std::is_same_v<Base, AdamW> || std::is_same_v<Base, RMSprop>;
+    slices_.update(whole.parameter, whole.grad,
+                   {apply, whole.state, whole.lr, whole.step, is_built_in});
   }
   void finish_step() override {
     slices_.share();

@@ -14,8 +14,10 @@
 #include <lockstep/reducer/ddp/synchronizer.h>
 #include <lockstep/reducer/deterministic/backward.h>
 #include <lockstep/train/cli/checks.h>
+#include <lockstep/train/logging/loss_history.h>
 #include <lockstep/train/logging/run_log.h>
 #include <lockstep/train/run.h>
+#include <lockstep/train/state/access.h>
 #include <lockstep/train/state/save_checks.h>
 #include <lockstep/train/trace.h>
 
@@ -95,7 +97,9 @@ class Run::State {
                                    : saved_.add("model", model);
     saved_.add("optimizer", optimizer);
     saved_.add("reducer", wrapper);
-    saved_.add("losses", saved_losses_);
+    detail::SavedStateAccess::add_replicated_value(
+        saved_, "losses", [this] { return losses_.as_array(); },
+        [this](const Array& saved) { losses_.restore(saved); });
     // These settings turn a step number into a position in the data.
     saved_.require_same("seed", std::to_string(options.seed));
     saved_.require_same("batch size", std::to_string(options.batch_size));
@@ -155,6 +159,8 @@ class Run::State {
       if (part.count > 0) parts.push_back({part.loss.detach(), part.count});
     }
     for (const ShardLoss& part : parts) record(part.loss, part.count);
+    // The log reduces losses later, and by then a rank may be gone.
+    if (takes_marks()) step_loss_ = log().loss_log().present_mean();
   }
 
   Batch batch() {
@@ -190,10 +196,12 @@ class Run::State {
       throw;
     }
     save_weights();
+    detail::SavedStateAccess::cancel_emergency_save(saved_);
     save_trace();
     // On a device with a stream, waiting for the device would count as communication.
     const auto time = options_.devices[0] == Device() ? log().summarise_time() : std::nullopt;
     const MetricSums result = test();
+    log().summarise_restarts();
     if (!options_.report.empty())
       log().write_report(options_.report, time, result, model_.parameters());
   }
@@ -212,7 +220,9 @@ class Run::State {
     }
     finite_.emplace(model_, group_, length_.first_step);
     if (!options_.trace.empty()) trace_.emplace(group_);
-    return log_.emplace(group_, length_, saved_losses_, options_.metrics);
+    log_.emplace(group_, length_, losses_.losses(), options_.metrics, options_.checkpoint_dir);
+    saved_.mark(length_.first_step);
+    return *log_;
   }
 
   /// Every rank calls it, and rank 0 prints.
@@ -221,6 +231,8 @@ class Run::State {
   }
 
   detail::Synchronizer& synchronizer() const { return detail::Synchronizer::of(wrapper_); }
+
+  bool takes_marks() const { return detail::SavedStateAccess::takes_marks(saved_); }
 
   std::int64_t micro_batch_size() const { return options_.micro_batch_size.value_or(INT64_MAX); }
 
@@ -235,8 +247,14 @@ class Run::State {
     const bool saw_gradient = synchronizer().reducer().accumulator().saw_non_finite();
     const bool has_alarm = std::exchange(saw_non_finite_loss_, false) || saw_gradient;
     if (!log().is_in_step()) return;
-    log().end_step(optimizer_.lr());
     if (has_alarm) synchronizer().rollback().skip_step_if_nan();
+    losses_.append(std::exchange(step_loss_, NAN));
+    // The mark comes before any collective, since the weights have moved on from the last one.
+    if (takes_marks() && accumulation_.has_applied_all()) saved_.mark(step() + 1);
+    log().end_step(optimizer_.lr());
+    // Metrics that wait for their losses would be lost with rank 0.
+    if (takes_marks() && !options_.metrics.empty()) log().all_losses();
+    losses_.correct(log().loss_log().losses());
     finite_->end_step(step() - 1, has_alarm);
   }
 
@@ -250,6 +268,7 @@ class Run::State {
     synchronizer().rollback().skip_step_if_nan();
     const std::optional<std::string> failure = finite_->find_failure();
     if (!failure) return;
+    detail::SavedStateAccess::cancel_emergency_save(saved_);
     log().all_losses();  // The metrics then show how it came about.
     if (!saved_step_) detail::fail("Run: {}", *failure);
     saved_.wait();
@@ -300,11 +319,12 @@ class Run::State {
         });
     // `loss` is the mean over all ranks already. Other ranks add zeros, which leave its bits alone.
     if (group_.rank() == 0) log().add_loss(loss, 1);
+    step_loss_ = loss;
   }
 
   void save_state() {
     if (options_.checkpoint_dir.empty() || saved_step_ == step()) return;
-    saved_losses_ = log().all_losses();
+    losses_.correct(log().all_losses());
     saved_.save(step());
     saved_step_ = step();
   }
@@ -312,6 +332,7 @@ class Run::State {
   [[noreturn]] void stop() {
     save_state();
     saved_.wait();
+    detail::SavedStateAccess::cancel_emergency_save(saved_);
     save_trace();
     throw Stopped(fmt::format("stopped on request after step {}, which is saved in {}", step(),
                               options_.checkpoint_dir.string()));
@@ -354,7 +375,8 @@ class Run::State {
 
   SavedState saved_;
   std::optional<std::int64_t> saved_step_;
-  std::vector<double> saved_losses_;
+  detail::LossHistory losses_;
+  double step_loss_ = NAN;  ///< The mean over all ranks, if that is known yet.
   detail::AccumulationTracker accumulation_;
   bool save_is_due_ = false;
   bool stop_is_due_ = false;
@@ -390,8 +412,9 @@ void Run::set_saved_weights(std::function<StateDict()> weights) {
 void Run::set_schedule(optim::Schedule schedule) { state_->set_schedule(std::move(schedule)); }
 
 void Run::backward(const std::function<Tensor(const Batch&)>& loss_of) {
-  state_->backward(
-      [&](const Batch& part) { return ShardLoss{loss_of(part), static_cast<double>(part.size)}; });
+  state_->backward([&](const Batch& part) {
+    return ShardLoss{loss_of(part), static_cast<double>(part.size)};
+  });
 }
 
 void Run::backward(const std::function<ShardLoss(const Batch&)>& loss_of) {

@@ -146,16 +146,23 @@ std::uint64_t handshake_count(const Group& group) {
   return GroupAccess::state(group).link->sequence();
 }
 
+Array allocate_common(const Group& group, std::size_t bytes) {
+  if (node_count(group) > 1) return {};
+  const Array own = group.allocate_shared(
+      {divide_up(static_cast<std::int64_t>(bytes), group.size())}, Dtype::uint8);
+  return GroupAccess::state(group).host->all_parts_of(own);
+}
+
 int first_rank_on_machine(const Group& group) {
   const std::vector<int>& machines = GroupAccess::state(group).link->membership().machines;
   return static_cast<int>(std::ranges::find(machines, machines[group.rank()]) - machines.begin());
 }
 
-void on_rank_zero(const Group& group, const std::function<void()>& action) {
+void on_one_rank(const Group& group, int rank, const std::function<void()>& action) {
   std::string message;
   std::int64_t length = -1;  // No failure.
   try {
-    if (group.rank() == 0) {
+    if (group.rank() == rank) {
       const Section section("reading or writing files");
       action();
     }
@@ -163,10 +170,10 @@ void on_rank_zero(const Group& group, const std::function<void()>& action) {
     message = error.what();
     length = std::ssize(message);
   }
-  group.broadcast(Array::wrap(&length, {}, Dtype::int64), 0);
+  group.broadcast(Array::wrap(&length, {}, Dtype::int64), rank);
   if (length < 0) return;
   message.resize(length);
-  group.broadcast(Array::wrap(message.data(), {length}, Dtype::uint8), 0);
+  group.broadcast(Array::wrap(message.data(), {length}, Dtype::uint8), rank);
   throw Error(message);
 }
 

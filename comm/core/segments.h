@@ -75,11 +75,18 @@ Array slice_of_rank(const Array& flat, int ranks, int rank);
 void gather_in_place(const Group&, std::span<const Array> flats, Call::Kind,
                      std::uint64_t contents);
 
+/// One array of at least that many bytes, which is the same memory on every rank. Undefined if the
+/// group is not one node, or there is no room.
+Array allocate_common(const Group&, std::size_t bytes);
+
 /// The lowest rank of the group that is on this rank's machine.
 int first_rank_on_machine(const Group&);
 
-/// A collective: rank 0 runs `action`, which may take as long as a disk needs. If that throws,
+/// A collective: that rank runs `action`, which may take as long as a disk needs. If that throws,
 /// every rank throws the same message.
-void on_rank_zero(const Group&, const std::function<void()>& action);
+void on_one_rank(const Group&, int rank, const std::function<void()>& action);
+inline void on_rank_zero(const Group& group, const std::function<void()>& action) {
+  on_one_rank(group, 0, action);
+}
 
 }  // namespace lockstep::detail

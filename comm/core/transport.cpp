@@ -48,6 +48,7 @@ class LocalTransport final : public HostTransport {
     return {&own, 1};
   }
   Array allocate_shared(const Shape&, Dtype, Device) override { return {}; }
+  Array all_parts_of(const Array&) const override { return {}; }
   GroupConfig split(int /*color*/, const GroupOptions& options) override {
     return world_of_one(options);
   }

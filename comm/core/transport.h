@@ -78,6 +78,8 @@ class HostTransport : public Transport {
   virtual std::span<const CallDescriptor> exchange_descriptors(const CallDescriptor&) = 0;
   /// Zeros in shared memory. Undefined if the device is no CPU, or if no memory can be shared.
   virtual Array allocate_shared(const Shape&, Dtype, Device) = 0;
+  /// All the local ranks' parts of such memory end to end, as bytes. It is no collective.
+  virtual Array all_parts_of(const Array& shared) const = 0;
   /// A new group of the ranks that give the same color.
   virtual GroupConfig split(int color, const GroupOptions&) = 0;
 };

@@ -159,7 +159,10 @@ void record_uncaught(const std::exception_ptr& exception) {
 void report_uncaught_exceptions() {
   static const std::terminate_handler earlier = std::set_terminate([] {
     const std::exception_ptr exception = std::current_exception();
-    if (exception && !is_forked_from_rank()) record_uncaught(exception);
+    if (exception && !is_forked_from_rank()) {
+      record_uncaught(exception);
+      watchdog::FinalAction::run_all();
+    }
     earlier();
   });
 }

@@ -18,6 +18,7 @@
 #include <vector>
 
 #include <lockstep/array/backend/backend.h>
+#include <lockstep/array/core/access.h>
 #include <lockstep/array/core/geometry.h>
 #include <lockstep/base/hash.h>
 #include <lockstep/comm/core/group_state.h>
@@ -259,6 +260,14 @@ class MpiTransport final : public HostTransport {
     return Array::wrap(memory->part(node_.index()), shape, dtype,
                        backend_of(device).allocator().count_as_live(memory, memory->part_bytes()),
                        device);
+  }
+
+  Array all_parts_of(const Array& shared) const override {
+    const std::optional<Placement> placement = node_.locate(shared);
+    if (!placement) return {};
+    const auto bytes = static_cast<std::int64_t>(node_.size() * placement->memory->part_bytes());
+    return Array::wrap(placement->memory->part(0), {bytes}, Dtype::uint8,
+                       ArrayAccess::storage(shared));
   }
 
   // A new group needs no new communicator, only a tag on each rank and a control block on each

@@ -9,6 +9,7 @@
 #include <mutex>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include <lockstep/base/environment.h>
 #include <lockstep/base/polling.h>
@@ -29,6 +30,9 @@ struct VerdictState {
   FailureHandler handler;  ///< Empty for the default policy.
   bool is_claimed = false;
 
+  std::mutex final_mutex;  ///< Guards the next, and is held while they run.
+  std::vector<const FinalAction*> final_actions;
+
   // These two are written once, before `stands` is set.
   Failure failure;
   bool has_own_handler = false;
@@ -43,6 +47,7 @@ VerdictState& verdict_state() {
 
 /// The default policy, and the only place where the library ends a process.
 [[noreturn]] void end_process() {
+  FinalAction::run_all();
   // The flush has a thread of its own, since a stream may be locked for good, or its pipe full.
   const auto is_flushed = std::make_shared<std::atomic<bool>>(false);
   std::thread([is_flushed] {
@@ -85,6 +90,21 @@ void give_verdict(const Failure& failure, bool is_own_finding) {
 }
 
 }  // namespace
+
+FinalAction::FinalAction(std::function<void()> action) : action_(std::move(action)) {
+  const std::scoped_lock lock(verdict_state().final_mutex);
+  verdict_state().final_actions.push_back(this);
+}
+
+FinalAction::~FinalAction() {
+  const std::scoped_lock lock(verdict_state().final_mutex);
+  std::erase(verdict_state().final_actions, this);
+}
+
+void FinalAction::run_all() {
+  const std::scoped_lock lock(verdict_state().final_mutex);
+  for (const FinalAction* each : verdict_state().final_actions) each->action_();
+}
 
 void accept_verdict(const Failure& failure) { give_verdict(failure, /*is_own_finding=*/false); }
 

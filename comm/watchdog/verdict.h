@@ -3,6 +3,8 @@
 // used.
 #pragma once
 
+#include <functional>
+
 #include <lockstep/comm/control/failure.h>
 
 namespace lockstep::detail::watchdog {
@@ -15,6 +17,21 @@ void accept_verdict(const Failure&);
 void pronounce_verdict(const Failure&);
 /// Null if there is none. It takes no lock, so every collective can ask.
 const Failure* standing_verdict();
+
+/// While it lives, `action` runs before the failure policy or an uncaught exception ends the
+/// process, on whichever thread does that. It may run more than once.
+class FinalAction {
+ public:
+  explicit FinalAction(std::function<void()> action);
+  FinalAction(const FinalAction&) = delete;
+  FinalAction& operator=(const FinalAction&) = delete;
+  ~FinalAction();
+
+  static void run_all();
+
+ private:
+  std::function<void()> action_;
+};
 
 /// For the last exit handler. After a verdict, the default policy turns a status of 0 into 1, and a
 /// program's own failure handler gets time to finish.

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <functional>
 #include <sstream>
@@ -83,12 +84,19 @@ std::int64_t checksum_of(std::span<const NamedArray> arrays) {
   return hash_of({reinterpret_cast<const char*>(hashes.data()), std::span(hashes).size_bytes()});
 }
 
+namespace {
+std::atomic<std::uint64_t> divergence_count = 0;
+}  // namespace
+
+std::uint64_t divergences_found() { return divergence_count; }
+
 std::optional<std::string> find_divergence(const Group& group,
                                            std::span<const NamedArray> parameters) {
   const std::vector<std::int64_t> hashes = all_gather_numbers(group, hashes_of(parameters));
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     for (int rank = 1; rank < group.size(); ++rank) {
       if (hashes[rank * parameters.size() + index] == hashes[index]) continue;
+      ++divergence_count;
       return fmt::format(
           "the replicas differ, first in '{}', between rank 0 and rank {}. Change a parameter or "
           "its gradient alike on every rank, or list it in DdpOptions::local",

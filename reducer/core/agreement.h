@@ -35,6 +35,8 @@ std::int64_t checksum_of(std::span<const NamedArray>);
 
 /// A collective: names the first parameter whose bits differ between the ranks, if any does.
 std::optional<std::string> find_divergence(const Group&, std::span<const NamedArray> parameters);
+/// How often that has found a difference in this process.
+std::uint64_t divergences_found();
 
 /// Decides when to compare the replicas, which drift apart in silence if a program treats them
 /// differently. A synchronisation carries a checksum in its ledger. Where there is none, comparing

@@ -13,9 +13,9 @@ std::vector<Number> all_gather_number(const Group& group, Number own) {
   return group.all_gather(Array::wrap(&own, {1}, dtype_of<Number>())).template to_vector<Number>();
 }
 
-/// Rank 0's number.
-inline std::int64_t broadcast_number(const Group& group, std::int64_t number) {
-  group.broadcast(Array::wrap(&number, {}, Dtype::int64), 0);
+/// The root's number.
+inline std::int64_t broadcast_number(const Group& group, std::int64_t number, int root = 0) {
+  group.broadcast(Array::wrap(&number, {}, Dtype::int64), root);
   return number;
 }
 

@@ -2,6 +2,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <array>
 #include <chrono>
 #include <cmath>
 #include <iostream>
@@ -49,6 +50,12 @@ std::string describe(const TimeSplit& split) {
 void LossLog::add(double loss, double count) {
   present_.loss_sum += loss * count;
   present_.count += count;
+}
+
+double LossLog::present_mean() const {
+  std::array sums{present_.loss_sum, present_.count};
+  group_.all_reduce(Array::wrap(sums.data(), {2}, Dtype::float64));
+  return sums[0] / sums[1];
 }
 
 void LossLog::end_step(double seconds) {
@@ -99,14 +106,21 @@ std::string to_json(const Report& report) {
       {"test_accuracy", NAN},
   };
   for (const auto& [name, metric] : report.test) json["test_" + name] = metric.mean();
+  json["restarts"] = report.costs.restarts;
+  json["steps_redone"] = report.costs.steps_redone;
+  json["useful_share"] = report.costs.useful_share;
   json["parameter_checksums"] = report.parameter_checksums;
   json["losses"] = report.losses;
   return json.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace) + "\n";
 }
 
 RunLog::RunLog(const Group& group, RunLength length, std::vector<double> earlier_losses,
-               const std::filesystem::path& metrics_folder)
-    : group_(group), length_(length), losses_(group, std::move(earlier_losses)) {
+               const std::filesystem::path& metrics_folder,
+               const std::filesystem::path& states_folder)
+    : group_(group),
+      length_(length),
+      losses_(group, std::move(earlier_losses)),
+      tally_(group, states_folder, length.first_step) {
   on_rank_zero(group, [&] {
     if (!metrics_folder.empty()) metrics_.emplace(metrics_folder, length.first_step, group);
     progress_.emplace(std::cout, output_reaches_terminal(), length);
@@ -116,6 +130,7 @@ RunLog::RunLog(const Group& group, RunLength length, std::vector<double> earlier
 
 void RunLog::begin_step() {
   step_span_.emplace(SpanKind::compute, "step", [&] { return fmt::format("step {}", step()); });
+  tally_.begin_step();
   step_began_ = Clock::now();
   blocked_before_step_ = time_blocked();
 }
@@ -125,6 +140,7 @@ void RunLog::end_step(double lr) {
   const auto seconds_since = [](Clock::time_point start) {
     return std::chrono::duration<double>(Clock::now() - start).count();
   };
+  tally_.end_step();
   losses_.end_step(seconds_since(*step_began_));
   step_seconds_.push_back(seconds_since(*step_began_));
   blocked_seconds_.push_back(
@@ -166,6 +182,13 @@ std::optional<TimeSplit> RunLog::summarise_time() {
   return split;
 }
 
+void RunLog::summarise_restarts() {
+  const RestartCosts costs = tally_.costs();
+  if (!progress_ || costs.restarts == 0) return;
+  progress_->say(fmt::format("restarts: {}, steps redone: {}, useful time: {:.1f}%", costs.restarts,
+                             costs.steps_redone, 100 * costs.useful_share));
+}
+
 void RunLog::write_report(const std::filesystem::path& path, const std::optional<TimeSplit>& time,
                           const train::MetricSums& test, const Tensors& parameters) {
   const Report report{
@@ -174,7 +197,8 @@ void RunLog::write_report(const std::filesystem::path& path, const std::optional
       .time = time,
       .test = test,
       .peak_rss_kib = all_gather_number(group_, peak_rss_kib()),
-      .parameter_checksums = all_gather_number<std::int64_t>(group_, checksum(parameters))};
+      .parameter_checksums = all_gather_number<std::int64_t>(group_, checksum(parameters)),
+      .costs = tally_.costs()};
   on_rank_zero(group_, [&] { save_text(path, to_json(report)); });
 }
 

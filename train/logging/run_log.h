@@ -13,6 +13,7 @@
 #include <lockstep/comm/group.h>
 #include <lockstep/train/evaluation.h>
 #include <lockstep/train/logging/progress.h>
+#include <lockstep/train/logging/tally.h>
 #include <lockstep/train/metrics.h>
 
 namespace lockstep::detail {
@@ -27,6 +28,8 @@ class LossLog {
 
   /// Adds to the present step a mean over `count` samples.
   void add(double loss, double count);
+  /// A collective: the mean so far of the present step.
+  double present_mean() const;
   /// Every rank calls it once for each step. Now and then it calls reduce().
   void end_step(double seconds = 0);
   /// A collective, which brings losses() up to the last step that has ended.
@@ -75,6 +78,7 @@ struct Report {
   // One for each rank.
   std::vector<std::int64_t> peak_rss_kib;
   std::vector<std::int64_t> parameter_checksums;
+  RestartCosts costs;
 };
 
 /// What is unknown or not finite becomes null, since JSON has no other way to say it.
@@ -85,7 +89,7 @@ class RunLog {
  public:
   /// `earlier_losses` has one for each step before `first_step`. `metrics_folder` may be empty.
   RunLog(const Group&, RunLength, std::vector<double> earlier_losses,
-         const std::filesystem::path& metrics_folder);
+         const std::filesystem::path& metrics_folder, const std::filesystem::path& states_folder);
 
   /// How many steps have ended, since the start of the run.
   std::int64_t step() const { return length_.first_step + std::ssize(step_seconds_); }
@@ -94,6 +98,7 @@ class RunLog {
   void begin_step();
   /// `loss` is a mean over `count` samples of this rank.
   void add_loss(double loss, double count) { losses_.add(loss, count); }
+  const LossLog& loss_log() const { return losses_; }
   /// Every rank calls it. It does nothing between steps.
   void end_step(double lr);
   void add_test(const train::MetricSums&);
@@ -102,6 +107,8 @@ class RunLog {
   const std::vector<double>& all_losses();
   /// A collective: prints and returns where the time went, if any step has run.
   std::optional<TimeSplit> summarise_time();
+  /// Prints what restarts have cost, if there were any.
+  void summarise_restarts();
   /// A collective: rank 0 writes the Report.
   void write_report(const std::filesystem::path&, const std::optional<TimeSplit>&,
                     const train::MetricSums& test, const Tensors& parameters);
@@ -114,6 +121,7 @@ class RunLog {
   Group group_;
   RunLength length_;
   LossLog losses_;
+  RestartTally tally_;
   std::vector<double> step_seconds_;  ///< From `first_step` on.
   std::vector<double> blocked_seconds_;
   Clock::time_point run_began_ = Clock::now();

@@ -19,6 +19,7 @@
 #include <lockstep/base/environment.h>
 #include <lockstep/base/file.h>
 #include <lockstep/base/polling.h>
+#include <lockstep/comm/control/job_folder.h>
 #include <lockstep/train/state/folder.h>
 
 namespace lockstep::detail {
@@ -80,6 +81,9 @@ Descriptor take_lock(const fs::path& path) {
     if (Descriptor lock = open_lock(path); try_to_lock(lock, path)) return lock;
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
     if (waiting.elapsed() < time_to_release) continue;
+    // The ranks of the last world may have been cut off, and take as long to notice as the rest
+    // did.
+    if (control::world_number() > 0 && waiting.elapsed() < timeout) continue;
     if (timeout.count() == 0 || latest_beat(path) != first_beat) {
       fail("another job is using this folder");
     }
@@ -207,6 +211,15 @@ std::vector<fs::path> states_in(const fs::path& folder) {
   return states_among(fs::directory_iterator(folder, ignored));
 }
 
+std::int64_t newest_step_in(const fs::path& folder) {
+  std::int64_t newest = -1;
+  for (const fs::path& state : states_in(folder))
+    newest = std::max(newest, order_of_state(state.filename()).value_or(StateOrder()).first);
+  return newest;
+}
+
+std::string name_of_step(std::int64_t step) { return name_of_state({step, 0}); }
+
 StateFolder::StateFolder(fs::path path, int keep) : path_(std::move(path)), keep_(keep) {
   naming_file(path_, [&] {
     path_ = fs::absolute(path_);  // The program may change its working directory.
@@ -218,6 +231,8 @@ StateFolder::StateFolder(fs::path path, int keep) : path_(std::move(path)), keep
 }
 
 StateFolder::~StateFolder() = default;
+
+const fs::path& StateFolder::staging() const { return lock_->staging(); }
 
 StateFolder::Found StateFolder::read_newest() {
   for (const fs::path& state : newest_first()) {
@@ -308,13 +323,9 @@ constexpr std::int64_t no_saved_step = -1;
 /// The record is keyed by the path as the program gave it, since each machine has its own working
 /// directory.
 std::optional<fs::path> record_file_for(const fs::path& folder) {
-  const std::optional<std::string> job_folder = environment_text("LOCKSTEP_JOB_FOLDER");
-  if (!job_folder) return std::nullopt;
-  return fs::path(*job_folder) / fmt::format("saved-{:x}", hash_value(folder));
-}
-
-std::int64_t restart_count() {
-  return static_cast<std::int64_t>(environment_number("LOCKSTEP_RESTART_COUNT").value_or(0));
+  const auto job = control::JobFolder::from_environment();
+  if (!job) return std::nullopt;
+  return job->path / fmt::format("saved-{:x}", hash_value(folder));
 }
 
 std::int64_t step_saved_before_restart(const fs::path& folder) {
@@ -323,7 +334,7 @@ std::int64_t step_saved_before_restart(const fs::path& folder) {
   std::int64_t step = 0;
   if (!file || !(std::ifstream(*file) >> restarts >> step)) return no_saved_step;
   // Between two restarts a program may empty a folder and use it again.
-  return restarts < restart_count() ? step : no_saved_step;
+  return restarts < control::world_number() ? step : no_saved_step;
 }
 
 }  // namespace
@@ -331,16 +342,16 @@ std::int64_t step_saved_before_restart(const fs::path& folder) {
 void record_saved_step(const fs::path& folder, std::int64_t step) {
   const auto file = record_file_for(folder);
   try {
-    if (file) save_text(*file, fmt::format("{} {}\n", restart_count(), step));
+    if (file) save_text(*file, fmt::format("{} {}\n", control::world_number(), step));
   } catch (const Error& error) {
     warn(fmt::format("a restart will not notice if the saved states are lost: {}", error.what()));
   }
 }
 
-void refuse_lost_states(const fs::path& folder, const Group& group) {
+void refuse_lost_states(const fs::path& folder, std::int64_t rescued_step, const Group& group) {
   std::int64_t step = step_saved_before_restart(folder);
   group.all_reduce(Array::wrap(&step, {}, Dtype::int64), ReduceOp::max);
-  if (step == no_saved_step) return;
+  if (step <= rescued_step) return;
   fail(
       "{}: this job had saved step {} there before it restarted, but rank 0 now finds no state. "
       "The folder was removed, or is on another machine's disk; bring it back and start the job "

@@ -15,6 +15,11 @@ class FolderLock;
 /// The states in a job's folder, or none if it cannot be listed.
 std::vector<std::filesystem::path> states_in(const std::filesystem::path& folder);
 
+/// The step of the newest, whole or not, or -1.
+std::int64_t newest_step_in(const std::filesystem::path& folder);
+/// The name of the first state of that step.
+std::string name_of_step(std::int64_t step);
+
 /// The folder that holds a job's states, each in a folder of its own. A state comes and goes by a
 /// rename, so whatever has a state's name was written whole. It is locked while this object lives.
 class StateFolder {
@@ -29,6 +34,8 @@ class StateFolder {
   };
 
   bool has_state() const { return !newest_first().empty(); }
+  /// This job's own folder within it, from which a state is renamed.
+  const std::filesystem::path& staging() const;
   /// Warns of each damaged state that it passes over. It is an error if none is whole.
   Found read_newest();
   /// Adds a state, and only then removes those that are too old.
@@ -55,7 +62,8 @@ class StateFolder {
 void record_saved_step(const std::filesystem::path& folder, std::int64_t step);
 
 /// A collective, for a folder with no state. Throws if any rank's machine noted one there before
-/// the latest restart.
-void refuse_lost_states(const std::filesystem::path& folder, const Group&);
+/// the latest restart, of a later step than the job can resume from.
+void refuse_lost_states(const std::filesystem::path& folder, std::int64_t rescued_step,
+                        const Group&);
 
 }  // namespace lockstep::detail

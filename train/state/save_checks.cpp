@@ -95,6 +95,16 @@ void AccumulationTracker::begin_step() {
   }
 }
 
+bool AccumulationTracker::has_applied_all() const {
+  bool has_applied = false;
+  for (const auto& [parameter, version] : versions_) {
+    const bool is_written = array_of(parameter).version() != version;
+    if (!is_written && parameter.grad().defined()) return false;
+    has_applied = has_applied || is_written;
+  }
+  return has_applied;
+}
+
 bool AccumulationTracker::is_unfinished(const Group& group) const {
   std::array<bool, 2> flags{};
   auto& [is_unapplied, is_not_finite] = flags;

@@ -61,6 +61,8 @@ class AccumulationTracker {
   explicit AccumulationTracker(const optim::Optimizer& optimizer) : optimizer_(optimizer) {}
 
   void begin_step();
+  /// Whether the latest step has written to some parameter, and to each that has a gradient.
+  bool has_applied_all() const;
   /// A collective: whether any rank holds a gradient that the latest step did not apply. Gradients
   /// that are not finite belong to a step that was skipped.
   bool is_unfinished(const Group&) const;

@@ -11,211 +11,28 @@
 #include <csignal>
 #include <functional>
 #include <future>
-#include <map>
-#include <set>
 #include <string>
 #include <tuple>
-#include <unordered_map>
 #include <utility>
 #include <vector>
 
-#include <lockstep/array/core/saved_names.h>
 #include <lockstep/base/environment.h>
 #include <lockstep/base/fail.h>
 #include <lockstep/base/fork.h>
 #include <lockstep/comm/core/segments.h>
 #include <lockstep/comm/section.h>
-#include <lockstep/nn/core/optimizer_state.h>
 #include <lockstep/nn/optimizer.h>
-#include <lockstep/reducer/ddp.h>
+#include <lockstep/reducer/ddp/synchronizer.h>
 #include <lockstep/train/core/collectives.h>
+#include <lockstep/train/state/access.h>
+#include <lockstep/train/state/emergency_save.h>
 #include <lockstep/train/state/folder.h>
 #include <lockstep/train/state/frozen.h>
+#include <lockstep/train/state/parts.h>
 #include <lockstep/train/state/saved_state.h>
-#include <lockstep/train/state/snapshot.h>
 
 namespace lockstep::detail {
 namespace {
-
-constexpr const char* values_part = "values";
-
-template <class Map>
-std::set<std::string> names_in(const Map& map) {
-  std::set<std::string> names;
-  for (const auto& entry : map) names.insert(entry.first);
-  return names;
-}
-
-void compare_names(const std::set<std::string>& saved, const std::set<std::string>& own,
-                   std::vector<std::string>& differences) {
-  for (const std::string& name : saved) {
-    if (!own.contains(name)) differences.push_back(fmt::format("only the state has '{}'", name));
-  }
-  for (const std::string& name : own) {
-    if (!saved.contains(name)) differences.push_back(fmt::format("only this run has '{}'", name));
-  }
-}
-
-/// What a program has added to its saved state: how to read each piece, and how to restore it.
-class StateParts {
- public:
-  template <class Contents>
-  struct Access {
-    std::function<Contents()> get;
-    std::function<void(const Contents&)> set;
-  };
-  struct Part : Access<NamedArrays> {
-    /// For a DistributedDataParallel, whose history refers to the model as it is once loaded.
-    bool loads_last = false;
-  };
-
-  void add_part(const std::string& name, Part part) {
-    require_new(name);
-    parts_.emplace(name, std::move(part));
-  }
-
-  /// Values are single arrays, which share the part "values".
-  void add_value(const std::string& name, Access<Array> access) {
-    require_new(name);
-    values_.emplace(name, std::move(access));
-  }
-
-  void add_setting(const std::string& name, const std::string& value) {
-    if (!settings_.emplace(name, value).second) fail("SavedState: '{}' is given twice", name);
-  }
-
-  /// What this rank holds now. The arrays may share the parts' memory.
-  Snapshot describe() const {
-    Snapshot snapshot{.settings = settings_, .parts = part_names()};
-    for (const auto& [name, part] : parts_) put_under(name, part.get(), snapshot.arrays);
-    for (const auto& [name, value] : values_) {
-      put_under(values_part, {{name, value.get()}}, snapshot.arrays);
-    }
-    for (const auto& [name, array] : snapshot.arrays) {
-      if (!array.defined()) fail("SavedState: '{}' is undefined", name);
-    }
-    return snapshot;
-  }
-
-  /// Refuses other settings, parts or values than this program's, and lists every difference.
-  void require_fit(const Snapshot& saved) const {
-    std::vector<std::string> differences;
-    for (const auto& [name, value] : saved.settings) {
-      if (const auto own = settings_.find(name); own != settings_.end() && own->second != value) {
-        differences.push_back(fmt::format("{} was {} and is now {}", name, value, own->second));
-      }
-    }
-    compare_names(names_in(saved.settings), names_in(settings_), differences);
-    compare_names(saved.parts, part_names(), differences);
-    compare_names(names_in(arrays_under(values_part, saved.arrays)), names_in(values_),
-                  differences);
-    if (differences.empty()) return;
-    throw Error(fmt::format("it does not fit this run: {}", fmt::join(differences, "; ")));
-  }
-
-  /// Loads all the parts. An error's message starts with `source`.
-  void restore(const NamedArrays& arrays, const std::string& source) const {
-    const NamedArrays values = arrays_under(values_part, arrays);
-    for (const auto& [name, value] : values_) restore_one(source, name, value, values.at(name));
-    for (const bool last : {false, true}) {
-      for (const auto& [name, part] : parts_) {
-        if (part.loads_last == last) restore_one(source, name, part, arrays_under(name, arrays));
-      }
-    }
-  }
-
- private:
-  void require_new(const std::string& name) const {
-    if (!is_part_name(name)) {
-      fail("SavedState: the name '{}' is not 1 to 100 letters, digits, - and _", name);
-    }
-    if (name == values_part || parts_.contains(name) || values_.contains(name)) {
-      fail("SavedState: the name '{}' is taken", name);
-    }
-  }
-
-  std::set<std::string> part_names() const {
-    std::set<std::string> names = names_in(parts_);
-    if (!values_.empty()) names.insert(values_part);
-    return names;
-  }
-
-  template <class Contents>
-  static void restore_one(const std::string& source, const std::string& name,
-                          const Access<Contents>& access, const Contents& contents) {
-    try {
-      access.set(contents);
-    } catch (const GroupError&) {
-      throw;
-    } catch (const Error& error) {
-      fail("{}: '{}' does not fit this run: {}", source, name, error.what());
-    }
-  }
-
-  std::map<std::string, Part> parts_;
-  std::map<std::string, Access<Array>> values_;
-  std::map<std::string, std::string> settings_;
-};
-
-/// An optimizer knows its parameters only by position. This finds their names among the modules and
-/// tensors of a saved state, and matches the optimizer's state by them.
-class ParameterNames {
- public:
-  /// `arrays` share the memory of the part's tensors. A lone tensor has an empty name.
-  void add_source(const std::string& part, std::function<NamedArrays()> arrays) {
-    sources_.emplace(part, std::move(arrays));
-  }
-
-  /// The state of an optimizer of `parameters`, with their names added.
-  NamedArrays with_names(NamedArrays state, const Tensors& parameters) const {
-    state[saved_names_key] = pack_names(names_of(parameters));
-    return state;
-  }
-
-  /// The reverse, for an optimizer that may list them in another order. It refuses a state of other
-  /// parameters. One that was saved without names stays in its order.
-  NamedArrays in_order_of(const Tensors& parameters, NamedArrays state) const {
-    const auto packed = state.extract(saved_names_key);
-    if (packed.empty()) return state;
-    const std::vector<std::string> saved = unpack_names(packed.mapped());
-    const std::vector<std::string> own = names_of(parameters);
-    // Another number of parameters is for the optimizer to refuse.
-    if (saved == own || saved.size() != own.size()) return state;
-
-    const std::vector<std::size_t> positions = saved_positions(saved, own);
-    for (std::size_t index = 0; index < own.size(); ++index) {
-      if (const std::string& theirs = saved[positions[index]]; theirs != own[index]) {
-        fail("the state is of {}, but the optimizer has {} instead", parameter_called(theirs),
-             parameter_called(own[index]));
-      }
-    }
-    return reorder_optimizer_state(state, positions);
-  }
-
- private:
-  static std::string parameter_called(const std::string& name) {
-    return name.empty() ? "a parameter that is not saved" : fmt::format("'{}'", name);
-  }
-
-  /// As "PART/NAME", or empty for a tensor that no source holds.
-  std::vector<std::string> names_of(const Tensors& parameters) const {
-    // A tied tensor gets the first of its names in the alphabet, which no order of layers changes.
-    std::unordered_map<const void*, std::string> by_address;
-    for (const auto& [part, arrays] : sources_) {
-      for (const auto& [name, array] : arrays()) {
-        if (array.numel() == 0) continue;
-        by_address.emplace(array.data(), name.empty() ? part : fmt::format("{}/{}", part, name));
-      }
-    }
-    std::vector<std::string> names;
-    for (const Array parameter : parameters) {
-      names.push_back(parameter.numel() > 0 ? by_address[parameter.data()] : "");
-    }
-    return names;
-  }
-
-  std::map<std::string, std::function<NamedArrays()>> sources_;
-};
 
 std::atomic<bool> stop_was_requested = false;
 static_assert(decltype(stop_was_requested)::is_always_lock_free, "A signal handler sets it.");
@@ -226,7 +43,7 @@ class StopSignals {
  public:
   StopSignals() {
     for (const int number : {SIGUSR1, SIGTERM}) {
-      struct sigaction action{};
+      struct sigaction action {};
       sigaction(number, nullptr, &action);
       if (action.sa_handler != SIG_DFL) continue;
       action.sa_handler = [](int /*number*/) { train::request_stop(); };
@@ -281,7 +98,11 @@ void request_stop() noexcept { detail::stop_was_requested = true; }
 
 struct SavedState::Impl {
   Impl(std::filesystem::path where, Group ranks)
-      : path(std::move(where)), group(std::move(ranks)) {}
+      : path(std::move(where)), group(std::move(ranks)), marker(group) {}
+
+  void find_state();
+  std::int64_t restore_saved();
+  std::int64_t restore_rescued();
 
   bool is_active() const { return !path.empty(); }
 
@@ -294,6 +115,7 @@ struct SavedState::Impl {
   Group group;
   detail::StateParts parts;
   detail::ParameterNames names;
+  detail::StepMarker marker;
   std::optional<detail::StopSignals> signals;
   bool had_state = false;
   bool has_resumed = false;
@@ -305,7 +127,49 @@ struct SavedState::Impl {
   // Only on rank 0. The writing thread owns `folder` until `writing` is ready.
   std::optional<detail::StateFolder> folder;
   std::future<void> writing;
+
+  bool recovers = detail::environment_number("LOCKSTEP_RECOVERY") != 0;
+  std::filesystem::path staging;
+  std::optional<detail::RecoveryFolder> recovery;
+  std::optional<detail::RescuedState> rescued;     ///< Set if that is the state to resume from.
+  std::optional<detail::EmergencySave> emergency;  ///< It ends before rank 0 gives up the folder.
 };
+
+void SavedState::Impl::find_state() {
+  // The marks of ranks that disagreed on this would hang.
+  group.all_reduce(Array::wrap(&recovers, {}, Dtype::boolean), ReduceOp::min);
+  staging = detail::all_gather_text(group, folder ? folder->staging().string() : "")[0];
+  const std::int64_t saved_step =
+      broadcast_number(group, folder ? detail::newest_step_in(path) : -1);
+  recovery = detail::RecoveryFolder::of(path);
+  if (recovery) rescued = detail::RescuedState::find(*recovery, group, saved_step);
+  if (saved_step < 0) detail::refuse_lost_states(path, rescued ? rescued->rescued.step : -1, group);
+  had_state = saved_step >= 0 || rescued;
+}
+
+std::int64_t SavedState::Impl::restore_saved() {
+  detail::StateFolder::Found found;
+  detail::on_rank_zero(group, [&] {
+    found = folder->read_newest();
+    detail::naming_file(found.path, [&] { parts.require_fit(found.snapshot); });
+  });
+  detail::Snapshot& saved = found.snapshot;
+  const std::int64_t step = broadcast_number(group, saved.step);
+  if (group.local_rank() == 0) detail::record_saved_step(path, step);
+  ranks_changed = broadcast_number(group, saved.ranks) != group.size();
+  if (ranks_changed) saved.differences.clear();
+  parts.restore(detail::hand_out(group, saved.arrays, saved.differences),
+                fmt::format("{}, step {}", path.string(), step));
+  return step;
+}
+
+std::int64_t SavedState::Impl::restore_rescued() {
+  const std::int64_t step = rescued->rescued.step;
+  ranks_changed = rescued->rescued.ranks != group.size();
+  parts.restore(rescued->read(*recovery, group, parts),
+                fmt::format("the emergency save of step {}", step));
+  return step;
+}
 
 SavedState::SavedState(const std::filesystem::path& folder, SavedStateOptions options, Group group)
     : impl_(std::make_unique<Impl>(folder, std::move(group))) {
@@ -313,11 +177,8 @@ SavedState::SavedState(const std::filesystem::path& folder, SavedStateOptions op
   add("default_generator", default_generator());
   if (folder.empty()) return;
   impl_->signals.emplace();
-  detail::on_rank_zero(impl_->group, [&] {
-    impl_->had_state = impl_->folder.emplace(folder, options.keep).has_state();
-  });
-  impl_->had_state = broadcast_number(impl_->group, impl_->had_state ? 1 : 0) != 0;
-  if (!impl_->had_state) detail::refuse_lost_states(folder, impl_->group);
+  detail::on_rank_zero(impl_->group, [&] { impl_->folder.emplace(folder, options.keep); });
+  impl_->find_state();
 }
 
 SavedState::~SavedState() {
@@ -326,6 +187,12 @@ SavedState::~SavedState() {
     std::ignore = impl_.release();
     return;
   }
+  impl_->emergency.reset();
+  // A run that has ended by itself must not come back after a later failure of the program.
+  const bool has_ended_well =
+      std::uncaught_exceptions() == 0 && detail::watchdog::standing_verdict() == nullptr;
+  if (impl_->recovery && has_ended_well && impl_->has_resumed)
+    impl_->recovery->remove_all_but(detail::control::world_number());
   try {
     if (impl_->writing.valid()) impl_->writing.get();
   } catch (const std::exception& error) {
@@ -341,12 +208,13 @@ void SavedState::add_part(const std::string& name, std::function<StateDict()> ge
 void SavedState::add_optimizer(const std::string& name, const optim::Optimizer& optimizer,
                                const std::function<StateDict()>& get,
                                const std::function<void(const StateDict&)>& set) {
-  const detail::ParameterNames& names = impl_->names;
+  detail::ParameterNames& names = impl_->names;
   add_part(
       name, [&names, &optimizer, get] { return names.with_names(get(), optimizer.parameters()); },
       [&names, &optimizer, set](const StateDict& saved) {
         set(names.in_order_of(optimizer.parameters(), saved));
       });
+  impl_->marker.add_optimizer(name, optimizer);
 }
 
 void SavedState::take_names_from(const std::string& name, const nn::Module& module) {
@@ -372,6 +240,7 @@ void SavedState::add(const std::string& name, DistributedDataParallel& wrapper) 
        [&wrapper](const StateDict& arrays) { wrapper.load_state_dict(arrays); }}};
   part.loads_last = true;
   impl_->parts_to_change().add_part(name, std::move(part));
+  impl_->marker.add_wrapper(name, detail::Synchronizer::of(wrapper));
 }
 
 void SavedState::add(const std::string& name, Generator generator) {
@@ -380,6 +249,7 @@ void SavedState::add(const std::string& name, Generator generator) {
     kept.load_state_dict(impl_->ranks_changed ? spread_over_ranks(impl_->group, kept, saved)
                                               : saved);
   });
+  impl_->marker.add_generator(name);
 }
 
 void SavedState::add(const std::string& name, const Tensor& tensor) {
@@ -391,7 +261,8 @@ void SavedState::add(const std::string& name, const Tensor& tensor) {
     }
     Array(tensor.detach()).copy_(saved);
   };
-  add_value(name, [tensor] { return Array(tensor.detach()); }, set);
+  add_value(
+      name, [tensor] { return Array(tensor.detach()); }, set);
   impl_->names.add_source(name, [tensor] { return StateDict{{"", tensor}}; });
 }
 
@@ -414,21 +285,20 @@ std::optional<std::int64_t> SavedState::resume() {
   if (std::exchange(impl_->has_resumed, true)) fail("SavedState: resume() was called twice");
   if (!impl_->had_state) return std::nullopt;
   const Section section("resuming");
-  const Group& group = impl_->group;
-
-  detail::StateFolder::Found found;
-  detail::on_rank_zero(group, [&] {
-    found = impl_->folder->read_newest();
-    detail::naming_file(found.path, [&] { impl_->parts.require_fit(found.snapshot); });
-  });
-  detail::Snapshot& saved = found.snapshot;
-  impl_->latest_step = broadcast_number(group, saved.step);
-  if (group.local_rank() == 0) detail::record_saved_step(impl_->path, impl_->latest_step);
-  impl_->ranks_changed = broadcast_number(group, saved.ranks) != group.size();
-  if (impl_->ranks_changed) saved.differences.clear();
-  impl_->parts.restore(detail::hand_out(group, saved.arrays, saved.differences),
-                       fmt::format("{}, step {}", impl_->path.string(), impl_->latest_step));
+  impl_->latest_step = impl_->rescued ? impl_->restore_rescued() : impl_->restore_saved();
+  if (impl_->recovery && impl_->group.local_rank() == 0)
+    impl_->recovery->remove_all_but(impl_->rescued ? impl_->rescued->rescued.world : -1);
+  // The launcher's folder ends with the job, so the state also goes where it will last.
+  if (impl_->rescued) save(impl_->latest_step);
   return impl_->latest_step;
+}
+
+void SavedState::mark(std::int64_t step) {
+  if (!impl_->has_resumed) fail("SavedState: call resume() before the first mark");
+  if (!detail::SavedStateAccess::takes_marks(*this)) return;
+  if (!impl_->emergency)
+    impl_->emergency.emplace(impl_->path, impl_->staging, impl_->latest_step, impl_->group);
+  impl_->emergency->set_mark(impl_->marker.mark(step, impl_->parts));
 }
 
 void SavedState::save(std::int64_t step) {
@@ -474,11 +344,34 @@ bool SavedState::should_stop() {
   const bool save_has_ended =
       impl_->writing.valid() &&
       impl_->writing.wait_for(std::chrono::seconds(0)) == std::future_status::ready;
-  std::array<bool, 2> flags{detail::stop_was_requested.exchange(false), save_has_ended};
-  impl_->group.all_reduce(Array::wrap(flags.data(), {2}, Dtype::boolean));
-  const auto [stop, has_outcome] = flags;
-  if (has_outcome) wait();
-  return stop;
+  const auto mark = impl_->emergency ? impl_->emergency->mark() : nullptr;
+  const std::int64_t digest = mark ? mark->own_digest : 0;
+  std::array<std::int64_t, 4> numbers{detail::stop_was_requested.exchange(false) ? 1 : 0,
+                                      save_has_ended ? 1 : 0, digest, -digest};
+  impl_->group.all_reduce(Array::wrap(numbers.data(), {4}, Dtype::int64), ReduceOp::max);
+  const auto [stop, has_outcome, highest, minus_lowest] = numbers;
+  if (mark) impl_->emergency->note_comparison(highest == -minus_lowest);
+  if (has_outcome != 0) wait();
+  return stop != 0;
 }
 
 }  // namespace lockstep::train
+
+namespace lockstep::detail {
+
+void SavedStateAccess::add_replicated_value(train::SavedState& saved, const std::string& name,
+                                            std::function<Array()> get,
+                                            std::function<void(const Array&)> set) {
+  saved.add_value(name, std::move(get), std::move(set));
+  saved.impl_->marker.add_replicated_value(name);
+}
+
+bool SavedStateAccess::takes_marks(const train::SavedState& saved) {
+  return saved.impl_->is_active() && saved.impl_->recovers && saved.impl_->group.size() > 1;
+}
+
+void SavedStateAccess::cancel_emergency_save(train::SavedState& saved) {
+  if (saved.impl_->emergency) saved.impl_->emergency->cancel();
+}
+
+}  // namespace lockstep::detail

@@ -17,6 +17,9 @@
 
 namespace lockstep {
 class DistributedDataParallel;
+namespace detail {
+struct SavedStateAccess;
+}  // namespace detail
 namespace nn {
 class Module;
 }  // namespace nn
@@ -31,7 +34,9 @@ using StateDict = std::map<std::string, Array>;
 
 /// A module, an optimizer, or a class of your own.
 template <class Part>
-concept Stateful = requires(Part& part) { part.load_state_dict(StateDict(part.state_dict())); };
+concept Stateful = requires(Part& part) {
+  part.load_state_dict(StateDict(part.state_dict()));
+};
 
 struct SavedStateOptions {
   int keep = 3;  ///< How many whole states stay in the folder.
@@ -43,6 +48,7 @@ struct SavedStateOptions {
 ///   SavedState saved(folder);
 ///   saved.add("model", model);
 ///   for (auto step = saved.resume().value_or(0); step < steps;) {
+///     saved.mark(step);
 ///     ...
 ///     if (++step % 100 == 0) saved.save(step);
 ///   }
@@ -81,7 +87,7 @@ class SavedState {
   void add(const std::string& name, const Tensor&);  ///< Restored in place.
   void add(const std::string& name, std::string&);
   template <class Number>
-    requires std::is_arithmetic_v<Number>
+  requires std::is_arithmetic_v<Number>
   void add(const std::string& name, Number& number) {
     add_value(
         name,
@@ -89,7 +95,7 @@ class SavedState {
         [&number](const Array& array) { number = Number(array.item<Stored<Number>>()); });
   }
   template <class Number>
-    requires std::is_arithmetic_v<Number>
+  requires std::is_arithmetic_v<Number>
   void add(const std::string& name, std::vector<Number>& numbers) {
     add_value(
         name, [&numbers] { return Array::from_vector(numbers, {std::ssize(numbers)}); },
@@ -98,11 +104,14 @@ class SavedState {
   /// Makes resume() refuse a state that was saved with another value for this setting.
   void require_same(const std::string& setting, const std::string& value);
 
-  /// Whether the folder held a state when it was opened.
+  /// Whether there was a state to resume from when the folder was opened.
   bool has_state() const;
   /// Loads the newest whole state and gives its step, or nothing for a new folder. A state that
   /// does not fit is an error. Call it once, before the first save.
   std::optional<std::int64_t> resume();
+  /// Between steps, and before any collective that follows the optimizer's step: notes that `step`
+  /// steps have ended. If a rank then dies or freezes, the others save the state as it is now.
+  void mark(std::int64_t step);
   /// Between steps: copies the state, and writes it while training goes on. It first does wait().
   void save(std::int64_t step);
   /// Returns when the last save is on the disk. If that failed, every rank throws.
@@ -112,6 +121,8 @@ class SavedState {
   bool should_stop();
 
  private:
+  friend struct detail::SavedStateAccess;
+
   template <class Number>
   using Stored = std::conditional_t<std::is_integral_v<Number>, std::int64_t, double>;
 

@@ -9,6 +9,7 @@
 #include <lockstep/array/core/format.h>
 #include <lockstep/array/files/safetensors.h>
 #include <lockstep/base/file.h>
+#include <lockstep/base/hash.h>
 #include <lockstep/base/json.h>
 #include <lockstep/train/core/collectives.h>
 #include <lockstep/train/state/snapshot.h>
@@ -154,70 +155,68 @@ Snapshot read_state(const fs::path& folder) {
 
 namespace {
 
-/// Named arrays, serialised into one message. Only ranks of this job read it, so it checks nothing.
-class PackedArrays {
- public:
-  PackedArrays() = default;
-  explicit PackedArrays(std::size_t size) : bytes_(size, '\0') {}
-
-  void put(const NamedArrays& arrays) {
-    for (const auto& [name, array] : arrays) {
-      const Array plain = array.to(Device()).contiguous();
-      const Header header{name.size(), plain.shape(), plain.dtype()};
-      bytes_.append(reinterpret_cast<const char*>(&header), sizeof header).append(name);
-      if (plain.numel() > 0) bytes_.append(plain.data<char>(), plain.nbytes());
-    }
-  }
-
-  Array bytes() { return Array::wrap(bytes_.data(), {std::ssize(bytes_)}, Dtype::uint8); }
-
-  static NamedArrays unpack(const Array& bytes) {
-    NamedArrays arrays;
-    const char* next = bytes.numel() > 0 ? bytes.data<char>() : nullptr;
-    const char* const end = next + bytes.numel();
-    const auto take = [&](void* destination, std::size_t count) {
-      if (count > 0) std::memcpy(destination, next, count);
-      next += count;
-    };
-    while (next != end) {
-      Header header;
-      take(&header, sizeof header);
-      std::string name(header.name_length, '\0');
-      take(name.data(), name.size());
-      const Array array = Array::empty(header.shape, header.dtype);
-      take(array.data(), array.nbytes());
-      arrays.emplace(std::move(name), array);
-    }
-    return arrays;
-  }
-
- private:
-  struct Header {
-    std::size_t name_length = 0;
-    Shape shape;
-    Dtype dtype = Dtype::uint8;
-  };
-
-  std::string bytes_;
+struct PackedHeader {
+  std::size_t name_length = 0;
+  Shape shape;
+  Dtype dtype = Dtype::uint8;
 };
 
-NamedArrays broadcast_arrays(const Group& group, const NamedArrays& arrays) {
-  PackedArrays packed;
-  if (group.rank() == 0) packed.put(arrays);
-  const std::int64_t size = broadcast_number(group, packed.bytes().numel());
-  if (group.rank() != 0) packed = PackedArrays(size);
-  group.broadcast(packed.bytes(), 0);
-  return group.rank() == 0 ? arrays : PackedArrays::unpack(packed.bytes());
+Array as_array(std::string& bytes) {
+  return Array::wrap(bytes.data(), {std::ssize(bytes)}, Dtype::uint8);
+}
+
+NamedArrays unpack_received(const Array& bytes) {
+  return bytes.numel() > 0 ? unpack_arrays({bytes.data<char>(), bytes.nbytes()}) : NamedArrays();
+}
+
+NamedArrays broadcast_arrays(const Group& group, const NamedArrays& arrays, int root) {
+  std::string bytes = group.rank() == root ? pack_arrays(arrays) : "";
+  bytes.resize(broadcast_number(group, std::ssize(bytes), root));
+  group.broadcast(as_array(bytes), root);
+  return group.rank() == root ? arrays : unpack_arrays(bytes);
+}
+
+}  // namespace
+
+std::string pack_arrays(const NamedArrays& arrays) {
+  std::string bytes;
+  for (const auto& [name, array] : arrays) {
+    const Array plain = array.to(Device()).contiguous();
+    const PackedHeader header{name.size(), plain.shape(), plain.dtype()};
+    bytes.append(reinterpret_cast<const char*>(&header), sizeof header).append(name);
+    if (plain.numel() > 0) bytes.append(plain.data<char>(), plain.nbytes());
+  }
+  return bytes;
+}
+
+NamedArrays unpack_arrays(std::string_view bytes) {
+  const auto take = [&](void* destination, std::size_t count) {
+    if (count > 0) std::memcpy(destination, bytes.data(), count);
+    bytes.remove_prefix(count);
+  };
+  NamedArrays arrays;
+  while (!bytes.empty()) {
+    PackedHeader header;
+    take(&header, sizeof header);
+    std::string name(header.name_length, '\0');
+    take(name.data(), name.size());
+    const Array array = Array::empty(header.shape, header.dtype);
+    take(array.data(), array.nbytes());
+    arrays.emplace(std::move(name), array);
+  }
+  return arrays;
 }
 
 std::int64_t hash_of_array(const Array& array) {
   const Array plain = array.to(Device()).contiguous();
-  const std::hash<std::string_view> hash;
-  const std::size_t form_hash = hash(fmt::format("{} {}", plain.dtype(), plain.shape()));
-  return static_cast<std::int64_t>(form_hash ^ hash({plain.data<char>(), plain.nbytes()}));
+  std::uint64_t hash = std::hash<std::string_view>()({plain.data<char>(), plain.nbytes()});
+  for (const std::int64_t size : plain.shape()) hash = digest_with(hash, size);
+  return static_cast<std::int64_t>(digest_with(hash, static_cast<std::uint64_t>(plain.dtype())));
 }
 
-}  // namespace
+std::string own_array_name(int rank, const std::string& name) {
+  return fmt::format("{}/own/{}", rank, name);
+}
 
 NamedArrays gather_differences(const Group& group, const NamedArrays& own) {
   if (group.size() == 1) return {};
@@ -225,14 +224,14 @@ NamedArrays gather_differences(const Group& group, const NamedArrays& own) {
   for (const auto& [name, array] : own) {
     hashes[name] = Array::from_vector<std::int64_t>({hash_of_array(array)}, {});
   }
-  const NamedArrays root_hashes = broadcast_arrays(group, hashes);
+  const NamedArrays root_hashes = broadcast_arrays(group, hashes, 0);
 
   NamedArrays differences;
   for (const auto& [name, hash] : hashes) {
     const auto at_root = root_hashes.find(name);
     if (at_root == root_hashes.end() ||
         at_root->second.item<std::int64_t>() != hash.item<std::int64_t>()) {
-      differences[fmt::format("{}/own/{}", group.rank(), name)] = own.at(name);
+      differences[own_array_name(group.rank(), name)] = own.at(name);
     }
   }
   for (const auto& [name, hash] : root_hashes) {
@@ -240,25 +239,24 @@ NamedArrays gather_differences(const Group& group, const NamedArrays& own) {
     differences[fmt::format("{}/absent/{}", group.rank(), name)] = Array::empty({0}, Dtype::uint8);
   }
 
-  PackedArrays packed;
-  packed.put(differences);
-  const Array all = group.gather(packed.bytes(), 0);
-  return group.rank() == 0 ? PackedArrays::unpack(all) : NamedArrays();
+  std::string packed = pack_arrays(differences);
+  const Array all = group.gather(as_array(packed), 0);
+  return group.rank() == 0 ? unpack_received(all) : NamedArrays();
 }
 
-NamedArrays hand_out(const Group& group, const NamedArrays& arrays,
-                     const NamedArrays& differences) {
+NamedArrays hand_out(const Group& group, const NamedArrays& arrays, const NamedArrays& differences,
+                     int root) {
   if (group.size() == 1) return arrays;
-  NamedArrays own = broadcast_arrays(group, arrays);
+  NamedArrays own = broadcast_arrays(group, arrays, root);
 
-  PackedArrays packed;
+  std::string packed;
   Group::Sizes sizes;
   for (int rank = 0; rank < group.size(); ++rank) {
-    const std::int64_t before = packed.bytes().numel();
-    packed.put(arrays_under(std::to_string(rank), differences));
-    sizes.push_back(packed.bytes().numel() - before);
+    const std::string of_rank = pack_arrays(arrays_under(std::to_string(rank), differences));
+    packed += of_rank;
+    sizes.push_back(std::ssize(of_rank));
   }
-  const NamedArrays changes = PackedArrays::unpack(group.scatter(packed.bytes(), 0, 0, sizes));
+  const NamedArrays changes = unpack_received(group.scatter(as_array(packed), root, 0, sizes));
   for (const auto& [name, array] : arrays_under("own", changes)) own[name] = array;
   for (const auto& [name, marker] : arrays_under("absent", changes)) own.erase(name);
   return own;

@@ -38,10 +38,17 @@ inline NamedArrays arrays_under(const std::string& folder, const NamedArrays& ar
 }
 
 /// The reverse of arrays_under().
-inline void put_under(const std::string& folder, const NamedArrays& arrays, NamedArrays& into) {
+inline void put_under(const std::string& folder, NamedArrays arrays, NamedArrays& into) {
   const std::string prefix = folder + '/';
-  for (const auto& [name, array] : arrays) into.emplace(prefix + name, array);
+  for (auto next = into.lower_bound(prefix); !arrays.empty(); ++next) {
+    auto entry = arrays.extract(arrays.begin());
+    entry.key().insert(0, prefix);
+    next = into.insert(next, std::move(entry));
+  }
 }
+
+/// The name in Snapshot::differences of an array that is that rank's own.
+std::string own_array_name(int rank, const std::string& name);
 
 // ---- on the disk, as docs/resuming.md describes it ----------------------------------------------
 
@@ -65,11 +72,17 @@ Snapshot read_state(const std::filesystem::path& folder);
 
 // ---- between rank 0, which alone sees the disk, and the other ranks -----------------------------
 
+/// Named arrays as bytes. Only ranks of this job read them, so unpacking checks nothing.
+std::string pack_arrays(const NamedArrays&);
+NamedArrays unpack_arrays(std::string_view bytes);
+std::int64_t hash_of_array(const Array&);
+
 /// A collective. On rank 0, how the other ranks' arrays differ from its own, named as in Snapshot.
 /// Only what differs travels, so replicated weights cost each rank one pass to hash them.
 NamedArrays gather_differences(const Group&, const NamedArrays& own);
 
-/// A collective: rank 0's `arrays`, changed by what its `differences` say of this rank.
-NamedArrays hand_out(const Group&, const NamedArrays& arrays, const NamedArrays& differences);
+/// A collective: the root's `arrays`, changed by what its `differences` say of this rank.
+NamedArrays hand_out(const Group&, const NamedArrays& arrays, const NamedArrays& differences,
+                     int root = 0);
 
 }  // namespace lockstep::detail

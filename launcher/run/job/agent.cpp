@@ -8,8 +8,10 @@ void Agent::join(Connection<launch::Report> connection, std::string coordinator_
   connection_ = std::move(connection);
   coordinator_address_ = std::move(coordinator_address);
   heartbeat_ = control::HeartbeatTimer(context_.loop, context_.settings.heartbeat_timeout);
+  was_sent_on_ = false;
   launch::Report report;
   *report.mutable_join() = std::move(introduction);
+  *report.mutable_join()->mutable_known() = succession_;
   report.mutable_join()->set_address(control::source_towards(coordinator_address_));
   connection_->send(report);
 }
@@ -39,7 +41,21 @@ void Agent::receive(const launch::Order& order) {
       if (ranks_) ranks_->stop(order.stop());
       break;
     case launch::Order::kClose:
-      close();
+      is_closing_ = true;
+      break;
+    case launch::Order::kSuccession: {
+      succession_ = order.succession();
+      launch::Report report;
+      report.set_confirmed(succession_.serial());
+      connection_->send(report);
+      break;
+    }
+    case launch::Order::kMoved:
+      coordinator_address_ = order.moved();
+      was_sent_on_ = true;
+      context_.console.say(fmt::format("the job's coordinator is at {}", coordinator_address_));
+      if (leave_signal_ != 0) exit_code_ = exit_code::after_signal(leave_signal_);
+      std::exchange(connection_, std::nullopt)->hang_up();
       break;
     case launch::Order::kFinish:
       if (!order.finish().text().empty()) context_.console.say(order.finish().text());
@@ -61,9 +77,15 @@ void Agent::open(const launch::World& world) {
   ranks_.emplace(context_, world, environment, connection_->send);
 }
 
-void Agent::close() {
-  if (ranks_) ranks_->report_failures();
+void Agent::finish_closing() {
+  is_closing_ = false;
+  if (ranks_ && connection_) ranks_->report_failures();
   ranks_.reset();
+  if (!connection_) {
+    context_.console.say(loss_);
+    if (leave_signal_ != 0) exit_code_ = exit_code::after_signal(leave_signal_);
+    return;
+  }
   launch::Report report;
   report.mutable_closed();
   connection_->send(report);
@@ -83,11 +105,10 @@ std::string Agent::choose_interface(const launch::World& world) const {
 void Agent::lose_coordinator(const std::string& how) {
   if (!connection_) return;
   std::exchange(connection_, std::nullopt)->hang_up();
-  const bool had_ranks = ranks_.has_value();
-  ranks_.reset();
-  context_.console.say(fmt::format("lost the coordinator at {}: {}{}", coordinator_address_, how,
-                                   had_ranks ? ". This machine's ranks have been ended" : ""));
-  if (leave_signal_ != 0) exit_code_ = exit_code::after_signal(leave_signal_);
+  loss_ = fmt::format("lost the coordinator at {}: {}{}", coordinator_address_, how,
+                      ranks_ ? ". This machine's ranks have been ended" : "");
+  is_closing_ = true;
+  if (!ranks_) finish_closing();
 }
 
 void Agent::leave(int signal) {
@@ -111,8 +132,9 @@ std::vector<int> Agent::descriptors() const {
 }
 
 void Agent::tick() {
-  if (!connection_) return;
   if (ranks_) ranks_->tick();
+  if (is_closing_ && (!ranks_ || ranks_->are_ready_to_end())) finish_closing();
+  if (!connection_) return;
   if (heartbeat_.take_due()) {
     launch::Report report;
     report.mutable_heartbeat();

@@ -22,13 +22,18 @@ class Agent {
   std::vector<int> descriptors() const;
   void tick();
 
-  bool is_connected() const { return connection_.has_value(); }
+  /// Whether it has neither a coordinator nor ranks.
+  bool is_idle() const { return !connection_ && !ranks_; }
+  /// The address of the coordinator that it has, last had, or has been sent to. It may be empty.
+  const std::string& coordinator_address() const { return coordinator_address_; }
+  bool was_sent_on() const { return was_sent_on_; }
+  const launch::Succession& succession() const { return succession_; }
   /// Set when this machine's part in the job is over.
   std::optional<int> exit_code() const { return exit_code_; }
 
  private:
   void open(const launch::World&);
-  void close();
+  void finish_closing();
   std::string choose_interface(const launch::World&) const;
 
   Context context_;
@@ -37,6 +42,10 @@ class Agent {
   std::string coordinator_address_;
   control::HeartbeatTimer heartbeat_{context_.loop};
   std::optional<LocalRanks> ranks_;
+  bool is_closing_ = false;
+  std::string loss_;  ///< What to say once the ranks have ended, if the coordinator is lost.
+  launch::Succession succession_;
+  bool was_sent_on_ = false;
   int leave_signal_ = 0;
   std::optional<int> exit_code_;
 };

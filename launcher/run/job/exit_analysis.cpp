@@ -88,6 +88,20 @@ Outcome ExitAnalysis::conclude() const {
   }
   if (first_event_->kind == Outcome::Kind::interrupted) return *first_event_;
 
+  Outcome outcome = find_first_cause();
+  const auto is_verdict = [&](Failure::Kind kind) { return verdict_ && verdict_->kind == kind; };
+  if (is_verdict(Failure::Kind::frozen)) outcome.was_killed = true;
+  // A rank that was given up for dead, but then ended as its peers did, had only been cut off.
+  const Ending* culprit = failed_ending_of(outcome.rank);
+  const bool has_echoed = culprit == nullptr || (culprit->report.code() == exit_code::failure &&
+                                                 !uncaught_.contains(outcome.rank));
+  const bool has_lost_a_daemon = !verdict_ && first_failed_rank_ == Failure::no_rank;
+  outcome.may_be_network =
+      spans_machines_ && (has_lost_a_daemon || (is_verdict(Failure::Kind::died) && has_echoed));
+  return outcome;
+}
+
+Outcome ExitAnalysis::find_first_cause() const {
   // The order of deaths decides only where no rank knows more than that.
   if (!verdict_ || verdict_->kind == Failure::Kind::died) {
     const Ending* cause = cause_of_echo(verdict_ ? verdict_->rank : first_failed_rank_);
@@ -96,7 +110,8 @@ Outcome ExitAnalysis::conclude() const {
   if (!verdict_) return *first_event_;
   const Ending* culprit = failed_ending_of(verdict_->rank);
   // Where the rank at fault has not failed by itself, whichever one has is only an echo.
-  if (culprit == nullptr) return {Outcome::Kind::failed, first_event_->code, verdict_->text};
+  if (culprit == nullptr)
+    return {Outcome::Kind::failed, first_event_->code, verdict_->text, verdict_->rank};
   Outcome outcome = failure_of(*culprit);
   outcome.cause = fmt::format("{}\n{}", verdict_->text, outcome.cause);
   return outcome;
@@ -136,7 +151,7 @@ Outcome ExitAnalysis::failure_of(const Ending& ending) const {
   } else if (chose_to_end && !report.last_error().empty()) {
     cause += ": " + report.last_error();
   }
-  return {Outcome::Kind::failed, report.code(), cause};
+  return {Outcome::Kind::failed, report.code(), cause, report.rank(), !chose_to_end};
 }
 
 }  // namespace lockstep::launcher

@@ -21,7 +21,11 @@ struct Outcome {
   };
   Kind kind;
   int code = 0;
-  std::string cause;  ///< The first cause, if the world has failed.
+  std::string cause;               ///< The first cause, if the world has failed.
+  int rank = JobFailure::no_rank;  ///< The one at fault.
+  bool was_killed = false;  ///< That rank died of a signal other than its own abort, or froze.
+  /// No rank failed by itself: they, or Open MPI's daemons, only lost their connections.
+  bool may_be_network = false;
 };
 
 /// Root-cause analysis for one world. When a rank fails, its peers soon fail too, and those echoes
@@ -54,6 +58,7 @@ class ExitAnalysis {
   };
 
   void wait_at_most(Seconds more, Seconds now);
+  Outcome find_first_cause() const;
   static std::string describe(const Ending&);
   Outcome failure_of(const Ending&) const;
   /// Null unless that rank has failed by itself.

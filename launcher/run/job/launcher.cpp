@@ -3,6 +3,7 @@
 
 #include <csignal>
 #include <cstdlib>
+#include <random>
 
 #include <lockstep/array/version.h>
 #include <lockstep/base/environment.h>
@@ -47,6 +48,8 @@ launch::Join introduce(const Settings& settings, const Scratch& scratch) {
   launch::Join join;
   join.set_protocol(launch::VERSION);
   join.set_host(control::host_name());
+  std::random_device source;
+  join.set_id(std::uniform_int_distribution<std::uint64_t>()(source));
   join.set_ranks(settings.ranks);
   join.set_node_rank(settings.node_rank);
   if (!settings.endpoint) return join;
@@ -85,8 +88,8 @@ class Launcher {
       console_.say(error.what());
     }
     if (rendezvous_ && agent_->exit_code()) rendezvous_->wait_for_hang_ups();
-    coordinator_.reset();
     rendezvous_.reset();
+    coordinator_.reset();
     agent_.reset();
     while (!console_.is_flushed() && !guard_is_dead_) take_signal(/*wait_ms=*/1);
     return code;
@@ -101,7 +104,11 @@ class Launcher {
     if (console_.is_broken()) agent_->leave(SIGPIPE);
     agent_->tick();
     if (coordinator_) coordinator_->tick();
-    if (agent_->is_connected() || agent_->exit_code()) return;
+    if (agent_->exit_code() || !rendezvous_) return;
+    if (!agent_->is_idle()) return rendezvous_->canvass();
+    // This machine's agent leaves its own coordinator only when that has yielded to another.
+    rendezvous_->stop_admitting();
+    coordinator_.reset();
     if (rendezvous_->search() == Rendezvous::Result::hosts) {
       coordinate();
       rendezvous_->admit_to(*coordinator_);
@@ -124,7 +131,9 @@ class Launcher {
     }};
     const Connection<launch::Report> to_coordinator{[this, to_agent](const launch::Report& report) {
       if (report.has_join()) return coordinator_->join(own_agent, to_agent, report.join());
-      loop_.post([this, report] { coordinator_->receive(own_agent, report); });
+      loop_.post([this, report] {
+        if (coordinator_) coordinator_->receive(own_agent, report);
+      });
     }};
     agent_->join(to_coordinator, control::loopback_address, introduction_);
   }

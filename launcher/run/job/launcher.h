@@ -2,6 +2,7 @@
 // starts and watches the processes there. One machine also has the Coordinator, which decides when
 // a world opens and closes. A world is one run of the program on a fixed set of machines, so each
 // restart or change of size makes a new one. A job on one machine has both, and no network.
+// If the coordinator is lost, the other machines elect one from among themselves.
 #pragma once
 
 #include <filesystem>

@@ -41,6 +41,8 @@ void signal_rank(pid_t rank, int signal) {
 
 constexpr Seconds time_to_start{60};
 constexpr Seconds time_to_end{2};
+/// A frozen rank never begins its emergency save.
+constexpr Seconds time_to_begin_saving{5};
 constexpr Seconds between_freeze_checks{0.5};
 constexpr std::size_t longest_report = 1 << 13;
 
@@ -121,6 +123,19 @@ void LocalRanks::stop(int signal) {
   }
 }
 
+bool LocalRanks::are_ready_to_end() {
+  const control::JobFolder job = context_.scratch.job_folder();
+  if (!closing_since_) {
+    closing_since_ = context_.loop.now();
+    control::touch(job.closing());
+  }
+  const Seconds waited = context_.loop.now() - *closing_since_;
+  const Seconds limit = context_.settings.stop_timeout;
+  if (!control::is_locked(job.holding()) || std::filesystem::exists(job.saved())) return true;
+  return control::is_locked(job.saving()) ? limit.count() > 0 && waited > limit
+                                          : waited > time_to_begin_saving;
+}
+
 std::vector<int> LocalRanks::descriptors() const {
   std::vector<int> descriptors{mailbox_.number()};
   if (context_.console.is_behind()) return descriptors;
@@ -132,6 +147,12 @@ std::vector<int> LocalRanks::descriptors() const {
 }
 
 void LocalRanks::tick() {
+  if (!has_trained_ && std::filesystem::exists(context_.scratch.job_folder().trained())) {
+    has_trained_ = true;
+    launch::Report report;
+    report.mutable_trained();
+    report_(report);
+  }
   read_messages();
   if (!context_.console.is_behind()) {
     for (auto& [number, rank] : ranks_) {

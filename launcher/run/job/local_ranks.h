@@ -26,6 +26,8 @@ class LocalRanks {
   /// Asks the ranks that handle SIGUSR1 to save and stop. The others get `signal`, and a moment to
   /// end.
   void stop(int signal);
+  /// Asks the ranks for an emergency save, and says whether it is time to kill them.
+  bool are_ready_to_end();
   /// Reports the failures that the ranks have recorded since the last call.
   void report_failures();
 
@@ -67,6 +69,8 @@ class LocalRanks {
   pid_t mpi_process_ = 0;
   std::optional<Seconds> start_deadline_;
   std::optional<Seconds> kill_deadline_;
+  std::optional<Seconds> closing_since_;
+  bool has_trained_ = false;
   int stop_signal_ = 0;
   bool has_verdict_ = false;
   std::size_t failure_bytes_read_ = 0;

@@ -121,7 +121,17 @@ std::vector<MemberId> Membership::in_order() const {
 void Membership::announce(const std::string& text) {
   launch::Order order;
   order.set_notice(text);
+  send_to_all(order);
+}
+
+void Membership::send_to_all(const launch::Order& order) {
   for (const auto& [id, member] : members_) member.connection.send(order);
+}
+
+std::vector<const launch::Join*> Membership::joins() const {
+  std::vector<const launch::Join*> joins;
+  for (const MemberId id : in_order()) joins.push_back(&members_.at(id).join);
+  return joins;
 }
 
 std::vector<MemberId> Membership::exchange_heartbeats() {

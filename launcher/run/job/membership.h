@@ -37,6 +37,8 @@ class Membership {
   int size() const { return static_cast<int>(members_.size()); }
   /// The coordinator's machine first, then by --node-rank and by arrival.
   std::vector<MemberId> in_order() const;
+  std::vector<const launch::Join*> joins() const;
+  void send_to_all(const launch::Order&);
   void announce(const std::string& text);
   /// Sends the heartbeats that are due, and returns the members whose own have stopped.
   std::vector<MemberId> exchange_heartbeats();

@@ -109,6 +109,7 @@ Environment shared_variables(const launch::World& world, const Scratch& scratch,
   variables["GROUP_RANK"] = std::to_string(world.machine());
   variables["GROUP_WORLD_SIZE"] = std::to_string(world.ranks_size());
   variables["LOCKSTEP_RESTART_COUNT"] = std::to_string(world.restarts());
+  variables["LOCKSTEP_RESTARTS_LEFT"] = std::to_string(world.restarts_left());
   variables["LOCKSTEP_VERDICT_FILE"] = WorldFiles{scratch.world_folder()}.verdict();
   variables["LOCKSTEP_FAILURE_FILE"] = WorldFiles{scratch.world_folder()}.failures();
   variables["LOCKSTEP_JOB_FOLDER"] = scratch.folder();

@@ -3,6 +3,8 @@
 #include <filesystem>
 #include <string>
 
+#include <lockstep/comm/control/job_folder.h>
+
 namespace lockstep::launcher {
 
 /// All that a launcher, Open MPI and the ranks make on this machine for their own use. It is kept
@@ -18,7 +20,8 @@ class Scratch {
   void remove() const;
 
   const std::filesystem::path& folder() const { return folder_; }
-  std::filesystem::path world_folder() const { return folder_ / "world"; }
+  std::filesystem::path world_folder() const { return job_folder().world(); }
+  detail::control::JobFolder job_folder() const { return {folder_}; }
   /// In /dev/shm, if that can be written.
   std::filesystem::path memory_folder() const;
   /// How the names of the ranks' shared-memory segments start.

@@ -1,0 +1,210 @@
+#include <algorithm>
+#include <utility>
+
+#include <lockstep/array/core/access.h>
+#include <lockstep/array/core/format.h>
+#include <lockstep/autograd/engine/tensor_impl.h>
+#include <lockstep/comm/core/segments.h>
+#include <lockstep/reducer/core/agreement.h>
+#include <lockstep/reducer/sharded/atomic_step.h>
+
+namespace lockstep::detail {
+namespace {
+
+thread_local SharedStateView* current_view = nullptr;
+
+/// The elements that are copied and then updated while they are still in the L2 cache.
+constexpr std::int64_t chunk_elements = 1 << 15;
+
+struct ArrayForm {
+  std::size_t padded_bytes() const { return divide_up(shape.numel() * size_of(dtype), 64) * 64; }
+
+  Shape shape;
+  Dtype dtype;
+};
+
+/// A collective: arrays that all the ranks see, or none if they cannot share that much.
+std::vector<Array> allocate_common_arrays(const Group& group, const std::vector<ArrayForm>& forms) {
+  std::size_t bytes = 0;
+  for (const ArrayForm& form : forms) bytes += form.padded_bytes();
+  const Array memory = allocate_common(group, bytes);
+  if (!memory.defined()) return {};
+  std::vector<Array> arrays;
+  auto* next = memory.data<std::byte>();
+  for (const ArrayForm& form : forms) {
+    // Each has a version counter of its own.
+    arrays.push_back(Array::wrap(next, form.shape, form.dtype, ArrayAccess::storage(memory)));
+    next += form.padded_bytes();
+  }
+  return arrays;
+}
+
+/// One array of an update, on its way from where it is to where its next value goes.
+struct Moved {
+  const std::string* name;  ///< In the state.
+  Array from;
+  Array to;
+};
+
+/// Copies elements `begin` to `end` of the weights and the state, and updates the copies. Returns
+/// the state that the update has left.
+SliceUpdate::State update_copies(const SliceUpdate& update, const Moved& weights, const Array& grad,
+                                 const std::vector<Moved>& entries, SliceUpdate::State state,
+                                 std::int64_t begin, std::int64_t end) {
+  const auto copied = [=](const Moved& moved) {
+    const Array part = moved.to.slice(0, begin, end);
+    part.copy_(moved.from.slice(0, begin, end));
+    return Tensor(part);
+  };
+  for (const Moved& entry : entries) state[*entry.name] = copied(entry);
+  update.apply(copied(weights), Tensor(grad.slice(0, begin, end)), state);
+  return state;
+}
+
+}  // namespace
+
+SharedStateView::SharedStateView() { current_view = this; }
+SharedStateView::~SharedStateView() { current_view = nullptr; }
+SharedStateView* SharedStateView::current() { return current_view; }
+
+std::unique_ptr<AtomicStep> AtomicStep::make(const Group& group, const Tensors& parameters) {
+  // The thread of a "cpu:N" device might still be writing when its rank reached the barrier.
+  bool suits =
+      std::ranges::all_of(parameters, [](const Tensor& each) { return each.device() == Device(); });
+  group.all_reduce(Array::wrap(&suits, {}, Dtype::boolean), ReduceOp::min);
+  if (!suits) return nullptr;
+  auto step = std::make_unique<AtomicStep>(group, parameters);
+  return step->allocate_staging() ? std::move(step) : nullptr;
+}
+
+/// For the parameters that are trained now. Frozen ones, such as those under an adapter, get none.
+bool AtomicStep::allocate_staging() {
+  std::vector<bool> is_trained;
+  for (const Tensor& parameter : parameters_) is_trained.push_back(parameter.requires_grad());
+  is_trained = on_any_rank(group_, is_trained);
+  std::vector<ArrayForm> forms;
+  for (std::size_t index = 0; index < parameters_.size(); ++index) {
+    forms.push_back(
+        {is_trained[index] ? parameters_[index].shape() : Shape{0}, parameters_[index].dtype()});
+  }
+  staging_ = allocate_common_arrays(group_, forms);
+  return !staging_.empty();
+}
+
+bool AtomicStep::has_staging_for(std::size_t number) {
+  const Tensor& parameter = parameters_[number];
+  Array& staging = staging_[number];
+  if (staging.shape() == parameter.shape() && staging.dtype() == parameter.dtype()) return true;
+  const std::vector<Array> late =
+      allocate_common_arrays(group_, {{parameter.shape(), parameter.dtype()}});
+  if (!late.empty()) staging = late[0];
+  return !late.empty();
+}
+
+Array AtomicStep::own_slice(const Array& whole) const {
+  return slice_of_rank(whole.reshape({whole.numel()}), group_.size(), group_.rank());
+}
+
+bool AtomicStep::DoubleBuffer::holds(const Array& slice) const {
+  return source.defined() && source.data() == slice.data() && slice.version() == source_version;
+}
+
+bool AtomicStep::allocate_buffers(std::span<const Slice> slices) {
+  std::vector<Key> keys;
+  std::vector<ArrayForm> forms;
+  for (const auto& [parameter, name, values] : slices) {
+    const auto found = buffers_.find({parameter, name});
+    if (found != buffers_.end() && found->second.wholes[0].dtype() == values.get().dtype())
+      continue;
+    keys.emplace_back(parameter, name);
+    forms.insert(forms.end(), 2, {parameters_[parameter].shape(), values.get().dtype()});
+  }
+  if (keys.empty()) return true;
+  const std::vector<Array> arrays = allocate_common_arrays(group_, forms);
+  for (std::size_t index = 0; index < arrays.size() / 2; ++index) {
+    buffers_[keys[index]] = {.wholes = {arrays[2 * index], arrays[2 * index + 1]}};
+  }
+  return !arrays.empty();
+}
+
+bool AtomicStep::show_wholes(std::span<const Slice> slices) {
+  is_out_of_room_ = is_out_of_room_ || !allocate_buffers(slices);
+  if (is_out_of_room_) return false;
+  bool has_copied = false;
+  for (const auto& [parameter, name, values] : slices) {
+    DoubleBuffer& buffer = buffers_.at({parameter, name});
+    if (!buffer.holds(values)) {
+      own_slice(buffer.wholes[0]).copy_(values);
+      buffer.source = values;
+      buffer.source_version = buffer.source.version();
+      has_copied = true;
+    }
+    values.get() = buffer.wholes[0];
+  }
+  if (has_copied) group_.barrier();
+  return true;
+}
+
+void AtomicStep::update(std::size_t parameter, const Tensor& grad, const SliceUpdate& update) {
+  if (!has_staging_for(parameter)) {
+    fail(
+        "Sharded: /dev/shm has no room for a thawed parameter of shape {}. Make more, or set "
+        "LOCKSTEP_RECOVERY=0",
+        parameters_[parameter].shape());
+  }
+  // A slower rank may still be reading the last step's weights.
+  if (staged_.empty()) group_.barrier();
+  staged_.push_back(parameter);
+  const Moved weights{nullptr, own_slice(array_of(parameters_[parameter])),
+                      own_slice(staging_[parameter])};
+  std::vector<Moved> entries;
+  SliceUpdate::State others;
+  // Only an update shows what state a parameter needs, so the first takes the whole slice.
+  bool is_chunked = update.allows_chunks && !update.state.empty();
+  for (const auto& [name, tensor] : update.state) {
+    const auto found = buffers_.find({parameter, name});
+    const bool has_buffer = found != buffers_.end() && tensor.defined() &&
+                            tensor.shape() == weights.from.shape() &&
+                            tensor.dtype() == found->second.wholes[0].dtype();
+    is_chunked =
+        is_chunked && has_buffer && array_of(tensor).shares_memory_with(found->second.wholes[0]);
+    if (has_buffer) {
+      entries.push_back({&name, array_of(tensor), own_slice(found->second.wholes[1])});
+    } else {
+      others[name] = tensor.defined() ? tensor.clone() : tensor;
+    }
+  }
+
+  const std::int64_t count = weights.from.numel();
+  const std::int64_t length = is_chunked ? chunk_elements : count;
+  const Array own_grad = own_slice(array_of(grad));
+  for (std::int64_t begin = 0; begin < count; begin += length) {
+    others =
+        update_copies(update, weights, own_grad, entries, std::move(others), begin, begin + length);
+  }
+  for (const Moved& entry : entries) {
+    const auto result = others.find(*entry.name);
+    const bool is_in_place = result != others.end() && result->second.defined() &&
+                             array_of(result->second).shares_memory_with(entry.to);
+    if (!is_in_place) continue;  // The update has replaced it, and show_wholes() will copy that.
+    DoubleBuffer& buffer = buffers_.at({parameter, *entry.name});
+    std::swap(buffer.wholes[0], buffer.wholes[1]);
+    buffer.source = entry.to;
+    buffer.source_version = entry.to.version();
+    result->second = Tensor(entry.to);
+  }
+  update.state = std::move(others);
+}
+
+void AtomicStep::commit(std::uint64_t contents) {
+  const std::vector<std::size_t> staged = std::exchange(staged_, {});
+  const std::vector<std::function<void()>> deferred = std::exchange(deferred_, {});
+  // The barrier is an all-gather of nothing of use, whose handshake compares the digests.
+  const std::array nothing{Array::zeros({1}, Dtype::uint8)};
+  if (!staged.empty()) gather_in_place(group_, nothing, Call::Kind::sharded_step, contents);
+  for (const std::size_t parameter : staged)
+    array_of(parameters_[parameter]).copy_(staging_[parameter]);
+  for (const auto& update : deferred) update();
+}
+
+}  // namespace lockstep::detail
