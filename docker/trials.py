@@ -41,6 +41,7 @@ class Trials:
             (f"Slow one to {self.slow_rate}", self.slow),
             ("Add a container", self.add),
             ("Kill the coordinator", self.kill_coordinator),
+            ("Cut off each that is left", self.cut_off_each),
             ("Start again, and compare", self.restart_and_compare),
         ]
 
@@ -64,8 +65,10 @@ class Trials:
         self.cluster.add_node()
         return self.await_state(len(self.cluster.nodes))
 
-    def lose_and_regain(self, harm: Callable[[Node], None], cure: Callable[[Node], None]) -> str:
-        victim, size = self.cluster.nodes[1], len(self.cluster.nodes)
+    def lose_and_regain(
+        self, harm: Callable[[Node], None], cure: Callable[[Node], None], index: int = 1
+    ) -> str:
+        victim, size = self.cluster.nodes[index], len(self.cluster.nodes)
         harm(victim)
         without = self.await_state(size - 1)
         cure(victim)
@@ -89,10 +92,13 @@ class Trials:
 
     def kill_coordinator(self) -> str:
         self.cluster.kill(self.cluster.nodes[0])
-        self.cluster.wait_until("the others to end", lambda: None not in self.cluster.exit_codes())
-        if 0 in (codes := self.cluster.exit_codes()):
-            raise Failure(f"a container claimed success: the exit codes are {codes}")
-        return f"the other {len(codes)} ended, with an error"
+        return self.await_state(len(self.cluster.nodes))
+
+    def cut_off_each(self) -> str:
+        """One of them is the new coordinator."""
+        for index in range(len(self.cluster.nodes)):
+            result = self.lose_and_regain(Node.cut_off, Node.mend_link, index)
+        return f"at last {result}"
 
     def restart_and_compare(self) -> str:
         self.cluster.remove_nodes()

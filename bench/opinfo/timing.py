@@ -41,7 +41,7 @@ def pytorch_seconds(given: Case) -> float:
 
 
 def compare_times(only: re.Pattern[str], driver: Path, folder: Path) -> int:
-    """Prints a table, and returns how many ops are too slow. Those get more rounds, against noise."""
+    """Prints a table, and returns how many ops are too slow even after more rounds."""
     print("| Op | Lockstep, µs | PyTorch, µs | Share of PyTorch's time |\n|---|---|---|---|")
     ratios = {}
     for given in filter(lambda given: only.search(given.op), timed_cases()):

@@ -88,7 +88,7 @@ class Takeover(Journalled, on_hosts.HostsTest):
             self.assertEqual(other.finish(), 1, other.output())
             if f"rank 0 on h{int(address[-1]) - 1}" in jobs[1].output().rpartition("starting ")[2]:
                 self.assertIn("authentication failed", other.output())
-        self.assertNotIn("h0", jobs[1].output().rpartition("starting 2 ranks")[2])
+        self.assertNotIn(" on h0", jobs[1].output().rpartition("starting 2 ranks")[2])
 
     def test_slices_that_are_gone_mean_the_last_save(self):
         hosts, training = self.network(3), self.training(10**9, *SHARDS, "--kind", "all-ranks")

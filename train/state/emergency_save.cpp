@@ -75,8 +75,13 @@ EmergencySave::~EmergencySave() {
 void EmergencySave::set_mark(StepMark mark) {
   if (recovery_) recovery_->write_record(mark);
   auto next = std::make_shared<const StepMark>(std::move(mark));
-  const std::scoped_lock lock(mutex_);
-  mark_.swap(next);
+  {
+    const std::scoped_lock lock(mutex_);
+    mark_.swap(next);
+  }
+  // Ranks that can still reach each other would otherwise train on past their emergency save.
+  if (watchdog::standing_verdict() == nullptr && is_due())
+    fail("the launcher is ending the ranks, so no further step begins");
 }
 
 std::shared_ptr<const StepMark> EmergencySave::mark() const {
