@@ -1,8 +1,11 @@
 // A sparse matrix times an array along one dimension, in compressed sparse row (CSR) form.
+#include <algorithm>
+#include <array>
 #include <numeric>
 #include <vector>
 
 #include <lockstep/array/backend/compute.h>
+#include <lockstep/array/core/geometry.h>
 #include <lockstep/array/cpu/kernels.h>
 #include <lockstep/array/cpu/parallel.h>
 
@@ -35,6 +38,45 @@ void sum_weighted_rows(const T* source, const std::int64_t* columns, const T* we
     add_from(term, [=](std::int64_t i) { return sums[i]; });
 }
 
+/// The matrix, as CSR.
+template <class T>
+struct SparseRows {
+  const std::int64_t* starts;
+  const std::int64_t* columns;
+  const T* weights;
+  std::int64_t height;
+};
+
+/// For [vectors, length]. A few vectors go together, to share the loads of the matrix.
+template <class T>
+void multiply_vectors(SparseRows<T> matrix, const Array& input, const Output& output) {
+  constexpr std::int64_t together = 4;
+  for_each_item(divide_up(output.size(0), together), together * matrix.height,
+                [=, from = input.data<T>(), length = input.size(1), to = output.data<T>(),
+                 last = output.size(0) - 1](std::int64_t item) {
+                  std::array<const T*, together> sources;
+                  std::array<T*, together> targets;
+#pragma GCC unroll 4
+                  for (std::int64_t i = 0; i < together; ++i) {
+                    const std::int64_t vector = std::min(item * together + i, last);
+                    sources[i] = from + vector * length;
+                    targets[i] = to + vector * matrix.height;
+                  }
+                  for (std::int64_t row = 0, term = 0; row < matrix.height; ++row) {
+                    const std::int64_t end = matrix.starts[row + 1];
+                    std::array<T, together> sums;
+                    sums.fill(term < end ? T{-0.0} : T{0});
+                    for (; term < end; ++term) {
+#pragma GCC unroll 4
+                      for (std::int64_t i = 0; i < together; ++i)
+                        sums[i] += sources[i][matrix.columns[term]] * matrix.weights[term];
+                    }
+#pragma GCC unroll 4
+                    for (std::int64_t i = 0; i < together; ++i) targets[i][row] = sums[i];
+                  }
+                });
+}
+
 template <class T>
 void multiply_sparse(const Array& rows, const Array& columns, const Array& weights,
                      const Array& input, const Output& output) {
@@ -43,36 +85,30 @@ void multiply_sparse(const Array& rows, const Array& columns, const Array& weigh
   std::vector<std::int64_t> starts(height + 1);
   for (const std::int64_t row : std::span(rows.data<std::int64_t>(), rows.numel()))
     ++starts[row + 1];
-  const bool only_picks = std::ranges::count(starts, 1) == height;
   const std::span places(columns.data<std::int64_t>(), columns.numel());
-  const bool reverses = only_picks && std::ranges::adjacent_find(places, [](auto place, auto next) {
-                                        return next != place - 1;
-                                      }) == places.end();
+  const bool reverses = std::ranges::count(starts, 1) == height &&
+                        std::ranges::adjacent_find(places, [](auto place, auto next) {
+                          return next != place - 1;
+                        }) == places.end();
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
-  for_each_item(
-      output.size(0), height * width,
-      [=, start = starts.data(), column = columns.data<std::int64_t>(), weight = weights.data<T>(),
-       from = input.data<T>(), length = input.size(1), to = output.data<T>()](std::int64_t item) {
-        const T* source = from + item * length * width;
-        T* sums = to + item * height * width;
-        if (width == 1 && reverses) {
-          for (std::int64_t row = 0; row < height; ++row)
-            sums[row] = source[column[0] - row] * weight[row];
-        } else if (width == 1 && only_picks) {
-          for (std::int64_t row = 0; row < height; ++row)
-            sums[row] = source[column[row]] * weight[row];
-        } else if (width == 1) {
-          for (std::int64_t row = 0; row < height; ++row) {
-            sum_weighted_rows(source, column + start[row], weight + start[row],
-                              start[row + 1] - start[row], 1, sums + row);
-          }
-        } else {
-          for (std::int64_t row = 0; row < height; ++row) {
-            sum_weighted_rows(source, column + start[row], weight + start[row],
-                              start[row + 1] - start[row], width, sums + row * width);
-          }
-        }
-      });
+  const SparseRows<T> matrix{starts.data(), places.data(), weights.data<T>(), height};
+  if (width == 1 && !reverses) return multiply_vectors(matrix, input, output);
+  for_each_item(output.size(0), height * width,
+                [=, from = input.data<T>(), length = input.size(1),
+                 to = output.data<T>()](std::int64_t item) {
+                  const T* source = from + item * length * width;
+                  T* sums = to + item * height * width;
+                  if (width == 1) {
+                    for (std::int64_t row = 0; row < height; ++row)
+                      sums[row] = source[matrix.columns[0] - row] * matrix.weights[row];
+                    return;
+                  }
+                  for (std::int64_t row = 0; row < height; ++row) {
+                    const std::int64_t first = matrix.starts[row];
+                    sum_weighted_rows(source, matrix.columns + first, matrix.weights + first,
+                                      matrix.starts[row + 1] - first, width, sums + row * width);
+                  }
+                });
 }
 
 }  // namespace

@@ -119,7 +119,9 @@ Tensor take_along_dim(const Tensor& input, const Tensor& indices, int dim) {
          index.shape());
   }
   const Shape others = broadcast_shapes(op, input.shape().with(dim, 1), index.shape().with(dim, 1));
-  return take_along(op, input.expand(others.with(dim, input.size(dim))), dim,
+  // With no view between, backward can add straight to the input's other gradients.
+  const Shape wanted = others.with(dim, input.size(dim));
+  return take_along(op, wanted == input.shape() ? input : input.expand(wanted), dim,
                     index.expand(others.with(dim, index.size(dim))));
 }
 

@@ -19,6 +19,7 @@ constexpr Seconds between_looks{0.05};
 /// How long an optimizer step that is under way may take to end in the next mark.
 constexpr Seconds time_for_next_mark{4};
 constexpr Seconds time_for_another_writer{300};
+constexpr Seconds time_to_be_killed{600};
 
 bool path_exists(const std::filesystem::path& path) {
   std::error_code ignored;
@@ -80,8 +81,11 @@ void EmergencySave::set_mark(StepMark mark) {
     mark_.swap(next);
   }
   // Ranks that can still reach each other would otherwise train on past their emergency save.
-  if (watchdog::standing_verdict() == nullptr && is_due())
-    fail("the launcher is ending the ranks, so no further step begins");
+  // This one waits to be killed, since an error of its own would be taken for the first cause.
+  if (watchdog::standing_verdict() == nullptr && is_due()) {
+    std::this_thread::sleep_for(time_to_be_killed);
+    fail("the launcher asked for an emergency save, but has not ended this rank since");
+  }
 }
 
 std::shared_ptr<const StepMark> EmergencySave::mark() const {

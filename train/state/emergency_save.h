@@ -30,7 +30,7 @@ class EmergencySave {
   /// Finishes a save that is due. During unwinding one is due if the job will restart.
   ~EmergencySave();
 
-  /// Throws once the launcher has asked for the save.
+  /// Does not return once the launcher has asked for the save.
   void set_mark(StepMark);
   /// Null before the first mark.
   std::shared_ptr<const StepMark> mark() const;
