@@ -157,9 +157,8 @@ auto prepare_all_reduce(GroupState& group, const Array& array, ReduceOp op) {
   const Call call = call_on(Kind::all_reduce, array, op);
   require_writable(name_of(call.kind), array);
   array.mark_changed();
-  return [call, &group, segment = segment_of(array, op)] {
-    group.all_reduce({call}, {&segment, 1});
-  };
+  return
+      [call, &group, segment = segment_of(array, op)] { group.all_reduce({call}, {&segment, 1}); };
 }
 
 auto prepare_reduce(GroupState& group, const Array& array, int root, ReduceOp op) {

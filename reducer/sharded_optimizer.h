@@ -86,7 +86,8 @@ namespace optim {
 /// a parameter and remembers only that slice's state. What `wrapper` does not keep the same on all
 /// ranks is left whole. Construction, step() and state_dict() are collectives.
 template <class Base>
-requires(Base::is_element_wise) class Sharded final : public Base {
+  requires(Base::is_element_wise)
+class Sharded final : public Base {
  public:
   Sharded(const DistributedDataParallel& wrapper, Tensors parameters,
           typename Base::Options options = {}, ShardOver ranks = ShardOver::machine)

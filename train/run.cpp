@@ -412,9 +412,8 @@ void Run::set_saved_weights(std::function<StateDict()> weights) {
 void Run::set_schedule(optim::Schedule schedule) { state_->set_schedule(std::move(schedule)); }
 
 void Run::backward(const std::function<Tensor(const Batch&)>& loss_of) {
-  state_->backward([&](const Batch& part) {
-    return ShardLoss{loss_of(part), static_cast<double>(part.size)};
-  });
+  state_->backward(
+      [&](const Batch& part) { return ShardLoss{loss_of(part), static_cast<double>(part.size)}; });
 }
 
 void Run::backward(const std::function<ShardLoss(const Batch&)>& loss_of) {

@@ -155,7 +155,7 @@ void launch(std::string_view op, Kernel kernel, const Arguments&... arguments) {
 
 /// Calls an op kernel, as in &OpKernels::attention, on its arrays' device.
 template <class Kernel, class... Arguments>
-auto dispatch(const char* op, Kernel OpKernels::*kernel, const Arguments&... arguments) {
+auto dispatch(const char* op, Kernel OpKernels::* kernel, const Arguments&... arguments) {
   return (prepare_launch(op, arguments...).op_kernels().*kernel)(op, arguments...);
 }
 

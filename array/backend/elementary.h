@@ -48,7 +48,7 @@ ANY_DEVICE T series(T x) {
 }
 
 template <int n>
-inline constexpr double factorial = n* factorial<n - 1>;
+inline constexpr double factorial = n * factorial<n - 1>;
 template <>
 inline constexpr double factorial<0> = 1;
 
@@ -76,7 +76,7 @@ struct ExpParts {
   ANY_DEVICE explicit ExpParts(T x) : rounded(x * std::numbers::log2e_v<T> + Format<T>::rounder) {
     const T n = rounded - Format<T>::rounder;
     const T r = x - n * Format<T>::ln2_head - n * Format<T>::ln2_tail;
-    rest = series < 2, Format<T>::is_float ? 7 : 13, ExpCoefficient > (r) * (r * r) + r;
+    rest = series<2, Format<T>::is_float ? 7 : 13, ExpCoefficient>(r) * (r * r) + r;
   }
 
   T rounded;  ///< n + Format::rounder.
@@ -137,8 +137,7 @@ ANY_DEVICE T log(T x) {
               (F::rounder + (is_subnormal ? T{F::bias + 64} : T{F::bias}));
   const T s = f / (2 + f);
   // 2 s is f - s f, and f is exact.
-  const T correction =
-      s * (f - series < 1, F::is_float ? 4 : 10, LogCoefficient > (s * s) * (s * s));
+  const T correction = s * (f - series<1, F::is_float ? 4 : 10, LogCoefficient>(s * s) * (s * s));
   const T result = n * F::ln2_head + (f - (correction - n * F::ln2_tail));
   const T special = x == 0 ? T{-F::infinity} : (x < 0 ? T{F::not_a_number} : x);
   return x > 0 && x < F::infinity ? result : special;

@@ -404,7 +404,7 @@ constexpr bool calls_libm = (std::is_floating_point_v<T> && functor::WithLibm::h
 /// One of functor::All, chosen at run time.
 struct Functor {
   template <class Chosen>
-  requires std::is_empty_v<Chosen>
+    requires std::is_empty_v<Chosen>
   constexpr Functor(Chosen /*functor*/)
       : index(functor::All::index_of<Chosen>()), arity(Chosen::arity), domain(Chosen::domain) {}
 

@@ -127,6 +127,19 @@ Array nonzero(const char* /*op*/, const Array& array) {
 
 #ifdef LOCKSTEP_HAS_KISSFFT
 
+/// Returns the end of what it has written.
+template <class T>
+T* store_spectrum(const FftParams& params, const std::vector<std::complex<double>>& spectrum,
+                  T* out) {
+  for (std::int64_t i = 0; i < params.kept; ++i) {
+    const std::complex<double> value =
+        params.is_output_real ? spectrum[i] : spectrum[i] * params.factor(i);
+    *out++ = static_cast<T>(value.real());
+    if (!params.is_output_real) *out++ = static_cast<T>(value.imag());
+  }
+  return out;
+}
+
 /// KISS FFT is a mixed-radix Cooley-Tukey transform. It is scalar, so float64 costs no more.
 Array fft(const char* /*op*/, const FftParams& params, const Array& array) {
   const Array pairs = params.is_input_real ? array.unsqueeze(-1) : array;
@@ -146,12 +159,7 @@ Array fft(const char* /*op*/, const FftParams& params, const Array& array) {
         if (params.is_output_real) signal[i] *= params.factor(i);
       }
       plan.transform(signal.data(), spectrum.data());
-      for (std::int64_t i = 0; i < params.kept; ++i) {
-        const std::complex<double> value =
-            params.is_output_real ? spectrum[i] : spectrum[i] * params.factor(i);
-        *out++ = static_cast<T>(value.real());
-        if (!params.is_output_real) *out++ = static_cast<T>(value.imag());
-      }
+      out = store_spectrum(params, spectrum, out);
     }
   });
   const Array moved = result.to(array.device()).transpose(params.dim, -2);

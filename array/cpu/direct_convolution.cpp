@@ -40,7 +40,7 @@ Array padded(const Array& volumes, const Triple& before, const Triple& after) {
 }
 
 Array dense_copy(const Array& array) {
-  const Output copy(Array::empty(array.shape(), array.dtype()));
+  Output copy(Array::empty(array.shape(), array.dtype()));
   CpuKernels().copy(array, copy);
   return copy;
 }

@@ -214,7 +214,7 @@ void offer_fft(OpKernels& kernels) {
         radices_of(params.length).empty()) {
       return std::nullopt;
     }
-    const Output output(empty_spectrum(params, input));
+    Output output(empty_spectrum(params, input));
     launch(op,
            input.dtype() == Dtype::float32 ? transform_signals<float> : transform_signals<double>,
            params, input, output);

@@ -6,7 +6,8 @@
 // This file is compiled alone, since its declarations change what a loop over std::sin() calls.
 #include <cmath>
 
-#ifdef LOCKSTEP_HAS_LIBMVEC
+// clang-tidy reads this file with GCC's flags, but lacks the attribute.
+#if defined(LOCKSTEP_HAS_LIBMVEC) && __has_cpp_attribute(gnu::simd)
 // glibc declares the vector versions of its functions, which are in libmvec, only for -ffast-math.
 // NOLINTBEGIN(readability-redundant-declaration,bugprone-macro-parentheses)
 #define WITH_VECTORS(name, ...)                                                              \

@@ -160,7 +160,7 @@ struct Folding {
   /// A vector with a value for each column, for the long rows.
   Array repeated(const Array& vector) const {
     if (copies == 1) return vector;
-    const Output result(Array::empty({copies, vector.numel()}, vector.dtype()));
+    Output result(Array::empty({copies, vector.numel()}, vector.dtype()));
     CpuKernels().copy(vector.expand(result.shape()), result);
     return result;
   }

@@ -117,7 +117,7 @@ void offer_sparse_product(OpKernels& kernels) {
   kernels.sparse_product.offer([](const char* op, std::int64_t height, const Array& rows,
                                   const Array& columns, const Array& weights,
                                   const Array& input) -> std::optional<Array> {
-    const Output output(empty_beside(input, input.shape().with(1, height)));
+    Output output(empty_beside(input, input.shape().with(1, height)));
     launch(op, input.dtype() == Dtype::float32 ? multiply_sparse<float> : multiply_sparse<double>,
            rows, columns, weights, input.contiguous(), output);
     return output;

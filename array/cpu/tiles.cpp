@@ -123,7 +123,7 @@ class Tile {
     for (int i = 0; i < rows; ++i) {
 #pragma GCC unroll 4
       for (int j = 0; j < vectors; ++j)
-        vector_at<lanes>(&spare[i * width + j * lanes]).lanes = sums_[i][j];
+        vector_at<lanes>(&spare[i * width + std::int64_t{j} * lanes]).lanes = sums_[i][j];
     }
     const std::int64_t count = std::min(width, p_.n - left_);
 #pragma GCC unroll 1

@@ -33,7 +33,7 @@ void copy_triangles(Triangle kept, std::int64_t diagonal, const Array& input,
 void offer_triangle(OpKernels& kernels) {
   kernels.triangle.offer([](const char* op, Triangle kept, std::int64_t diagonal,
                             const Array& input) -> std::optional<Array> {
-    const Output output(empty_beside(input, input.shape()));
+    Output output(empty_beside(input, input.shape()));
     if (output.numel() > 0) launch(op, copy_triangles, kept, diagonal, input.contiguous(), output);
     return output;
   });

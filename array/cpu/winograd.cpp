@@ -336,18 +336,20 @@ bool sum_runs(const Squares& squares, std::int64_t begin, std::int64_t end,
     parallel_for(std::ssize(sums), 1, [&](std::int64_t strip, std::int64_t next) {
       const Array part = weight.slice(1, strip * widest_strip, next * widest_strip);
       if (number == begin) sums[strip] = Places(depth * outs, part.size(1));
+      const bool adds = number > begin;
       for (int place = 0; place < places; ++place) {
+        Prefetcher ahead = outs >= 128 ? of_grad.next_after(place) : Prefetcher();
         for (std::int64_t tap = 0; tap < depth; ++tap) {
           const Matrix<float> c = sums[strip][place].from(tap * outs, 0);
           multiply_block<float>(
               {of_grad[place].transposed(),
                Strips<float>::in_place(of_input[place].from(tap * run.sites, strip * widest_strip)),
-               c, outs, part.size(1), run.rows(), number > begin ? c : Matrix<float>{}},
-              tap == 0 && outs >= 128 ? of_grad.next_after(place) : Prefetcher());
+               c, outs, part.size(1), run.rows(), adds ? c : Matrix<float>{}},
+              std::exchange(ahead, {}));
         }
       }
-      if (number + 1 < end) return;
-      if (!untransform_filters(std::exchange(sums[strip], {}), part)) is_finite = false;
+      if (number + 1 == end && !untransform_filters(std::exchange(sums[strip], {}), part))
+        is_finite = false;
     });
   }
   return is_finite;

@@ -22,8 +22,9 @@ Array apply_taps(const char* op, const Array& x, int dim, std::int64_t size,
   std::ranges::stable_sort(taps, {}, &Tap::to);
   const Dtype dtype =
       most_terms(taps, x.size(dim), size) > longest_float32_sum ? Dtype::float64 : x.dtype();
-  const auto listed = [&]<class T>(T Tap::*field) {
+  const auto listed = [&]<class T>(T Tap::* field) {
     std::vector<T> values;
+    values.reserve(taps.size());
     for (const Tap& tap : taps) values.push_back(tap.*field);
     return Array::from_vector(values, {std::ssize(values)}).to(x.device());
   };
@@ -60,6 +61,7 @@ Tensor select_places(const char* op, const Tensor& input, int dim,
   if (is_real && input.device().kind() == Device::Kind::cpu &&
       input.numel() > 64 * input.size(dim)) {
     std::vector<Tap> taps;
+    taps.reserve(places.size());
     for (const std::int64_t place : places) taps.push_back({place, std::ssize(taps), 1});
     return blend_places(op, input, dim, std::ssize(places), taps);
   }

@@ -93,8 +93,9 @@ double fastest_time(const json& call, const Arrays& inputs) {
   Tensors leaves;
   const auto roots = [&] {
     const Tensors registers = run_steps(call, [&](const Arg& a, std::size_t number) {
-      if (!made.contains(number) && (made[number] = input(a, inputs)).requires_grad())
-        leaves.push_back(made[number]);
+      if (made.contains(number)) return made[number];
+      made[number] = input(a, inputs);
+      if (made[number].requires_grad()) leaves.push_back(made[number]);
       return made[number];
     });
     Tensors chosen;

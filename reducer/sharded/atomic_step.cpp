@@ -83,6 +83,7 @@ bool AtomicStep::allocate_staging() {
   for (const Tensor& parameter : parameters_) is_trained.push_back(parameter.requires_grad());
   is_trained = on_any_rank(group_, is_trained);
   std::vector<ArrayForm> forms;
+  forms.reserve(parameters_.size());
   for (std::size_t index = 0; index < parameters_.size(); ++index) {
     forms.push_back(
         {is_trained[index] ? parameters_[index].shape() : Shape{0}, parameters_[index].dtype()});

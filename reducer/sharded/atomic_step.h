@@ -75,7 +75,7 @@ class AtomicStep {
   Array own_slice(const Array& whole) const;
   bool allocate_staging();
   /// A collective if the parameter has been thawed or converted since.
-  bool has_staging_for(std::size_t parameter);
+  bool has_staging_for(std::size_t number);
   bool allocate_buffers(std::span<const Slice>);
 
   Group group_;

@@ -128,11 +128,8 @@ TEST_F(CpuOpKernels, TransformSignalsOfAnyLength) {
                            {fields({2, 19, 6, length})});
     expect_like_composites([](const Tensors& in) { return ifft(in[0], {.dim = {1}}); },
                            {fields({21, length, 3, 2})});
-    expect_like_composites(
-        [=](const Tensors& in) {
-          return irfft2(in[0], {.size = {5, length}});
-        },
-        {fields({3, 7, 4, 12, 2})});
+    expect_like_composites([=](const Tensors& in) { return irfft2(in[0], {.size = {5, length}}); },
+                           {fields({3, 7, 4, 12, 2})});
   }
 }
 
@@ -148,23 +145,31 @@ TEST_F(CpuOpKernels, NormaliseGroupsInEitherLayout) {
   }
 }
 
+TEST_F(CpuOpKernels, FindTheSameNearestPixelsInManyImagesAsInEach) {
+  const auto resized = [](const Tensor& x) { return interpolate(x, {.size = {7, 4}}); };
+  for (int round = 0; round < 3; ++round) {
+    const Tensor x = fields({4, 33, 5, 6}).detach().requires_grad_();
+    Tensors each;
+    for (const Tensor& image : x.split(1)) each.push_back(resized(image));
+    const Tensor weights = randn({4, 33, 7, 4});
+    EXPECT_TRUE(equal(resized(x), cat(each)));
+    EXPECT_TRUE(allclose(grad({(resized(x) * weights).sum()}, {x})[0],
+                         grad({(cat(each) * weights).sum()}, {x})[0], {.atol = 1e-5}));
+  }
+}
+
 TEST_F(CpuOpKernels, BlendPickAndMaskElements) {
   using enum InterpolationMode;
   for (int round = 0; round < 3; ++round) {
     const Tensors x{fields({3, 18, 11, 37})};
     for (const InterpolationMode mode : {nearest, linear, cubic}) {
       expect_like_composites(
-          [=](const Tensors& in) {
-            return interpolate(in[0], {.size = {25, 9}, .mode = mode});
-          },
+          [=](const Tensors& in) { return interpolate(in[0], {.size = {25, 9}, .mode = mode}); },
           x);
     }
     expect_like_composites([](const Tensors& in) { return in[0].flip({1, 3}); }, x);
     expect_like_composites(
-        [](const Tensors& in) {
-          return pad(in[0], {3, 2, 1, -4}, PaddingMode::reflect);
-        },
-        x);
+        [](const Tensors& in) { return pad(in[0], {3, 2, 1, -4}, PaddingMode::reflect); }, x);
     expect_like_composites([](const Tensors& in) { return in[0].tril(20) + in[0].triu(-3); }, x);
   }
 }

@@ -43,7 +43,7 @@ class StopSignals {
  public:
   StopSignals() {
     for (const int number : {SIGUSR1, SIGTERM}) {
-      struct sigaction action {};
+      struct sigaction action{};
       sigaction(number, nullptr, &action);
       if (action.sa_handler != SIG_DFL) continue;
       action.sa_handler = [](int /*number*/) { train::request_stop(); };
@@ -261,8 +261,7 @@ void SavedState::add(const std::string& name, const Tensor& tensor) {
     }
     Array(tensor.detach()).copy_(saved);
   };
-  add_value(
-      name, [tensor] { return Array(tensor.detach()); }, set);
+  add_value(name, [tensor] { return Array(tensor.detach()); }, set);
   impl_->names.add_source(name, [tensor] { return StateDict{{"", tensor}}; });
 }
 

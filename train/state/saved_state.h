@@ -34,9 +34,7 @@ using StateDict = std::map<std::string, Array>;
 
 /// A module, an optimizer, or a class of your own.
 template <class Part>
-concept Stateful = requires(Part& part) {
-  part.load_state_dict(StateDict(part.state_dict()));
-};
+concept Stateful = requires(Part& part) { part.load_state_dict(StateDict(part.state_dict())); };
 
 struct SavedStateOptions {
   int keep = 3;  ///< How many whole states stay in the folder.
@@ -87,7 +85,7 @@ class SavedState {
   void add(const std::string& name, const Tensor&);  ///< Restored in place.
   void add(const std::string& name, std::string&);
   template <class Number>
-  requires std::is_arithmetic_v<Number>
+    requires std::is_arithmetic_v<Number>
   void add(const std::string& name, Number& number) {
     add_value(
         name,
@@ -95,7 +93,7 @@ class SavedState {
         [&number](const Array& array) { number = Number(array.item<Stored<Number>>()); });
   }
   template <class Number>
-  requires std::is_arithmetic_v<Number>
+    requires std::is_arithmetic_v<Number>
   void add(const std::string& name, std::vector<Number>& numbers) {
     add_value(
         name, [&numbers] { return Array::from_vector(numbers, {std::ssize(numbers)}); },
