@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <span>
 
 #include <lockstep/autograd/ops/pointwise.h>
 #include <lockstep/autograd/ops/windows.h>
@@ -60,28 +59,16 @@ Tensor resize_antialiased(const Tensor& x, int dim, const Resizing& resizing, bo
   return linear(x.transpose(dim, -1), matrix / matrix.sum(1, true)).transpose(dim, -1);
 }
 
-/// Resizes the neighbouring dimensions from `dim` on, in one pass over the values.
-Tensor pick_nearest(const Tensor& x, int dim, std::span<const Resizing> all, bool is_exact) {
-  std::vector<std::int64_t> places{0};
-  Shape sizes;
-  for (const Resizing& resizing : all) {
-    std::vector<std::int64_t> finer;
-    finer.reserve(places.size() * resizing.to);
-    for (const std::int64_t place : places) {
-      for (std::int64_t i = 0; i < resizing.to; ++i)
-        finer.push_back(place * resizing.from + resizing.nearest(i, is_exact));
-    }
-    places = std::move(finer);
-    sizes = sizes.inserted(sizes.size(), resizing.to);
-  }
-  const Tensor flat = x.flatten(dim, dim + static_cast<int>(all.size()) - 1);
-  return select_places("interpolate", flat, dim, places).unflatten(dim, sizes);
-}
-
 Tensor resize_dim(const Tensor& x, int dim, const Resizing& resizing,
                   const InterpolateOptions& options) {
   using enum InterpolationMode;
   constexpr const char* op = "interpolate";
+  if (options.mode == nearest || options.mode == nearest_exact) {
+    std::vector<std::int64_t> places(resizing.to);
+    for (std::int64_t i = 0; i < resizing.to; ++i)
+      places[i] = resizing.nearest(i, options.mode == nearest_exact);
+    return select_places(op, x, dim, places);
+  }
   if (resizing.to == resizing.from && (options.mode == linear || options.antialias)) return x;
   if (options.antialias) return resize_antialiased(x, dim, resizing, options.mode == linear);
   const int reach = options.mode == linear ? 1 : 2;
@@ -141,16 +128,8 @@ Tensor interpolate(const args::Operand& input, const InterpolateOptions& options
     return adaptive_avg_pool3d(input, {all[0].to, all[1].to, all[2].to});
   }
   if (blends) require_same_float("interpolate", input);
-  // One list of all the pixels pays only where it serves many images and channels.
-  constexpr std::int64_t many_planes = 128;
-  const bool is_exact = options.mode == nearest_exact;
-  if (!blends && input.size(0) * input.size(1) >= many_planes)
-    return unshared(pick_nearest(input, 2, all, is_exact), input);
   Tensor x = blends ? widened(input) : Tensor(input);
-  for (int dim = x.dim(); dim-- > 2;) {
-    x = blends ? resize_dim(x, dim, all[dim - 2], options)
-               : pick_nearest(x, dim, {&all[dim - 2], 1}, is_exact);
-  }
+  for (int dim = x.dim(); dim-- > 2;) x = resize_dim(x, dim, all[dim - 2], options);
   return unshared(x.to(input.dtype()), input);
 }
 

@@ -145,19 +145,6 @@ TEST_F(CpuOpKernels, NormaliseGroupsInEitherLayout) {
   }
 }
 
-TEST_F(CpuOpKernels, FindTheSameNearestPixelsInManyImagesAsInEach) {
-  const auto resized = [](const Tensor& x) { return interpolate(x, {.size = {7, 4}}); };
-  for (int round = 0; round < 3; ++round) {
-    const Tensor x = fields({4, 33, 5, 6}).detach().requires_grad_();
-    Tensors each;
-    for (const Tensor& image : x.split(1)) each.push_back(resized(image));
-    const Tensor weights = randn({4, 33, 7, 4});
-    EXPECT_TRUE(equal(resized(x), cat(each)));
-    EXPECT_TRUE(allclose(grad({(resized(x) * weights).sum()}, {x})[0],
-                         grad({(cat(each) * weights).sum()}, {x})[0], {.atol = 1e-5}));
-  }
-}
-
 TEST_F(CpuOpKernels, BlendPickAndMaskElements) {
   using enum InterpolationMode;
   for (int round = 0; round < 3; ++round) {
