@@ -56,6 +56,8 @@ function(lockstep_add_unit_tests name filter)
 endfunction()
 
 lockstep_add_unit_tests(unit *)
+set_property(TEST unit APPEND PROPERTY ENVIRONMENT
+             "TSAN_OPTIONS=suppressions='${CMAKE_CURRENT_SOURCE_DIR}/support/tsan.supp'")
 # That run uses the widest vectors that the processor has. The others have kernels of their own.
 string(JOIN : kernel_tests Product.* Fused* BatchNormInOnePass.* Convolution3x3.* Optimizers.*
        CpuOpKernels.* Elementwise.* *LongSums.* SpecialValues.* Table/LargeOp.*)

@@ -48,7 +48,8 @@ std::shared_ptr<Job> JobQueue::submit(std::function<void()> body) {
     if (closed_) fail<GroupError>("submit: the group is being destroyed");
     job->submitter = runner_ == std::this_thread::get_id() ? caller_ : this_thread_identity();
     if (use_thread_ && !thread_.joinable()) {
-      owner_ = {};  // A child may take over a world of one that had no thread at the fork.
+      // A child may take over a world of one that had no thread at the fork.
+      if (!owner_.is_this_one()) owner_ = {};
       thread_ = std::thread([self = shared_from_this()] { self->serve(); });
     }
     jobs_.push_back(job);
@@ -209,7 +210,8 @@ void Work::wait() const {
   if (!job_) return;
   if (const auto queue = job_->queue.lock()) queue->wait_for(*job_);
   try {
-    if (job_->failure) std::rethrow_exception(job_->failure);
+    // If the queue is gone, only this read of `done` synchronises with the job's thread.
+    if (job_->done && job_->failure) std::rethrow_exception(job_->failure);
   } catch (const detail::watchdog::PeerGone& gone) {
     detail::watchdog::note_missed(gone);
     throw;

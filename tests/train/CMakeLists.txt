@@ -4,6 +4,7 @@ target_sources(unit_tests PRIVATE
 
 target_sources(unit_tests PRIVATE outputs_test.cpp saved_state_test.cpp)
 lockstep_add_fixture(state_format_1 state_format_1)
+lockstep_add_fixture(files ../files/fixtures)
 
 target_sources(distributed_tests PRIVATE
   ranks_test.cpp run_ranks_test.cpp saved_ranks_test.cpp timing_test.cpp)

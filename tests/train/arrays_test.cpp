@@ -45,6 +45,9 @@ TEST(ArrayDataset, MapsWhatLoadNpyReads) {
 }
 
 TEST(ArrayDataset, MapsAFileFarLargerThanMemory) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "ThreadSanitizer leaves no terabyte of address space to map";
+#endif
   const test::Scratch scratch;
   const std::string header = "{'descr': '|u1', 'fortran_order': False, 'shape': (250000000000, 4)}";
   const std::string start =

@@ -89,6 +89,9 @@ TEST(Tokens, AreTheSameInEveryKindOfFile) {
 }
 
 TEST(Tokens, AFileMayBeFarLargerThanMemory) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "ThreadSanitizer leaves no terabyte of address space to map";
+#endif
   const test::Scratch scratch;
   const auto file = scratch.write("huge", bare_ids<std::uint16_t>({1}));
   test::append_after_hole(file, 1'000'000'000'000 - 4, bare_ids<std::uint16_t>({8, 9}));
