@@ -57,7 +57,7 @@ struct ExpCoefficient {
   static constexpr double of = 1 / factorial<i>;
 };
 
-/// Of 2 atanh(s) / s, in powers of s^2.
+/// The series of 2 atanh(s) / s, in powers of s^2.
 struct LogCoefficient {
   template <int i>
   static constexpr double of = 2.0 / (2 * i + 1);

@@ -9,7 +9,7 @@ namespace lockstep::detail::cpu {
 /// Prefetches the cache lines of a matrix a few at a time, so that they arrive during other work.
 class Prefetcher {
  public:
-  /// It has nothing to fetch.
+  /// A prefetcher with nothing to fetch.
   Prefetcher() = default;
 
   template <class T>

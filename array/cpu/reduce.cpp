@@ -135,7 +135,7 @@ struct Leaders {
     return Beats()(value, held) || (functor::is_nan(value) && !functor::is_nan(held));
   }
 
-  /// Of `count` columns, for rows that lie `pitch` apart. Their number must fit a Place.
+  /// The leaders of `count` columns. The rows lie `pitch` apart, and their number must fit a Place.
   Leaders(const Stored* first, std::int64_t rows, std::int64_t count, std::int64_t pitch) {
     for (std::int64_t i = 0; i < count; ++i) values[i] = first[i];
     std::fill_n(places.begin(), count, 0);

@@ -24,7 +24,7 @@ class DeferredProducts {
   void flush_into(Tensor& sum);
 
  private:
-  Array columns_;  ///< Of the first factors, as rows.
+  Array columns_;  ///< The columns of the first factors, stored as rows.
   Array rows_;
   std::int64_t used_ = 0;
 };

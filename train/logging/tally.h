@@ -14,7 +14,7 @@ namespace lockstep::detail {
 struct RestartCosts {
   int restarts = 0;
   std::int64_t steps_redone = 0;  ///< Those that had begun, and whose results were lost.
-  /// Of the time since the job's first step began: the share in steps that were kept, and in the
+  /// The share of the time since the job's first step that went to steps that were kept, and to the
   /// evaluations and saves between them.
   double useful_share = 1;
 };
