@@ -55,7 +55,7 @@ class EmergencySave {
   std::optional<RecoveryFolder> recovery_;
   std::filesystem::path staging_;
   std::int64_t first_step_;
-  bool speaks_;  ///< Of the first two ranks at least one survives, and they say what went wrong.
+  bool speaks_;  ///< Ranks 0 and 1 give the warnings, since one of them should survive.
   bool will_restart_;
   bool spans_machines_;
   int exceptions_before_ = std::uncaught_exceptions();

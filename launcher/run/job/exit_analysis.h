@@ -23,7 +23,7 @@ struct Outcome {
   int code = 0;
   std::string cause;               ///< The first cause, if the world has failed.
   int rank = JobFailure::no_rank;  ///< The one at fault.
-  bool was_killed = false;  ///< That rank died of a signal other than its own abort, or froze.
+  bool was_killed = false;         ///< The culprit froze, or died of a signal other than its abort.
   /// No rank failed by itself: they, or Open MPI's daemons, only lost their connections.
   bool may_be_network = false;
 };

@@ -75,7 +75,7 @@ bool Rendezvous::take_over() {
   const auto& machines = agent_.succession().machines();
   const auto own =
       std::ranges::find(machines, introduction_.id(), &launch::Succession::Machine::id);
-  // Of several launchers on one host only one gets the port, and the others join it.
+  // Only one launcher on a host gets the port, and the others there join it.
   if (!server_ && (now() < next_takeover_ || own == machines.end() || !listen_at(own->address())))
     return false;
   if (attempt_ && attempt_->call) attempt_->call->cancel();
