@@ -8,6 +8,7 @@
 #include <lockstep/array/core/geometry.h>
 #include <lockstep/array/cpu/kernels.h>
 #include <lockstep/array/cpu/parallel.h>
+#include <lockstep/array/cpu/transpose.h>
 
 namespace lockstep::detail::cpu {
 namespace {
@@ -77,6 +78,50 @@ void multiply_vectors(SparseRows<T> matrix, const Array& input, const Output& ou
                 });
 }
 
+/// Short vectors are transposed in blocks of this many, so that each takes one SIMD lane.
+constexpr std::int64_t block_lanes = 16;
+/// The most elements of a vector and its result for which such a block stays in the cache.
+constexpr std::int64_t longest_in_block = 2048;
+
+template <class T>
+void multiply_block(SparseRows<T> matrix, const T* block, T* results) {
+  for (std::int64_t row = 0, term = 0; row < matrix.height; ++row) {
+    const std::int64_t end = matrix.starts[row + 1];
+    std::array<T, block_lanes> sums;
+    sums.fill(term < end ? T{-0.0} : T{0});
+    for (; term < end; ++term) {
+      const T* values = block + matrix.columns[term] * block_lanes;
+#pragma omp simd
+      for (std::int64_t i = 0; i < block_lanes; ++i) sums[i] += values[i] * matrix.weights[term];
+    }
+#pragma omp simd
+    for (std::int64_t i = 0; i < block_lanes; ++i) results[row * block_lanes + i] = sums[i];
+  }
+}
+
+/// For [vectors, length], where there are many and they are short.
+template <class T>
+void multiply_vectors_in_blocks(SparseRows<T> matrix, const Array& input, const Output& output) {
+  const std::int64_t count = input.size(0);
+  const std::int64_t length = input.size(1);
+  const T* from = input.data<T>();
+  T* to = output.data<T>();
+  const auto multiply = [=](std::int64_t begin, std::int64_t end) {
+    std::vector<T> scratch((length + matrix.height) * block_lanes);
+    T* block = scratch.data();
+    T* results = block + length * block_lanes;
+    for (std::int64_t first = begin; first < end; first += block_lanes) {
+      const std::int64_t lanes = std::min(block_lanes, end - first);
+      transpose(from + first * length, length, block, block_lanes, lanes, length);
+      vectorized([=] { multiply_block(matrix, block, results); });
+      transpose(results, block_lanes, to + first * matrix.height, matrix.height, matrix.height,
+                lanes);
+    }
+  };
+  parallel_for(count, block_lanes * std::max<std::int64_t>(grain_for(matrix.height) / 4, 1),
+               multiply);
+}
+
 template <class T>
 void multiply_sparse(const Array& rows, const Array& columns, const Array& weights,
                      const Array& input, const Output& output) {
@@ -92,7 +137,11 @@ void multiply_sparse(const Array& rows, const Array& columns, const Array& weigh
                         }) == places.end();
   std::partial_sum(starts.begin(), starts.end(), starts.begin());
   const SparseRows<T> matrix{starts.data(), places.data(), weights.data<T>(), height};
-  if (width == 1 && !reverses) return multiply_vectors(matrix, input, output);
+  if (width == 1 && !reverses) {
+    if (input.size(0) >= block_lanes && input.size(1) + height <= longest_in_block)
+      return multiply_vectors_in_blocks(matrix, input, output);
+    return multiply_vectors(matrix, input, output);
+  }
   for_each_item(output.size(0), height * width,
                 [=, from = input.data<T>(), length = input.size(1),
                  to = output.data<T>()](std::int64_t item) {
