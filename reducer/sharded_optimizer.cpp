@@ -105,6 +105,7 @@ bool OptimizerSlices::show_shared(Arrays& state, const Tensors& parameters) cons
 OptimizerSlices::Arrays OptimizerSlices::join(Arrays state, const Tensors& parameters) const {
   if (SharedStateView* view = SharedStateView::current()) {
     if (!show_shared(state, parameters)) view->is_whole = false;
+    if (*atomic_) (*atomic_)->allow_rolling_forward(view->ranks_are_alike);
     return state;
   }
   DividedArrays wholes;

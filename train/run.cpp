@@ -334,6 +334,7 @@ class Run::State {
     saved_.wait();
     detail::SavedStateAccess::cancel_emergency_save(saved_);
     save_trace();
+    log().summarise_restarts();
     throw Stopped(fmt::format("stopped on request after step {}, which is saved in {}", step(),
                               options_.checkpoint_dir.string()));
   }

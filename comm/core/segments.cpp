@@ -6,7 +6,6 @@
 #include <lockstep/array/core/format.h>
 #include <lockstep/base/hash.h>
 #include <lockstep/comm/core/group_state.h>
-#include <lockstep/comm/core/index_range.h>
 #include <lockstep/comm/core/segments.h>
 #include <lockstep/comm/section.h>
 
@@ -95,11 +94,15 @@ double all_reduce_segments(const Group& group, std::span<const Segment> segments
       {.call = call, .weight = weight, .settled_count = settled_count}, ordered);
 }
 
+IndexRange range_of_rank(std::int64_t elements, int ranks, int rank) {
+  const IndexRange blocks = even_part(divide_up(elements, slice_alignment), ranks, rank);
+  return {std::min(blocks.begin * slice_alignment, elements),
+          std::min(blocks.end * slice_alignment, elements)};
+}
+
 Array slice_of_rank(const Array& flat, int ranks, int rank) {
-  const std::int64_t blocks = (flat.numel() + slice_alignment - 1) / slice_alignment;
-  const IndexRange part = even_part(blocks, ranks, rank);
-  return flat.slice(0, std::min(part.begin * slice_alignment, flat.numel()),
-                    std::min(part.end * slice_alignment, flat.numel()));
+  const IndexRange range = range_of_rank(flat.numel(), ranks, rank);
+  return flat.slice(0, range.begin, range.end);
 }
 
 void gather_in_place(const Group& group, std::span<const Array> flats, Call::Kind kind,

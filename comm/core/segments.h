@@ -10,6 +10,7 @@
 
 #include <lockstep/array/core/event.h>
 #include <lockstep/comm/core/handshake.h>
+#include <lockstep/comm/core/index_range.h>
 #include <lockstep/comm/group.h>
 
 namespace lockstep::detail {
@@ -65,8 +66,10 @@ bool is_broken(const Group&);
 /// How many collectives this rank has begun in the group.
 std::uint64_t handshake_count(const Group&);
 
-/// A rank's slice of a one-dimensional array. It starts at a multiple of 64 elements, so a kernel
-/// meets the same vectors in it as in the whole.
+/// A rank's part of so many elements. It starts at a multiple of 64, so a kernel meets the same
+/// vectors in it as in the whole.
+IndexRange range_of_rank(std::int64_t elements, int ranks, int rank);
+/// That part of a one-dimensional array.
 Array slice_of_rank(const Array& flat, int ranks, int rank);
 
 /// A coalesced all-gather in place: each array is up to date only in this rank's slice_of_rank(),

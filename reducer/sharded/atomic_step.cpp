@@ -2,8 +2,10 @@
 #include <utility>
 
 #include <lockstep/array/core/access.h>
+#include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/core/format.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
+#include <lockstep/base/hash.h>
 #include <lockstep/comm/core/segments.h>
 #include <lockstep/reducer/core/agreement.h>
 #include <lockstep/reducer/sharded/atomic_step.h>
@@ -14,7 +16,7 @@ namespace {
 thread_local SharedStateView* current_view = nullptr;
 
 /// The elements that are copied and then updated while they are still in the L2 cache.
-constexpr std::int64_t chunk_elements = 1 << 15;
+constexpr std::int64_t copied_elements = 1 << 15;
 
 struct ArrayForm {
   std::size_t padded_bytes() const { return divide_up(shape.numel() * size_of(dtype), 64) * 64; }
@@ -63,7 +65,9 @@ SliceUpdate::State update_copies(const SliceUpdate& update, const Moved& weights
 
 }  // namespace
 
-SharedStateView::SharedStateView() { current_view = this; }
+SharedStateView::SharedStateView(bool are_alike) : ranks_are_alike(are_alike) {
+  current_view = this;
+}
 SharedStateView::~SharedStateView() { current_view = nullptr; }
 SharedStateView* SharedStateView::current() { return current_view; }
 
@@ -74,7 +78,9 @@ std::unique_ptr<AtomicStep> AtomicStep::make(const Group& group, const Tensors& 
   group.all_reduce(Array::wrap(&suits, {}, Dtype::boolean), ReduceOp::min);
   if (!suits) return nullptr;
   auto step = std::make_unique<AtomicStep>(group, parameters);
-  return step->allocate_staging() ? std::move(step) : nullptr;
+  if (!step->allocate_staging()) return nullptr;
+  step->undo_log_ = UndoLog::make(group);
+  return step;
 }
 
 /// For the parameters that are trained now. Frozen ones, such as those under an adapter, get none.
@@ -146,16 +152,46 @@ bool AtomicStep::show_wholes(std::span<const Slice> slices) {
   return true;
 }
 
-void AtomicStep::update(std::size_t parameter, const Tensor& grad, const SliceUpdate& update) {
-  if (!has_staging_for(parameter)) {
-    fail(
-        "Sharded: /dev/shm has no room for a thawed parameter of shape {}. Make more, or set "
-        "LOCKSTEP_RECOVERY=0",
-        parameters_[parameter].shape());
+bool AtomicStep::can_roll_forward(const Pending& pending) const {
+  const SliceUpdate::State& state = pending.how.state;
+  // Only an update shows what state a parameter needs.
+  const auto known = state_sizes_.find(pending.parameter);
+  if (known == state_sizes_.end() || known->second != state.size()) return false;
+  const Dtype dtype = parameters_[pending.parameter].dtype();
+  return pending.how.allows_chunks && state.size() <= UndoLog::most_entries &&
+         std::ranges::all_of(state, [&](const auto& entry) {
+           const auto found = buffers_.find({pending.parameter, entry.first});
+           return found != buffers_.end() && entry.second.defined() &&
+                  entry.second.dtype() == compute_dtype(dtype) &&
+                  found->second.holds(array_of(entry.second));
+         });
+}
+
+void AtomicStep::step_in_place(std::span<const Pending> all) {
+  const auto flat = [](const Array& array) { return array.reshape({array.numel()}); };
+  std::vector<SharedUpdate> updates;
+  for (const auto& [parameter, grad, how] : all) {
+    updates.push_back({&how, flat(array_of(parameters_[parameter])), flat(array_of(grad)),
+                       flat(staging_[parameter])});
+    for (const auto& [name, tensor] : how.state)
+      updates.back().state[name] = flat(buffers_.at({parameter, name}).wholes[0]);
   }
-  // A slower rank may still be reading the last step's weights.
-  if (staged_.empty()) group_.barrier();
-  staged_.push_back(parameter);
+  undo_log_->step(updates);
+  for (std::size_t index = 0; index < all.size(); ++index) {
+    const std::size_t parameter = all[index].parameter;
+    for (const auto& [name, whole] : updates[index].state) {
+      DoubleBuffer& buffer = buffers_.at({parameter, name});
+      buffer.wholes[0] = whole.reshape(parameters_[parameter].shape());
+      buffer.source = own_slice(whole);
+      buffer.source_version = whole.version();
+      all[index].how.state[name] = Tensor(buffer.source);
+    }
+  }
+}
+
+void AtomicStep::step_into_second_buffers(const Pending& pending) {
+  const std::size_t parameter = pending.parameter;
+  const SliceUpdate& update = pending.how;
   const Moved weights{nullptr, own_slice(array_of(parameters_[parameter])),
                       own_slice(staging_[parameter])};
   std::vector<Moved> entries;
@@ -177,8 +213,8 @@ void AtomicStep::update(std::size_t parameter, const Tensor& grad, const SliceUp
   }
 
   const std::int64_t count = weights.from.numel();
-  const std::int64_t length = is_chunked ? chunk_elements : count;
-  const Array own_grad = own_slice(array_of(grad));
+  const std::int64_t length = is_chunked ? copied_elements : count;
+  const Array own_grad = own_slice(array_of(pending.grad));
   for (std::int64_t begin = 0; begin < count; begin += length) {
     others =
         update_copies(update, weights, own_grad, entries, std::move(others), begin, begin + length);
@@ -195,16 +231,36 @@ void AtomicStep::update(std::size_t parameter, const Tensor& grad, const SliceUp
     result->second = Tensor(entry.to);
   }
   update.state = std::move(others);
+  state_sizes_[parameter] = update.state.size();
 }
 
 void AtomicStep::commit(std::uint64_t contents) {
-  const std::vector<std::size_t> staged = std::exchange(staged_, {});
+  const std::vector<Pending> all = std::exchange(pending_, {});
   const std::vector<std::function<void()>> deferred = std::exchange(deferred_, {});
-  // The barrier is an all-gather of nothing of use, whose handshake compares the digests.
-  const std::array nothing{Array::zeros({1}, Dtype::uint8)};
-  if (!staged.empty()) gather_in_place(group_, nothing, Call::Kind::sharded_step, contents);
-  for (const std::size_t parameter : staged)
-    array_of(parameters_[parameter]).copy_(staging_[parameter]);
+  bool is_in_place = may_roll_forward_ && undo_log_;
+  for (const Pending& pending : all) {
+    if (!has_staging_for(pending.parameter)) {
+      fail(
+          "Sharded: /dev/shm has no room for a thawed parameter of shape {}. Make more, or set "
+          "LOCKSTEP_RECOVERY=0",
+          parameters_[pending.parameter].shape());
+    }
+    is_in_place = is_in_place && can_roll_forward(pending);
+  }
+  if (!all.empty()) {
+    // This barrier is an all-gather of nothing of use, whose handshake compares the digests. A
+    // slower rank may be reading the last step's staging buffers until then.
+    gather_in_place(group_, std::array{Array::zeros({1}, Dtype::uint8)}, Call::Kind::sharded_step,
+                    digest_with(contents, is_in_place ? 1 : 0));
+    if (is_in_place) {
+      step_in_place(all);
+    } else {
+      for (const Pending& pending : all) step_into_second_buffers(pending);
+      group_.barrier();
+      for (const Pending& pending : all)
+        array_of(parameters_[pending.parameter]).copy_(staging_[pending.parameter]);
+    }
+  }
   for (const auto& update : deferred) update();
 }
 

@@ -1,10 +1,14 @@
 // A sharded optimizer step that survives the death of any rank of one machine.
 //
-// The state is double-buffered in shared memory, which lasts as long as any rank maps it. A step
-// reads one buffer and writes the other, and writes its slices of the new weights to a staging
-// buffer there too. A barrier then commits the step, as in two-phase commit. Before it, the weights
-// and the earlier state are whole. After it, each rank copies the new weights with no help from the
-// others.
+// The state is in shared memory, which lasts as long as any rank maps it, and each rank puts its
+// slices of the new weights in a staging buffer there too. A barrier then commits the step, after
+// which each rank copies the new weights with no help from the others. If a rank dies before it,
+// the survivors do one of two things.
+//
+// They roll forward if the step was made in place under an UndoLog, which is the faster way. That
+// needs an optimizer whose updates they can repeat, and ranks that have no state of their own,
+// since the dead rank never reaches the end of the step. Otherwise they roll back: the state is
+// double-buffered, and a step reads one buffer and writes the other.
 #pragma once
 
 #include <array>
@@ -18,6 +22,7 @@
 
 #include <lockstep/autograd/tensor.h>
 #include <lockstep/comm/group.h>
+#include <lockstep/reducer/sharded/undo_log.h>
 #include <lockstep/reducer/sharded_optimizer.h>
 
 namespace lockstep::detail {
@@ -26,7 +31,7 @@ namespace lockstep::detail {
 /// gathers nothing. From then on the optimizer takes atomic steps.
 class SharedStateView {
  public:
-  [[nodiscard]] SharedStateView();
+  [[nodiscard]] explicit SharedStateView(bool are_alike);
   SharedStateView(const SharedStateView&) = delete;
   SharedStateView& operator=(const SharedStateView&) = delete;
   ~SharedStateView();
@@ -34,6 +39,7 @@ class SharedStateView {
   /// Null if none lives.
   static SharedStateView* current();
 
+  bool ranks_are_alike;  ///< Whether any rank can stand in for the state of any other.
   bool is_whole = true;  ///< False if some optimizer could show only this rank's slices.
 };
 
@@ -52,10 +58,16 @@ class AtomicStep {
   /// memory yet. Returns false, and changes nothing, if there is no room.
   bool show_wholes(std::span<const Slice>);
 
-  void update(std::size_t parameter, const Tensor& grad, const SliceUpdate&);
+  void allow_rolling_forward(bool is_allowed) { may_roll_forward_ = is_allowed; }
+
+  /// Keeps an update of this rank's slice for commit().
+  void update(std::size_t parameter, const Tensor& grad, const SliceUpdate& how) {
+    pending_.push_back({parameter, grad, how});
+  }
   /// Keeps an update of a whole parameter for after the commit.
   void defer(std::function<void()> update) { deferred_.push_back(std::move(update)); }
-  /// A collective. `contents` is a digest of what the step has updated.
+  /// A collective. `contents` is a digest of what the step updates. After rolling forward it
+  /// returns normally, and the group's next collective throws.
   void commit(std::uint64_t contents);
 
   AtomicStep(Group group, Tensors parameters)
@@ -71,6 +83,11 @@ class AtomicStep {
     std::uint64_t source_version = 0;
   };
   using Key = std::pair<std::size_t, std::string>;
+  struct Pending {
+    std::size_t parameter;
+    Tensor grad;
+    SliceUpdate how;
+  };
 
   Array own_slice(const Array& whole) const;
   bool allocate_staging();
@@ -78,12 +95,20 @@ class AtomicStep {
   bool has_staging_for(std::size_t number);
   bool allocate_buffers(std::span<const Slice>);
 
+  bool can_roll_forward(const Pending&) const;
+  void step_in_place(std::span<const Pending>);
+  void step_into_second_buffers(const Pending&);
+
   Group group_;
   Tensors parameters_;
   std::vector<Array> staging_;
   std::map<Key, DoubleBuffer> buffers_;
   bool is_out_of_room_ = false;
-  std::vector<std::size_t> staged_;
+  std::optional<UndoLog> undo_log_;
+  bool may_roll_forward_ = false;
+  /// For each parameter that has been updated, the number of arrays of state that that left.
+  std::map<std::size_t, std::size_t> state_sizes_;
+  std::vector<Pending> pending_;
   std::vector<std::function<void()>> deferred_;
 };
 

@@ -1,4 +1,5 @@
 #include <lockstep/comm/core/options.h>
+#include <lockstep/reducer/sharded/atomic_step.h>
 
 #include "reducer/fixtures.h"
 
@@ -72,6 +73,18 @@ class ReducerShardedOptimizer : public OnEveryRank {
     plain.train(next_whole, 3, 2);
     sharded.train(next_sliced, 3, 2);
     expect_equal_arrays(sharded.model.state_dict(), plain.model.state_dict());
+
+    // Steps are atomic once the state has been marked, in either of two ways.
+    for (int step = 5; step < 12; ++step) {
+      {
+        const detail::SharedStateView marking(/*are_alike=*/step != 9);
+        next_sliced.state_dict();
+      }
+      plain.train(next_whole, step, 1);
+      sharded.train(next_sliced, step, 1);
+    }
+    expect_equal_arrays(sharded.model.state_dict(), plain.model.state_dict());
+    expect_equal_arrays(next_sliced.state_dict(), next_whole.state_dict());
   }
 };
 
@@ -79,6 +92,8 @@ TEST_F(ReducerShardedOptimizer, GivesTheBitsAndTheStateOfThePlainOne) {
   expect_the_bits_of<optim::AdamW>({.lr = 0.1}, world, ShardOver::machine);
   expect_the_bits_of<optim::Adam>({.weight_decay = 0.1}, world, ShardOver::machine);
   expect_the_bits_of<optim::Sgd>({.momentum = 0.9, .nesterov = true}, world, ShardOver::machine);
+  expect_the_bits_of<optim::RMSprop>({.momentum = 0.9, .centered = true}, world,
+                                     ShardOver::machine);
 }
 
 TEST_F(ReducerShardedOptimizer, WorksAcrossMachinesAndInManyRounds) {

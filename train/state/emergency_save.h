@@ -37,6 +37,7 @@ class EmergencySave {
   /// Whether the ranks' digests of a mark were equal. Ranks that have once differed are held to
   /// differ.
   void note_comparison(bool were_equal);
+  bool ranks_are_alike() const { return ranks_ == Ranks::alike; }
   /// The state is not worth keeping.
   void cancel() { is_cancelled_ = true; }
 

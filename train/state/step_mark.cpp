@@ -98,10 +98,10 @@ std::int64_t StepMarker::digest_of(const NamedArrays& own) {
   return static_cast<std::int64_t>(digest >> 1);
 }
 
-StepMark StepMarker::mark(std::int64_t step, const StateParts& parts) {
+StepMark StepMarker::mark(std::int64_t step, const StateParts& parts, bool ranks_are_alike) {
   StepMark mark{.divergences = divergences_found(), .rank = group_.rank()};
   {
-    const SharedStateView without_gathering;
+    const SharedStateView without_gathering(ranks_are_alike);
     mark.replicated = parts.describe();
     mark.is_whole = without_gathering.is_whole;
   }

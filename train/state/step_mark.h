@@ -56,7 +56,7 @@ class StepMarker {
   void add_replicated_value(const std::string& name);
 
   /// The first call is a collective, and so is one after an optimizer has got new kinds of state.
-  StepMark mark(std::int64_t step, const StateParts&);
+  StepMark mark(std::int64_t step, const StateParts&, bool ranks_are_alike);
 
  private:
   /// The addresses of the arrays that no step changes early.

@@ -1,0 +1,79 @@
+// Updates a rank's slices of shared optimizer state in place, in such a way that any other rank of
+// the machine can finish the work if this one dies.
+//
+// The work goes in chunks. A rank copies a chunk's state to its undo log, updates the chunk, and
+// puts the chunk's new weights in a staging buffer. A counter in shared memory says how far it has
+// come, and serves as a seqlock. Every rank has the old weights and the gradients, so that is all
+// that a survivor needs.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <lockstep/comm/group.h>
+#include <lockstep/reducer/sharded_optimizer.h>
+
+namespace lockstep::detail {
+
+/// The update of one parameter. The arrays are whole, and have one dimension.
+struct SharedUpdate {
+  const SliceUpdate* how;
+  Array weights;
+  Array grad;
+  Array staging;                       ///< In shared memory.
+  std::map<std::string, Array> state;  ///< In shared memory.
+};
+
+class UndoLog {
+ public:
+  /// The most arrays of state that a parameter may have.
+  static constexpr std::size_t most_entries = 4;
+
+  /// A collective. Nothing if the ranks cannot share that much memory.
+  static std::optional<UndoLog> make(const Group&);
+
+  /// A collective, which returns normally even if a rank fails meanwhile. Each update's state is
+  /// then replaced by a private copy, since the other ranks may still be writing.
+  void step(std::span<SharedUpdate>);
+
+ private:
+  /// Elements `begin` to `end` of one update.
+  struct Chunk {
+    std::size_t update;
+    std::int64_t begin;
+    std::int64_t end;
+  };
+
+  UndoLog(const Group&, Array memory, std::int64_t chunk_elements);
+
+  std::atomic_ref<std::uint64_t> counter_of(int rank) const;
+  /// Twice the number of chunks that a rank has done in this step, plus 1 while it changes the
+  /// next.
+  std::uint64_t progress_of(int rank) const;
+  /// The place in a rank's log for one entry of a chunk's state.
+  Array logged(int rank, std::size_t entry, const Array& values) const;
+  std::vector<Chunk> chunks_of(int rank, std::span<const SharedUpdate>) const;
+
+  void update_own_slices(std::span<const SharedUpdate>) const;
+  void take_other_slices(std::span<const SharedUpdate>) const;
+  /// Does what the other ranks have left undone.
+  void finish_alone(std::span<SharedUpdate>) const;
+  /// Copies a rank's slices of the state as they were after some chunk, and returns how many chunks
+  /// that is.
+  std::size_t copy_state_of(int rank, std::span<const SharedUpdate> from,
+                            std::span<const SharedUpdate> to) const;
+
+  Group group_;
+  int rank_;
+  int ranks_;
+  Array memory_;
+  std::int64_t chunk_elements_;
+  std::uint64_t start_of_step_ = 0;  ///< The counters go on from here, so none needs a reset.
+};
+
+}  // namespace lockstep::detail
