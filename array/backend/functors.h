@@ -247,6 +247,33 @@ struct SoftplusGrad : Real<2> {
   ANY_DEVICE static auto of(auto grad, auto x) { return grad * math::sigmoid(x); }
 };
 
+struct LogSigmoid : Real<1> {
+  ANY_DEVICE static auto of(auto x) { return 0 - Softplus::of(-x); }
+};
+
+struct LogSigmoidGrad : Real<2> {
+  ANY_DEVICE static auto of(auto grad, auto x) { return SoftplusGrad::of(grad, -x); }
+};
+
+/// For bounds of 0 and `high`.
+struct Relu6Grad : Real<3> {
+  ANY_DEVICE static auto of(auto grad, auto x, auto high) {
+    return (int{x > 0} & int{x < high}) != 0 ? grad : 0;
+  }
+};
+
+/// For bounds of -`high` and `high`.
+struct HardtanhGrad : Real<3> {
+  ANY_DEVICE static auto of(auto grad, auto x, auto high) { return std::abs(x) < high ? grad : 0; }
+};
+
+/// 1 where x is its reduction's maximum or minimum, which is NaN if x is, and else 0.
+struct IsExtreme : Real<2> {
+  ANY_DEVICE static auto of(auto x, auto extreme) {
+    return (int{x == extreme} | int{is_nan(x)}) != 0 ? decltype(x){1} : 0;
+  }
+};
+
 struct LeakyRelu : Real<2> {
   ANY_DEVICE static auto of(auto x, auto slope) { return x > 0 ? x : x * slope; }
 };
@@ -386,7 +413,8 @@ using All =
          Trunc, Exp2, Log2, Log10, Asin, Acos, Sinh, Cosh, Asinh, Acosh, Atanh, Atan2, Hypot, Fmod,
          Remainder, FloorDivide, LogAddExp, XLogY, MulThree, IfGreater, IsWithin, PowGrad, Huber,
          HuberGrad, LogitEntropy, LogitEntropyGrad, Hardsigmoid, HardsigmoidGrad, SoftplusGrad,
-         LeakyRelu, LeakyReluGrad, Elu, EluGrad, Hardswish, HardswishGrad, TanhGradGrad>;
+         LeakyRelu, LeakyReluGrad, Elu, EluGrad, Hardswish, HardswishGrad, TanhGradGrad, LogSigmoid,
+         LogSigmoidGrad, Relu6Grad, HardtanhGrad, IsExtreme>;
 
 /// Those that call functions of the maths library that may have vector versions.
 using WithLibm = List<Pow, PowGrad, Expm1, Sin, Cos, Tan, Atan, Erf, Erfc, Exp2, Log2, Log10, Asin,

@@ -34,6 +34,38 @@ std::int64_t sort_key(T value) {
   }
 }
 
+/// A sort key, and its place in the row.
+using KeyedPlace = std::pair<std::int64_t, std::int64_t>;
+
+/// Fills the front of `keyed` with the first `count` elements of a row in that order. If they are
+/// few, they are kept in a heap, and one comparison with its top rules out most of the others.
+template <class T>
+void sort_first(const T* row, Order order, std::int64_t count, std::span<KeyedPlace> keyed) {
+  const bool ascends = order == Order::ascending;
+  const auto keyed_place = [=](std::int64_t i) {
+    return KeyedPlace(ascends ? sort_key(row[i]) : ~sort_key(row[i]), i);
+  };
+  const std::int64_t length = std::ssize(keyed);
+  const std::span first = keyed.first(count);
+  const bool are_few = count > 0 && count * 32 < length;
+  for (std::int64_t i = 0; i < (are_few ? count : length); ++i) keyed[i] = keyed_place(i);
+  if (!are_few) {
+    std::ranges::nth_element(keyed, first.end());
+    std::ranges::sort(first);
+    return;
+  }
+  std::ranges::make_heap(first);
+  T last = row[first.front().second];
+  for (std::int64_t i = count; i < length; ++i) {
+    if ((ascends ? row[i] >= last : row[i] <= last) || keyed_place(i) > first.front()) continue;
+    std::ranges::pop_heap(first);
+    first.back() = keyed_place(i);
+    std::ranges::push_heap(first);
+    last = row[first.front().second];
+  }
+  std::ranges::sort_heap(first);
+}
+
 template <class T>
 T combined(Combine how, T held, T value) {
   if (how == Combine::product) return held * value;
@@ -47,20 +79,10 @@ Array sort(const char* /*op*/, const Array& array, Order order, std::int64_t cou
   const Array values = on_host(array);
   const std::int64_t length = values.size(-1);
   const Array result = Array::empty(values.shape().with(values.dim() - 1, count), Dtype::int64);
-  std::vector<std::pair<std::int64_t, std::int64_t>> keyed(length);
+  std::vector<KeyedPlace> keyed(length);
   for_compute_dtype(values.dtype(), [&]<class T>() {
     for (std::int64_t row = 0; row < row_count(values); ++row) {
-      const T* first = values.data<T>() + row * length;
-      for (std::int64_t i = 0; i < length; ++i) {
-        keyed[i] = {order == Order::ascending ? sort_key(first[i]) : ~sort_key(first[i]), i};
-      }
-      const auto end = keyed.begin() + count;
-      if (count * 32 < length) {
-        std::ranges::partial_sort(keyed, end);
-      } else {
-        std::ranges::nth_element(keyed, end);
-        std::sort(keyed.begin(), end);
-      }
+      sort_first(values.data<T>() + row * length, order, count, keyed);
       std::ranges::copy(std::span(keyed).first(count) | std::views::values,
                         result.data<std::int64_t>() + row * count);
     }

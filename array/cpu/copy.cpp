@@ -33,22 +33,30 @@ void copy_contiguous_rows(Block from, Block to, BlockShape shape) {
   });
 }
 
-template <class To>
-void fill_row(To* row, std::int64_t length, To value) {
+/// Fills each row of `to` with the first element of that row of `from`.
+template <class From, class To>
+void fill_rows(Block from, Block to, BlockShape shape) {
+  const auto fill = [=] {
+    for (std::int64_t row = 0; row < shape.rows; ++row) {
+      const To value = convert_value<To>(*from.row<From>(row));
+      To* target = to.row<To>(row);
 #pragma omp simd
-  for (std::int64_t i = 0; i < length; ++i) row[i] = value;
+      for (std::int64_t i = 0; i < shape.length; ++i) target[i] = value;
+    }
+  };
+  // The other pairs of dtypes are rare, and not worth compiling for each instruction set.
+  if constexpr (std::is_floating_point_v<From> && std::is_floating_point_v<To>) {
+    if (shape.length >= 16) return vectorized(fill);
+  }
+  fill();
 }
 
 template <class From, class To>
 void copy_block(Block from, Block to, BlockShape shape) {
   if (to.stride == 1 && from.stride == 1 && shape.length >= 4)
     return copy_contiguous_rows<From, To>(from, to, shape);
-  if (to.stride == 1 && from.stride == 0 && shape.length >= 4) {
-    for (std::int64_t row = 0; row < shape.rows; ++row) {
-      fill_row(to.row<To>(row), shape.length, convert_value<To>(*from.row<From>(row)));
-    }
-    return;
-  }
+  if (to.stride == 1 && from.stride == 0 && shape.length >= 4)
+    return fill_rows<From, To>(from, to, shape);
   if constexpr (std::is_same_v<From, To> && std::is_floating_point_v<To>) {
     if (std::min(shape.rows, shape.length) >= 4 && to.stride == 1 && from.row_stride == 1) {
       return transpose(from.row<To>(0), from.stride, to.row<To>(0), to.row_stride, shape.length,

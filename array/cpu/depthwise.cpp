@@ -1,5 +1,7 @@
 // Direct depthwise convolution. Channels lie last in memory, so the inner loops run over them.
 #include <array>
+#include <map>
+#include <span>
 #include <vector>
 
 #include <lockstep/array/backend/compute.h>
@@ -42,19 +44,56 @@ std::array<AxisLinks, 2> links_of(const Window& window, const Shape& input, cons
   return links;
 }
 
-/// Calls visit<width>(first) for blocks of channels, whose fixed width lets them stay in registers.
-template <int width, class Visit>
+/// Some adjacent channels, whose sums stay in `count` vector registers.
+template <class T, int lanes, int count>
+struct ChannelBlock {
+  static constexpr std::int64_t width = std::int64_t{lanes} * count;
+
+  /// sums[i] += a[i] b[i]
+  void add_products(const T* a, const T* b) {
+#pragma GCC unroll 4
+    for (std::int64_t i = 0; i < count; ++i)
+      sums[i] += vector_at<lanes>(a + i * lanes).lanes * vector_at<lanes>(b + i * lanes).lanes;
+  }
+  /// The loops read several lines of an image by turns, which the processor does not foresee.
+  void prefetch_beyond(const T* place) const {
+    constexpr std::int64_t distance = 4096 / sizeof(T);
+#pragma GCC unroll 4
+    for (std::int64_t i = 0; i < count; ++i) __builtin_prefetch(place + distance + i * lanes);
+  }
+  void store(T* to) const {
+#pragma GCC unroll 4
+    for (std::int64_t i = 0; i < count; ++i) vector_at<lanes>(to + i * lanes).lanes = sums[i];
+  }
+
+  std::array<Vector<T, lanes>, count> sums{};
+};
+
+/// Calls visit(zeros, first) for blocks that cover the channels from `first` on, the widest first.
+template <class T, int lanes, int count = 4, class Visit>
 void for_each_channel_block(std::int64_t first, std::int64_t channels, const Visit& visit) {
-  for (; first + width <= channels; first += width) visit.template operator()<width>(first);
-  if constexpr (width > 1)
-    for_each_channel_block<width == 8 ? 1 : width / 2>(first, channels, visit);
+  using Zeros = ChannelBlock<T, lanes, count>;
+  for (; first + Zeros::width <= channels; first += Zeros::width) visit(Zeros(), first);
+  if constexpr (count > 1) {
+    for_each_channel_block<T, lanes, count / 2>(first, channels, visit);
+  } else if constexpr (lanes > 1) {
+    for_each_channel_block<T, lanes / 2, 1>(first, channels, visit);
+  }
 }
 
-/// sums[i] += a[i] b[i]
-template <int width, class T>
-void add_products(T* __restrict sums, const T* a, const T* b) {
-#pragma omp simd
-  for (int i = 0; i < width; ++i) sums[i] += a[i] * b[i];
+/// Calls body<lanes>(item) for each item, on threads, with the lanes of the widest vectors.
+template <class T, class Body>
+void for_each_item_in_vectors(std::int64_t count, std::int64_t elements, const Body& body) {
+  parallel_for(count, grain_for(elements), [&](std::int64_t begin, std::int64_t end) {
+    const auto run = [&]<int bytes>() {
+      vectorized_for<bytes>([body, begin, end] {
+        for (std::int64_t item = begin; item < end; ++item)
+          body.template operator()<bytes / sizeof(T)>(item);
+      });
+    };
+    if (widest_vectors() == Vectors::avx512) return run.template operator()<64>();
+    run.template operator()<32>();
+  });
 }
 
 template <class T>
@@ -62,25 +101,27 @@ void sum_linked(const std::array<AxisLinks, 2>& links, const Array& source, cons
                 const Output& result) {
   const Images<T> from(source);
   const Images<T> to(result);
-  for_each_item(to.count * to.height, to.width * to.channels,
-                [=, &links, taps = filters.data<T>()](std::int64_t line) {
-                  const T* image = from.pixel(line / to.height, 0, 0);
-                  const std::vector<TapLink>& rows = links[0][line % to.height];
-                  T* pixel = to.first + line * to.width * to.channels;
-                  for (const std::vector<TapLink>& columns : links[1]) {
-                    for_each_channel_block<64>(0, to.channels, [&]<int width>(std::int64_t first) {
-                      std::array<T, width> sums{};
-                      for (const TapLink row : rows) {
-                        for (const TapLink column : columns) {
-                          add_products<width>(sums.data(), image + row.pixel + column.pixel + first,
-                                              taps + row.tap + column.tap + first);
-                        }
-                      }
-                      std::ranges::copy(sums, pixel + first);
-                    });
-                    pixel += to.channels;
-                  }
-                });
+  const auto sum_line = [=, &links, taps = filters.data<T>()]<int lanes>(std::int64_t line) {
+    const T* image = from.pixel(line / to.height, 0, 0);
+    const std::span rows(links[0][line % to.height]);
+    T* pixel = to.first + line * to.width * to.channels;
+    for (const std::span<const TapLink> columns : links[1]) {
+      for_each_channel_block<T, lanes>(0, to.channels, [=](auto block, std::int64_t first) {
+        const T* latest = image;
+        for (const TapLink row : rows) {
+          for (const TapLink column : columns) {
+            latest = image + row.pixel + column.pixel + first;
+            block.add_products(latest, taps + row.tap + column.tap + first);
+          }
+        }
+        block.prefetch_beyond(latest);
+        block.prefetch_beyond(pixel + first);
+        block.store(pixel + first);
+      });
+      pixel += to.channels;
+    }
+  };
+  for_each_item_in_vectors<T>(to.count * to.height, to.width * to.channels, sum_line);
 }
 
 template <bool is_backward>
@@ -91,35 +132,54 @@ void depthwise(const Window& window, const Array& source, const Array& filters,
   for_real(source.dtype(), [&]<class T>() { sum_linked<T>(links, source, filters, result); });
 }
 
-/// Each image has a row of `shares`, so that threads do not change the order. Chunks of pixels are
-/// summed in T, and their sums in double.
+/// The terms of one column of the filters: a pixel of the input and one of the output, as offsets
+/// in their lines. There are so few that their sum needs no wider type.
+struct TapRun {
+  static constexpr std::size_t longest = 256;
+
+  std::int64_t tap;
+  std::vector<std::array<std::int64_t, 2>> pixels;
+};
+
+std::vector<TapRun> runs_of(const AxisLinks& columns, std::int64_t channels) {
+  std::vector<TapRun> runs;
+  std::map<std::int64_t, std::size_t> latest;
+  for (std::int64_t out = 0; out < std::ssize(columns); ++out) {
+    for (const auto [pixel, tap] : columns[out]) {
+      std::size_t& run = latest.try_emplace(tap, runs.size()).first->second;
+      if (run < runs.size() && runs[run].pixels.size() == TapRun::longest) run = runs.size();
+      if (run == runs.size()) runs.push_back({tap});
+      runs[run].pixels.push_back({pixel, out * channels});
+    }
+  }
+  return runs;
+}
+
+/// Each image has a row of `shares`, so that threads do not change the order.
 template <class T>
 void sum_filter_shares(const std::array<AxisLinks, 2>& links, const Images<T>& in,
                        const Images<T>& out, const Output& shares) {
-  constexpr std::int64_t chunk = 256;
-  for_each_item(
-      out.count, out.elements(),
-      [=, &links, size = shares.size(2), totals = shares.data<double>()](std::int64_t image) {
-        std::vector<T> sums(size);
-        const T* grad = out.pixel(image, 0, 0);
-        std::int64_t done = 0;
-        for (const std::vector<TapLink>& rows : links[0]) {
-          for (const std::vector<TapLink>& columns : links[1]) {
-            for_each_channel_block<64>(0, in.channels, [&]<int width>(std::int64_t first) {
-              for (const TapLink row : rows) {
-                for (const TapLink column : columns) {
-                  add_products<width>(sums.data() + row.tap + column.tap + first,
-                                      in.pixel(image, 0, 0) + row.pixel + column.pixel + first,
-                                      grad + first);
-                }
-              }
-            });
-            grad += out.channels;
-            if (++done % chunk == 0) move_to_totals(sums.data(), totals + image * size, size);
+  const std::vector<TapRun> runs = runs_of(links[1], out.channels);
+  const auto sum_image = [=, &links, &runs, size = shares.size(2),
+                          all = shares.data<double>()]<int lanes>(std::int64_t image) {
+    for (std::int64_t line = 0; line < out.height; ++line) {
+      for_each_channel_block<T, lanes>(0, in.channels, [&](auto zeros, std::int64_t first) {
+        const T* grads = out.pixel(image, line, 0) + first;
+        for (const TapLink row : links[0][line]) {
+          const T* values = in.pixel(image, 0, 0) + row.pixel + first;
+          for (const TapRun& run : runs) {
+            auto block = zeros;
+            for (const auto [from, to] : run.pixels) block.add_products(values + from, grads + to);
+            std::array<T, decltype(block)::width> sums;
+            block.store(sums.data());
+            move_to_totals(sums.data(), all + image * size + row.tap + run.tap + first,
+                           block.width);
           }
         }
-        move_to_totals(sums.data(), totals + image * size, size);
       });
+    }
+  };
+  for_each_item_in_vectors<T>(out.count, out.elements(), sum_image);
 }
 
 void depthwise_backward_weight(const Window& window, const Array& images, const Array& results,

@@ -13,10 +13,15 @@
 namespace lockstep::detail::cpu {
 namespace {
 
+/// It stands apart so that the loops need not keep an index in memory for its message.
+[[noreturn, gnu::cold, gnu::noinline]] void refuse_index(const char* op, std::int64_t index,
+                                                         std::int64_t size) {
+  fail("{}: index {} is out of range for a dimension of size {}", op, index, size);
+}
+
 std::int64_t checked_index(const char* op, std::int64_t index, std::int64_t size) {
-  if (index < 0 || index >= size) {
-    fail("{}: index {} is out of range for a dimension of size {}", op, index, size);
-  }
+  if (static_cast<std::uint64_t>(index) >= static_cast<std::uint64_t>(size))
+    refuse_index(op, index, size);
   return index;
 }
 
@@ -44,7 +49,9 @@ class IndexedWalk : public BlockedWalk<3> {
           continue;
         }
         if (index.stride == 1 && plain.stride == 1 && table.stride == 0 && stride_ == 1) {
-          for (std::int64_t i = 0, size = size_; i < shape.length; ++i)
+          const std::int64_t size = size_;
+#pragma GCC unroll 4
+          for (std::int64_t i = 0; i < shape.length; ++i)
             visit(plain_row[i], table_row[checked_index(op_, indices[i], size)]);
           continue;
         }

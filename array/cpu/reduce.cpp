@@ -198,6 +198,15 @@ void find_best(Reduction<Stored> r, bool wants_index, const Output& output) {
       static_cast<T*>(out)[result] = best.value;
     }
   };
+  if (r.inner == 1 && !wants_index) {
+    return for_each_item(r.outer, r.length, [=](std::int64_t row) {
+      const auto value = [first = r.in + row * r.length](std::int64_t i) -> T { return first[i]; };
+      const auto better = [](T held, T next) {
+        return (int{Beats()(next, held)} | int{functor::is_nan(next)}) != 0 ? next : held;
+      };
+      finish(row, {fold_in_lanes(r.length, value(0), better, value)});
+    });
+  }
   if (r.inner == 1) {
     return for_each_item(r.outer, r.length, [=](std::int64_t row) {
       finish(row, best_of_row<Beats>(r.in + row * r.length, r.length));

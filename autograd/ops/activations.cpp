@@ -55,6 +55,11 @@ Tensor softplus_slope(const At& at) {
   return at.grad * sigmoid(at.a);
 }
 
+Tensor logsigmoid_slope(const At& at) {
+  if (!is_grad_enabled()) return fused_slope(functor::LogSigmoidGrad{}, at, at.a);
+  return at.grad * sigmoid(-at.a);
+}
+
 Tensor leaky_relu_slope(const At& at) {
   if (!is_grad_enabled()) return fused_slope(functor::LeakyReluGrad{}, at, at.a, at.b);
   return where(at.a > 0, at.grad, at.grad * at.b);
@@ -72,6 +77,12 @@ Tensor hardtanh_slope(const At& at) {
   const At above{.grad = fused_slope(functor::IfGreater{}, at, at.a, at.b),
                  .may_overwrite_grad = true};
   return fused_slope(functor::IfGreater{}, above, at.c, at.a);
+}
+
+/// A functor has too few operands for both bounds, so it serves where one follows from the other.
+template <class Fused>
+Tensor hardtanh_slope_by(const At& at) {
+  return is_grad_enabled() ? hardtanh_slope(at) : fused_slope(Fused{}, at, at.a, at.c);
 }
 
 Tensor hardsigmoid_slope(const At& at) {
@@ -187,8 +198,10 @@ Tensor selu(const args::Operand& input) {
 
 Tensor hardtanh(const args::Operand& x, double low, double high) {
   if (!(low <= high)) fail("hardtanh: the lower bound {} is above the upper bound {}", low, high);
+  auto* slope = low == 0 ? hardtanh_slope_by<functor::Relu6Grad> : hardtanh_slope;
+  if (low == -high) slope = hardtanh_slope_by<functor::HardtanhGrad>;
   // Unlike clamp(), it passes no gradient at a bound.
-  return pointwise({"hardtanh", functor::Clamp{}, {reads_a | reads_b | reads_c, hardtanh_slope}},
+  return pointwise({"hardtanh", functor::Clamp{}, {reads_a | reads_b | reads_c, slope}},
                    {x, fill_value("hardtanh", x, low), fill_value("hardtanh", x, high)});
 }
 
@@ -208,7 +221,9 @@ Tensor mish(const args::Operand& input) {
   return in_float32("mish", input, [](const Tensor& x) { return x * tanh(softplus(x)); });
 }
 
-Tensor logsigmoid(const args::Operand& x) { return 0 - softplus(-x); }
+Tensor logsigmoid(const args::Operand& x) {
+  return pointwise({"logsigmoid", functor::LogSigmoid{}, {reads_a, logsigmoid_slope}}, {x});
+}
 
 Tensor softsign(const args::Operand& x) { return x / (abs(x) + 1); }
 

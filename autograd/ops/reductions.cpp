@@ -48,8 +48,11 @@ class Extreme final : public Builtin {
 
   Tensors backward(const Tensors& grads) override {
     const Tensors saved = saved_tensors();
-    const Tensor won = logical_or(saved[0] == saved[1].reshape(over_.kept_shape), isnan(saved[0]));
-    return {grads[0].reshape(over_.kept_shape) / won.sum(over_.dims, true) * won};
+    const Array extremes = array_of(saved[1]).reshape(over_.kept_shape);
+    const Tensor won(map(op(), functor::IsExtreme{}, saved[0], extremes));
+    const Tensor winners(reduce(op(), Reduce::sum, won, over_.dims));
+    const Tensor share = grads[0].reshape(over_.kept_shape) / winners.reshape(over_.kept_shape);
+    return {share.to(won.dtype()) * won};
   }
 
  private:
