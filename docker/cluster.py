@@ -2,23 +2,15 @@
 
 import json
 import os
+import re
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 from engine import Engine, Failure
 
 COORDINATOR = "node0"
-
-
-@dataclass(frozen=True)
-class State:
-    """The newest that the job has saved."""
-
-    step: int = 0
-    ranks: int = 0
 
 
 class Node:
@@ -40,8 +32,12 @@ class Node:
         return self._engine("inspect", "--format", template, self.container)
 
     def log(self) -> str:
-        done = self._engine.attempt("logs", "--tail", 30, self.container)
+        done = self._engine.attempt("logs", self.container)
         return done.stdout + done.stderr
+
+    def worlds(self) -> list[int]:
+        """The number of ranks at each start and restart that this node has heard of."""
+        return [int(ranks) for ranks in re.findall(r"starting (\d+) rank", self.log())]
 
     def pause(self) -> None:
         self._engine("pause", self.container)
@@ -112,6 +108,9 @@ class Cluster:
         self._engine.remove_container(node.container)
         self.nodes.remove(node)
 
+    def ask_to_stop(self) -> None:
+        self._engine("kill", "--signal", "TERM", *(node.container for node in self.nodes))
+
     def remove_nodes(self) -> None:
         for node in list(self.nodes):
             self.kill(node)
@@ -125,9 +124,14 @@ class Cluster:
     def digest(self, name: str) -> str:
         return self._ask(f"sha256sum <{name}") or f"no {name}"
 
-    def state(self) -> State:
+    def finished_steps(self) -> int:
+        """By the last line of the metrics. It is 0 while that line is being written."""
+        found = re.match(r'{"step":(\d+),', self._ask("tail -n 1 metrics/metrics.jsonl"))
+        return int(found[1]) + 1 if found else 0
+
+    def saved_step(self) -> int:
         text = self._ask('cat "$(ls -d states/step-* | tail -n 1)/manifest.json"')
-        return State(*map(json.loads(text).get, ("step", "ranks"))) if text else State()
+        return int(json.loads(text)["step"]) if text else 0
 
     def wait_until(self, what: str, condition: Callable[[], bool]) -> None:
         deadline = time.monotonic() + self._patience

@@ -1,9 +1,11 @@
 """What test-cluster does to a job, and what the job must do then.
 
 The faults all strike one run, which has no end until the last trial gives it one. So they cannot
-come too late, however fast the program is, and one comparison at the end covers them all.
+come too late, however fast the program is, and one comparison at the end covers them all. That run
+makes no periodic saves, so only recovery can keep its steps.
 """
 
+import re
 from collections.abc import Callable, Sequence
 
 from cluster import Cluster, Node
@@ -12,7 +14,8 @@ from engine import Failure
 SIZE = 3
 SHARDS = SIZE + 1
 SHORT_RUN = 10
-STEPS_BETWEEN_STATES = 5
+STEPS_BETWEEN_TRIALS = 5
+NEVER = 10**9
 
 # It returns what happened, or raises Failure.
 Trial = Callable[[], str]
@@ -27,7 +30,8 @@ class Trials:
         self.slow_rate = slow_rate
         self.plain = [*program, "--no-eval", "--schedule", "constant"]
         self.exact = [*self.plain, *(["--shards", str(SHARDS)] if tolerance is None else [])]
-        self.saving = ["--checkpoint-dir", "states", "--checkpoint-every", STEPS_BETWEEN_STATES]
+        self.saving = ["--checkpoint-dir", "states", "--checkpoint-every", NEVER]
+        self.losses_of_a_machine = 0
 
     def in_order(self) -> list[tuple[str, Trial]]:
         return [
@@ -40,8 +44,9 @@ class Trials:
             ("Cut one off, then mend", lambda: self.lose_and_regain(Node.cut_off, Node.mend_link)),
             (f"Slow one to {self.slow_rate}", self.slow),
             ("Add a container", self.add),
-            ("Kill the coordinator", self.kill_coordinator),
+            ("Kill the coordinator", lambda: self.kill(0)),
             ("Cut off each that is left", self.cut_off_each),
+            ("Stop, and count the cost", self.stop_and_count),
             ("Start again, and compare", self.restart_and_compare),
         ]
 
@@ -54,45 +59,39 @@ class Trials:
 
     def start_endless_run(self) -> str:
         elastic = ("--nnodes", f"2:{SIZE + 1}", "--rdzv-conf", "rejoin_timeout=3600")
-        self.cluster.start_job(SIZE, *elastic, *self.exact, *self.saving, "--steps", 10**9)
-        return self.await_state(SIZE)
+        endless = ("--steps", NEVER, "--metrics", "metrics")
+        self.cluster.start_job(SIZE, *elastic, *self.exact, *self.saving, *endless)
+        return self.await_training(SIZE)
 
-    def kill(self) -> str:
-        self.cluster.kill(self.cluster.nodes[-1])
-        return self.await_state(len(self.cluster.nodes))
+    def kill(self, index: int = -1) -> str:
+        self.cluster.kill(self.cluster.nodes[index])
+        self.losses_of_a_machine += 1
+        return self.await_training(len(self.cluster.nodes))
 
     def add(self) -> str:
         self.cluster.add_node()
-        return self.await_state(len(self.cluster.nodes))
+        return self.await_training(len(self.cluster.nodes))
 
     def lose_and_regain(
         self, harm: Callable[[Node], None], cure: Callable[[Node], None], index: int = 1
     ) -> str:
         victim, size = self.cluster.nodes[index], len(self.cluster.nodes)
         harm(victim)
-        without = self.await_state(size - 1)
+        self.losses_of_a_machine += 1
+        without = self.await_training(size - 1)
         cure(victim)
-        return f"{without}, then {self.await_state(size)}"
+        return f"{without}, then {self.await_training(size)}"
 
     def slow(self) -> str:
         """A slow machine is not a lost one."""
         victim, size = self.cluster.nodes[1], len(self.cluster.nodes)
+        worlds = victim.worlds()
         victim.slow_down(self.slow_rate)
-        goal = self.cluster.state().step + 3 * STEPS_BETWEEN_STATES
-
-        def has_gone_on() -> bool:
-            state = self.cluster.state()
-            if state.ranks != size:
-                raise Failure(f"{state.ranks} ranks of {size} saved step {state.step}")
-            return state.step >= goal
-
-        self.cluster.wait_until(f"step {goal}", has_gone_on)
+        step = self.await_steps(3 * STEPS_BETWEEN_TRIALS)
         victim.mend_link()
-        return f"all {size} ranks went on to step {goal}"
-
-    def kill_coordinator(self) -> str:
-        self.cluster.kill(self.cluster.nodes[0])
-        return self.await_state(len(self.cluster.nodes))
+        if victim.worlds() != worlds:
+            raise Failure("the job has restarted")
+        return f"all {size} ranks went on to step {step}"
 
     def cut_off_each(self) -> str:
         """One of them is the new coordinator."""
@@ -100,26 +99,44 @@ class Trials:
             result = self.lose_and_regain(Node.cut_off, Node.mend_link, index)
         return f"at last {result}"
 
+    def stop_and_count(self) -> str:
+        self.cluster.ask_to_stop()
+        self.cluster.wait_until("the run to stop", lambda: None not in self.cluster.exit_codes())
+        logs = "".join(node.log() for node in self.cluster.nodes)
+        if not (found := re.search(r"steps redone: (\d+)", logs)):
+            raise Failure("the run has not said what its restarts cost")
+        cost = f"{self.losses_of_a_machine} lost machines cost {found[1]} steps"
+        if int(found[1]) > self.losses_of_a_machine:
+            raise Failure(cost)
+        return cost
+
     def restart_and_compare(self) -> str:
-        self.cluster.remove_nodes()
-        steps = self.cluster.state().step + STEPS_BETWEEN_STATES
+        steps = self.cluster.saved_step() + STEPS_BETWEEN_TRIALS
         replicas = self.run_to_the_end("resumed", *self.exact, *self.saving, "--steps", steps)
         return f"{replicas}; {self.compare_with_one_process('resumed', steps)}"
 
-    def await_state(self, ranks: int) -> str:
-        """Only training that has gone on can save a later step."""
-        before = state = self.cluster.state()
+    def await_training(self, ranks: int) -> str:
+        def have_started() -> bool:
+            self.require_running()
+            return sum(node.worlds()[-1:] == [ranks] for node in self.cluster.nodes) >= ranks
+
+        self.cluster.wait_until(f"{ranks} ranks to start", have_started)
+        return f"{ranks} ranks reached step {self.await_steps(STEPS_BETWEEN_TRIALS)}"
+
+    def await_steps(self, count: int) -> int:
+        goal = self.cluster.finished_steps() + count
 
         def has_gone_on() -> bool:
-            nonlocal state
-            for node in self.cluster.nodes:
-                if node.exit_code() is not None:
-                    raise Failure(f"{node.host} exited with {node.exit_code()}")
-            state = self.cluster.state()
-            return state.ranks == ranks and state.step > before.step
+            self.require_running()
+            return self.cluster.finished_steps() >= goal
 
-        self.cluster.wait_until(f"{ranks} ranks to save a step after {before.step}", has_gone_on)
-        return f"{ranks} ranks saved step {state.step}"
+        self.cluster.wait_until(f"step {goal}", has_gone_on)
+        return goal
+
+    def require_running(self) -> None:
+        for node in self.cluster.nodes:
+            if node.exit_code() is not None:
+                raise Failure(f"{node.host} exited with {node.exit_code()}")
 
     def run_to_the_end(self, name: str, *command: object) -> str:
         outputs = ("--report", f"{name}.json", "--save", f"{name}.safetensors")
