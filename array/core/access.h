@@ -12,6 +12,8 @@
 
 namespace lockstep::detail {
 
+class StorageSource;
+
 /// One allocation, shared by all the views of it.
 struct Storage {
   Storage(void* first_byte, std::size_t size, Device home, std::shared_ptr<void> keeper);
@@ -28,6 +30,7 @@ struct Storage {
   /// The latest version that a recorded graph depends on.
   std::atomic<std::uint64_t> version_in_graph = UINT64_MAX;
   std::shared_ptr<Storage> preserved;  ///< A copy of an earlier version. See preserve_for_graph().
+  std::shared_ptr<StorageSource> source;  ///< If set, `data` is null except while it is in use.
 };
 
 struct ArrayAccess {
