@@ -171,8 +171,7 @@ void AtomicStep::step_in_place(std::span<const Pending> all) {
   const auto flat = [](const Array& array) { return array.reshape({array.numel()}); };
   std::vector<SharedUpdate> updates;
   for (const auto& [parameter, grad, how] : all) {
-    updates.push_back({&how, flat(array_of(parameters_[parameter])), flat(array_of(grad)),
-                       flat(staging_[parameter])});
+    updates.push_back({&how, flat(array_of(parameters_[parameter])), flat(array_of(grad))});
     for (const auto& [name, tensor] : how.state)
       updates.back().state[name] = flat(buffers_.at({parameter, name}).wholes[0]);
   }

@@ -1,14 +1,14 @@
 // A sharded optimizer step that survives the death of any rank of one machine.
 //
-// The state is in shared memory, which lasts as long as any rank maps it, and each rank puts its
-// slices of the new weights in a staging buffer there too. A barrier then commits the step, after
-// which each rank copies the new weights with no help from the others. If a rank dies before it,
+// The state is in shared memory, which lasts as long as any rank maps it. If a rank dies in a step,
 // the survivors do one of two things.
 //
 // They roll forward if the step was made in place under an UndoLog, which is the faster way. That
 // needs an optimizer whose updates they can repeat, and ranks that have no state of their own,
 // since the dead rank never reaches the end of the step. Otherwise they roll back: the state is
-// double-buffered, and a step reads one buffer and writes the other.
+// double-buffered, and a step reads one buffer and writes the other. Each rank puts its new weights
+// in a shared staging buffer, and a barrier commits the step, after which each rank copies them
+// with no help from the others.
 #pragma once
 
 #include <array>

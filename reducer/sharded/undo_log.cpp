@@ -9,7 +9,7 @@
 namespace lockstep::detail {
 namespace {
 
-/// A thread's share of a chunk, which stays in its L2 cache from the logging to the staging.
+/// A thread's share of a chunk, which stays in its L2 cache from the logging to the posting.
 constexpr std::int64_t elements_of_a_thread = 1 << 15;
 /// Each rank's counter has a cache line of its own, before its log.
 constexpr std::int64_t counter_bytes = 64;
@@ -17,7 +17,7 @@ constexpr std::uint64_t counts_of_a_step = 1 << 26;
 constexpr std::int64_t widest_element = sizeof(double);
 
 constexpr std::int64_t bytes_of_a_rank(std::int64_t chunk_elements) {
-  return counter_bytes + std::int64_t{UndoLog::most_entries} * chunk_elements * widest_element;
+  return counter_bytes + std::int64_t{UndoLog::most_entries + 2} * chunk_elements * widest_element;
 }
 
 void update_in_place(const SharedUpdate& update, std::int64_t begin, std::int64_t end) {
@@ -29,10 +29,6 @@ void update_in_place(const SharedUpdate& update, std::int64_t begin, std::int64_
     const Array& result = array_of(state.at(name));
     if (!result.shares_memory_with(whole)) whole.slice(0, begin, end).copy_(result);
   }
-}
-
-void copy_range(const Array& from, const Array& to, std::int64_t begin, std::int64_t end) {
-  to.slice(0, begin, end).copy_(from.slice(0, begin, end));
 }
 
 }  // namespace
@@ -67,6 +63,10 @@ Array UndoLog::logged(int rank, std::size_t entry, const Array& values) const {
                      values.dtype());
 }
 
+Array UndoLog::posted(int rank, std::size_t round, const Array& weights) const {
+  return logged(rank, most_entries + (round % 2), weights);
+}
+
 std::vector<UndoLog::Chunk> UndoLog::chunks_of(int rank,
                                                std::span<const SharedUpdate> updates) const {
   std::vector<Chunk> chunks;
@@ -84,41 +84,48 @@ void UndoLog::step(std::span<SharedUpdate> updates) {
   for (const SharedUpdate& update : updates) {
     for (const auto& [name, whole] : update.state) whole.mark_changed();
   }
+  std::vector<std::vector<Chunk>> chunks(ranks_);
+  for (int rank = 0; rank < ranks_; ++rank) chunks[rank] = chunks_of(rank, updates);
+  std::size_t round = 0;
   try {
     group_.barrier();
-    update_own_slices(updates);
-    group_.barrier();
-    take_other_slices(updates);
+    for (; round < chunks[0].size(); ++round) {  // Rank 0's slices are the longest.
+      if (round < chunks[rank_].size()) {
+        update_own_chunk(updates[chunks[rank_][round].update], chunks[rank_][round], round);
+      }
+      group_.barrier();
+      for (int rank = 0; rank < ranks_; ++rank) {
+        if (round >= chunks[rank].size()) continue;
+        take_chunk(rank, updates[chunks[rank][round].update], chunks[rank][round], round);
+      }
+    }
   } catch (const GroupError&) {
-    finish_alone(updates);
+    finish_alone(updates, round);
   }
 }
 
-void UndoLog::update_own_slices(std::span<const SharedUpdate> updates) const {
-  auto advance = [counter = counter_of(rank_), count = start_of_step_]() mutable {
-    counter = ++count;
+void UndoLog::update_own_chunk(const SharedUpdate& update, const Chunk& chunk,
+                               std::size_t round) const {
+  const auto report = [&](std::uint64_t progress) {
+    counter_of(rank_) = start_of_step_ + progress;
     std::atomic_thread_fence(std::memory_order_release);
   };
-  for (const auto& [index, begin, end] : chunks_of(rank_, updates)) {
-    const SharedUpdate& update = updates[index];
-    std::size_t entry = 0;
-    for (const auto& [name, whole] : update.state) {
-      const Array values = whole.slice(0, begin, end);
-      logged(rank_, entry++, values).copy_(values);
-    }
-    advance();
-    update_in_place(update, begin, end);
-    copy_range(update.weights, update.staging, begin, end);
-    advance();
+  std::size_t entry = 0;
+  for (const auto& [name, whole] : update.state) {
+    const Array values = whole.slice(0, chunk.begin, chunk.end);
+    logged(rank_, entry++, values).copy_(values);
   }
+  report(2 * round + 1);
+  update_in_place(update, chunk.begin, chunk.end);
+  const Array weights = update.weights.slice(0, chunk.begin, chunk.end);
+  posted(rank_, round, weights).copy_(weights);
+  report(2 * round + 2);
 }
 
-void UndoLog::take_other_slices(std::span<const SharedUpdate> updates) const {
-  for (const SharedUpdate& update : updates) {
-    const IndexRange own = range_of_rank(update.weights.numel(), ranks_, rank_);
-    copy_range(update.staging, update.weights, 0, own.begin);
-    copy_range(update.staging, update.weights, own.end, update.weights.numel());
-  }
+void UndoLog::take_chunk(int rank, const SharedUpdate& update, const Chunk& chunk,
+                         std::size_t round) const {
+  const Array weights = update.weights.slice(0, chunk.begin, chunk.end);
+  if (rank != rank_) weights.copy_(posted(rank, round, weights));
 }
 
 std::size_t UndoLog::copy_state_of(int rank, std::span<const SharedUpdate> from,
@@ -141,7 +148,7 @@ std::size_t UndoLog::copy_state_of(int rank, std::span<const SharedUpdate> from,
   }
 }
 
-void UndoLog::finish_alone(std::span<SharedUpdate> updates) const {
+void UndoLog::finish_alone(std::span<SharedUpdate> updates, std::size_t rounds) const {
   const std::vector<SharedUpdate> shared(updates.begin(), updates.end());
   for (SharedUpdate& update : updates) {
     for (auto& [name, whole] : update.state) whole = Array::empty(whole.shape(), whole.dtype());
@@ -149,10 +156,10 @@ void UndoLog::finish_alone(std::span<SharedUpdate> updates) const {
   for (int rank = 0; rank < ranks_; ++rank) {
     const std::size_t done = copy_state_of(rank, shared, updates);
     const std::vector<Chunk> chunks = chunks_of(rank, updates);
-    for (std::size_t number = 0; number < chunks.size(); ++number) {
-      const auto& [index, begin, end] = chunks[number];
-      if (number < done) {
-        copy_range(updates[index].staging, updates[index].weights, begin, end);
+    for (std::size_t round = rounds; round < chunks.size(); ++round) {
+      const auto& [index, begin, end] = chunks[round];
+      if (round < done) {
+        take_chunk(rank, updates[index], chunks[round], round);
       } else {
         update_in_place(updates[index], begin, end);
       }

@@ -1,10 +1,11 @@
 // Updates a rank's slices of shared optimizer state in place, in such a way that any other rank of
 // the machine can finish the work if this one dies.
 //
-// The work goes in chunks. A rank copies a chunk's state to its undo log, updates the chunk, and
-// puts the chunk's new weights in a staging buffer. A counter in shared memory says how far it has
-// come, and serves as a seqlock. Every rank has the old weights and the gradients, so that is all
-// that a survivor needs.
+// The work goes in rounds of one chunk for each rank. A rank copies a chunk's state to its undo log,
+// updates the chunk, and posts its new weights, which the others take after a barrier, while they
+// are still in the cache. A counter in shared memory says how far a rank has come, and serves as a
+// seqlock. Every rank has the gradients, and the old weights of what it has not taken, so that is
+// all that a survivor needs.
 #pragma once
 
 #include <atomic>
@@ -25,7 +26,6 @@ struct SharedUpdate {
   const SliceUpdate* how;
   Array weights;
   Array grad;
-  Array staging;                       ///< In shared memory.
   std::map<std::string, Array> state;  ///< In shared memory.
 };
 
@@ -57,12 +57,15 @@ class UndoLog {
   std::uint64_t progress_of(int rank) const;
   /// The place in a rank's log for one entry of a chunk's state.
   Array logged(int rank, std::size_t entry, const Array& values) const;
+  /// Where a rank posts the new weights of a round. No rank is more than one round ahead of another,
+  /// so two places are enough.
+  Array posted(int rank, std::size_t round, const Array& weights) const;
   std::vector<Chunk> chunks_of(int rank, std::span<const SharedUpdate>) const;
 
-  void update_own_slices(std::span<const SharedUpdate>) const;
-  void take_other_slices(std::span<const SharedUpdate>) const;
-  /// Does what the other ranks have left undone.
-  void finish_alone(std::span<SharedUpdate>) const;
+  void update_own_chunk(const SharedUpdate&, const Chunk&, std::size_t round) const;
+  void take_chunk(int rank, const SharedUpdate&, const Chunk&, std::size_t round) const;
+  /// Does what the other ranks have left undone, after that many whole rounds.
+  void finish_alone(std::span<SharedUpdate>, std::size_t rounds) const;
   /// Copies a rank's slices of the state as they were after some chunk, and returns how many chunks
   /// that is.
   std::size_t copy_state_of(int rank, std::span<const SharedUpdate> from,
