@@ -1,5 +1,6 @@
 // Picking and blending the elements along one dimension, at places that the host knows.
 #include <algorithm>
+#include <numeric>
 #include <utility>
 
 #include <lockstep/autograd/ops/support.h>
@@ -17,9 +18,19 @@ std::int64_t most_terms(const std::vector<Tap>& taps, std::int64_t from, std::in
   return std::ranges::max(counts);
 }
 
+/// A stable counting sort, since a comparison sort can take as long as the product itself.
+std::vector<Tap> by_destination(const std::vector<Tap>& taps, std::int64_t size) {
+  std::vector<std::size_t> starts(size + 1);
+  for (const Tap& tap : taps) ++starts[tap.to + 1];
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+  std::vector<Tap> sorted(taps.size());
+  for (const Tap& tap : taps) sorted[starts[tap.to]++] = tap;
+  return sorted;
+}
+
 Array apply_taps(const char* op, const Array& x, int dim, std::int64_t size,
-                 std::vector<Tap> taps) {
-  std::ranges::stable_sort(taps, {}, &Tap::to);
+                 const std::vector<Tap>& unsorted) {
+  const std::vector<Tap> taps = by_destination(unsorted, size);
   const Dtype dtype =
       most_terms(taps, x.size(dim), size) > longest_float32_sum ? Dtype::float64 : x.dtype();
   const auto listed = [&]<class T>(T Tap::* field) {

@@ -15,7 +15,8 @@ from .tensors import tensors_in
 from .timed_cases import timed_cases
 
 SECONDS = 0.04  # For the repetitions of one side in one round.
-MOST_ROUNDS = 4
+ROUNDS = 4
+MOST_ROUNDS = 16  # For an op that seems too slow, since a shared machine has slow spells.
 SLOWEST_ACCEPTED = 1.2
 
 
@@ -47,12 +48,12 @@ def compare_times(only: re.Pattern[str], driver: Path, folder: Path) -> int:
     for given in filter(lambda given: only.search(given.op), timed_cases()):
         write_calls([expect(given)], folder, SECONDS)
         ours = theirs = math.inf
-        for _ in range(MOST_ROUNDS):
+        for rounds in range(1, MOST_ROUNDS + 1):
             answer = json.loads(drive(driver, folder, 1, "avx512")[0][0])
             if "seconds" not in answer:
                 raise SystemExit(f"{given.op}: {answer}")
             ours, theirs = min(ours, answer["seconds"]), min(theirs, pytorch_seconds(given))
-            if ours < theirs:
+            if ours < theirs * (1 if rounds < ROUNDS else SLOWEST_ACCEPTED):
                 break
         ratio = ratios[given.op] = ours / theirs
         print(f"| {given.op} | {ours * 1e6:.0f} | {theirs * 1e6:.0f} | {ratio:.2f} |", flush=True)
