@@ -38,6 +38,7 @@
 #include <lockstep/reducer/collectives.h>
 #include <lockstep/reducer/data_parallel.h>
 #include <lockstep/reducer/ddp.h>
+#include <lockstep/reducer/fully_sharded.h>
 #include <lockstep/reducer/sharded_optimizer.h>
 #include <lockstep/reducer/sync_batch_norm.h>
 #include <lockstep/train/arrays.h>

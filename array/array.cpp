@@ -11,6 +11,7 @@
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
 #include <lockstep/array/core/geometry.h>
+#include <lockstep/array/core/residency.h>
 #include <lockstep/array/core/side_effect_log.h>
 
 namespace lockstep {
@@ -98,6 +99,7 @@ bool Array::is_contiguous() const {
 
 void* Array::address() const {
   detail::require_defined("data", *this);
+  if (storage_->source) storage_->source->make_resident(*storage_);
   return storage_->data + offset_ * static_cast<std::int64_t>(size_of(dtype_));
 }
 
@@ -108,6 +110,7 @@ std::uint64_t Array::version() const {
 
 void Array::mark_changed() const {
   detail::require_defined("mark_changed", *this);
+  if (storage_->source) storage_->source->make_resident(*storage_);
   if (detail::SideEffectLog* log = detail::SideEffectLog::current()) log->before_write(*this);
   storage_->version.fetch_add(1, std::memory_order_relaxed);
 }
@@ -123,6 +126,9 @@ Array Array::to(Dtype dtype) const {
   if (dtype == dtype_) return *this;
   Array result = detail::empty_like(*this, dtype);
   result.copy_(*this);
+  if (detail::has_sharded_storage(*this)) {
+    result.storage_->source = std::make_shared<detail::Conversion>(*this, result.version());
+  }
   return result;
 }
 

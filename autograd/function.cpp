@@ -7,6 +7,7 @@
 
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
+#include <lockstep/array/core/residency.h>
 #include <lockstep/autograd/engine/engine.h>
 #include <lockstep/autograd/engine/node.h>
 #include <lockstep/autograd/engine/recomputation.h>
@@ -75,6 +76,7 @@ Tensors call_forward(Function& function, const Tensors& inputs, ForwardRequests&
   Node& node = node_of(function);
   const Span span(SpanKind::compute, "forward", [&] { return function.name(); });
   const NoGrad unrecorded;
+  const ResidencyScope in_use;
   const Scoped open(node.requests, &requests);
   const std::vector<std::uint64_t> versions = versions_of(node, inputs);
   Tensors results = function.forward(inputs);
@@ -113,6 +115,29 @@ void apply_pack_hook(SavedTensor& saved) {
                    ArrayAccess::storage(array_of(values))->serial});
 }
 
+/// A sharded weight that Autocast has converted would stay whole until backward. So the weight is
+/// saved in its place, and converted again.
+void save_original_if_converted(SavedTensor& saved) {
+  const std::shared_ptr<Storage> storage = ArrayAccess::storage(saved.array);
+  const auto conversion = std::dynamic_pointer_cast<const Conversion>(storage->source);
+  if (!conversion || conversion->copy_version != saved.version) return;
+  const Tensor values(std::exchange(saved.array, {}));
+  const auto convert_again = [conversion, view = ArrayAccess::rebased(array_of(values), nullptr)](
+                                 const std::any& /*packed*/) {
+    const Array& original = conversion->original;
+    if (original.version() != conversion->original_version) {
+      fail("backward: a sharded weight (shape {}) was changed in place after the forward pass",
+           original.shape());
+    }
+    return Tensor(ArrayAccess::rebased(view, ArrayAccess::storage(original.to(view.dtype()))));
+  };
+  saved.packed = std::make_shared<const PackedTensor>(
+      PackedTensor{{},
+                   std::make_shared<const SavedTensorsHooks::Unpack>(convert_again),
+                   Spec(values),
+                   storage->serial});
+}
+
 /// The saved array, which may have changed since, and the version that it must have.
 std::pair<Array, std::uint64_t> stored_values(const Function& function, const SavedTensor& saved) {
   if (!saved.packed) return {saved.array, saved.version};
@@ -133,7 +158,10 @@ SavedTensor pack(const Tensor& tensor, const Tensors& inputs, const Tensors& res
   if (!tensor.defined()) return {};
   note_use_by_graph(array_of(tensor));
   SavedTensor saved{.array = array_of(tensor), .version = array_of(tensor).version()};
-  if (saved_tensors_hooks != nullptr && Recomputation::current() == nullptr) apply_pack_hook(saved);
+  const bool has_source = ArrayAccess::storage(saved.array)->source != nullptr;
+  if ((saved_tensors_hooks != nullptr || has_source) && Recomputation::current() == nullptr) {
+    saved_tensors_hooks != nullptr ? apply_pack_hook(saved) : save_original_if_converted(saved);
+  }
   const bool is_input = position_of(tensor, inputs) && !position_of(tensor, dirty);
   const auto output = is_input ? std::nullopt : position_of(tensor, results);
   if (!output) {

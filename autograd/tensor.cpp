@@ -2,6 +2,7 @@
 
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
+#include <lockstep/array/core/residency.h>
 #include <lockstep/autograd/engine/node.h>
 #include <lockstep/autograd/engine/recomputation.h>
 #include <lockstep/autograd/engine/sink.h>
@@ -66,7 +67,11 @@ void move_leaf(const Tensor& tensor, Device device, Dtype dtype) {
     fail("to: a parameter (shape {}) cannot move while DistributedDataParallel wraps it",
          tensor.shape());
   }
-  const auto moved = [&](const Array& array) { return array.to(device).to(dtype); };
+  const auto moved = [&](const Array& array) {
+    Shard* const shard = shard_of(array);
+    const Array part = local_part(array).to(device).to(dtype);
+    return shard != nullptr ? shard->sibling(part, array.shape(), 0) : part;
+  };
   leaf.array = moved(leaf.array);
   leaf.alias = {};
   ++leaf.recorded_writes;  // Makes its views notice that they were left behind.

@@ -39,6 +39,10 @@ std::uint32_t crc32_of(std::string_view bytes, std::uint32_t so_far) {
   return crc32_z(so_far, reinterpret_cast<const Bytef*>(bytes.data()), bytes.size());
 }
 
+std::uint32_t join_crc32(std::uint32_t first, std::uint32_t second, std::uint64_t second_bytes) {
+  return crc32_combine(first, second, static_cast<z_off_t>(second_bytes));
+}
+
 Descriptor::~Descriptor() {
   if (is_open()) close(number_);
 }
@@ -49,6 +53,21 @@ void write_all(const Descriptor& descriptor, std::string_view bytes) {
     if (put < 0) fail_with_errno("write");
     bytes.remove_prefix(static_cast<std::size_t>(put));
   }
+}
+
+void write_at(const Descriptor& descriptor, std::uint64_t offset, std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t put = TEMP_FAILURE_RETRY(
+        pwrite(descriptor.number(), bytes.data(), bytes.size(), static_cast<off_t>(offset)));
+    if (put < 0) fail_with_errno("write");
+    bytes.remove_prefix(static_cast<std::size_t>(put));
+    offset += put;
+  }
+}
+
+void flush_to_disk(const Descriptor& descriptor) {
+  // Some file systems cannot sync a folder.
+  if (fsync(descriptor.number()) != 0 && errno != EINVAL) fail_with_errno("write");
 }
 
 // Without O_NONBLOCK, opening a named pipe would wait for a writer.
@@ -76,6 +95,18 @@ void InputFile::read(void* destination, std::size_t count, std::string_view what
     done += static_cast<std::size_t>(got);
   }
   remaining_ -= count;
+}
+
+void InputFile::read_at(std::uint64_t offset, void* destination, std::size_t count,
+                        std::string_view what) const {
+  for (std::size_t done = 0; done < count;) {
+    const ssize_t got =
+        TEMP_FAILURE_RETRY(pread(descriptor_.number(), static_cast<char*>(destination) + done,
+                                 count - done, static_cast<off_t>(offset + done)));
+    if (got < 0) fail_with_errno("read");
+    if (got == 0) fail_cut_off(what, count, done);
+    done += static_cast<std::size_t>(got);
+  }
 }
 
 std::string InputFile::read_text(std::size_t count, std::string_view what) {
@@ -137,11 +168,6 @@ Descriptor join_own_output(const fs::path& target, const struct stat& file) {
     return Descriptor(fcntl(descriptor, F_DUPFD_CLOEXEC, 0));
   }
   return Descriptor();
-}
-
-void flush_to_disk(const Descriptor& descriptor) {
-  // Some file systems cannot sync a folder.
-  if (fsync(descriptor.number()) != 0 && errno != EINVAL) fail_with_errno("write");
 }
 
 }  // namespace

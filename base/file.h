@@ -31,6 +31,8 @@ std::string printable(std::string_view bytes);
 
 /// zlib's CRC-32. To continue a checksum, pass that of the bytes before these.
 std::uint32_t crc32_of(std::string_view bytes, std::uint32_t so_far = 0);
+/// The CRC-32 of two runs of bytes, end to end.
+std::uint32_t join_crc32(std::uint32_t first, std::uint32_t second, std::uint64_t second_bytes);
 
 /// Owns a file descriptor.
 class Descriptor {
@@ -52,6 +54,8 @@ class Descriptor {
 };
 
 void write_all(const Descriptor&, std::string_view bytes);
+void write_at(const Descriptor&, std::uint64_t offset, std::string_view bytes);
+void flush_to_disk(const Descriptor&);
 
 /// A regular file that is not empty, read from front to back.
 class InputFile {
@@ -63,6 +67,9 @@ class InputFile {
   void require(std::uint64_t count, std::string_view what) const;
   void read(void* destination, std::size_t count, std::string_view what);
   std::string read_text(std::size_t count, std::string_view what);
+  /// Reads from anywhere in the file, and leaves the position as it is. Any thread may call it.
+  void read_at(std::uint64_t offset, void* destination, std::size_t count,
+               std::string_view what) const;
   Descriptor& descriptor() { return descriptor_; }
 
  private:

@@ -25,8 +25,9 @@ const std::map<std::string_view, MakeModel> models{
     {"sleeper", make<bench::Sleeper, 8>}};
 
 void train_model(bench::Model& model, const train::Options& options) {
-  DistributedDataParallel ddp(model, Group::world(),
-                              {.bucket_bytes = model.bucket_bytes(), .wire = options.wire});
+  DistributedDataParallel ddp(
+      model, Group::world(),
+      {.bucket_bytes = model.bucket_bytes(), .wire = options.wire, .sharding = options.sharding});
   optim::Sharded<optim::AdamW> optimizer(ddp, model.parameters(),
                                          {.lr = options.lr, .weight_decay = 0.01});
   train::Run run(options, model, ddp, optimizer,

@@ -29,7 +29,8 @@ struct Cnn : nn::Module {
 
 void train_cnn(const train::Options& options) {
   DataParallel<Cnn> parallel([&] { return std::make_unique<Cnn>(options.dropout); },
-                             options.devices, Group::world(), {.wire = options.wire});
+                             options.devices, Group::world(),
+                             {.wire = options.wire, .sharding = options.sharding});
   optim::Sgd optimizer(parallel.module().parameters(), {.lr = options.lr, .momentum = 0.9});
 
   train::Run run(options, parallel, optimizer,

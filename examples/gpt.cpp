@@ -42,7 +42,8 @@ std::string sample(Gpt& model, int length, const train::Options& options) {
 
 void train_gpt(const train::Options& options) {
   DataParallel<Gpt> parallel([&] { return std::make_unique<Gpt>(options.dropout); },
-                             options.devices, Group::world(), {.wire = options.wire});
+                             options.devices, Group::world(),
+                             {.wire = options.wire, .sharding = options.sharding});
   Gpt& model = parallel.module();
   const Tensors parameters = model.parameters();
   optim::AdamW optimizer(parameters, {.lr = options.lr, .weight_decay = 0.01});
@@ -64,6 +65,7 @@ void train_gpt(const train::Options& options) {
   }
   run.finish();
   if (options.eval && Group::world().rank() == 0) std::cout << sample(model, 300, options) << '\n';
+  parallel.wrapper().join();  // If the weights are sharded, rank 0 needs the others for that.
 }
 
 }  // namespace

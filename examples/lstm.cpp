@@ -32,7 +32,7 @@ struct ByteLstm : nn::Module {
 void train_lstm(const Sizes& sizes, const train::Options& options) {
   DataParallel<ByteLstm> parallel(
       [&] { return std::make_unique<ByteLstm>(sizes.width, options.dropout); }, options.devices,
-      Group::world(), {.wire = options.wire});
+      Group::world(), {.wire = options.wire, .sharding = options.sharding});
   optim::Sharded<optim::RMSprop> optimizer(parallel.wrapper(), parallel.module().parameters(),
                                            {.lr = options.lr});
   train::Run run(options, parallel, optimizer,

@@ -92,7 +92,8 @@ void train_meshnet(const Sizes& sizes, const train::Options& options) {
     throw Error("--device: a graph cannot be cut between devices, so give each rank one");
   MeshNet model(sizes);
   model.to(options.devices[0]);
-  DistributedDataParallel ddp(model, Group::world(), {.wire = options.wire});
+  DistributedDataParallel ddp(model, Group::world(),
+                              {.wire = options.wire, .sharding = options.sharding});
   optim::AdamW optimizer(model.parameters(), {.lr = options.lr});
 
   const auto meshes = train::make_sample_dataset(

@@ -22,7 +22,8 @@ struct Mlp : nn::Module {
 
 void train_mlp(const train::Options& options) {
   DataParallel<Mlp> parallel([&] { return std::make_unique<Mlp>(options.dropout); },
-                             options.devices, Group::world(), {.wire = options.wire});
+                             options.devices, Group::world(),
+                             {.wire = options.wire, .sharding = options.sharding});
   optim::Sharded<optim::AdamW> optimizer(parallel.wrapper(), parallel.module().parameters(),
                                          {.lr = options.lr, .weight_decay = 0.01});
 

@@ -108,7 +108,7 @@ void train_resnet(const Choices& choices, const train::Options& options) {
       [&] {
         return std::make_unique<ResNet18>(choices.width, std::ssize(training_set->classes()));
       },
-      options.devices, Group::world(), {.wire = options.wire});
+      options.devices, Group::world(), {.wire = options.wire, .sharding = options.sharding});
   if (!choices.model.empty()) load_backbone(parallel.module(), choices.model);
   optim::Sharded<optim::Sgd> optimizer(parallel.wrapper(), parallel.module().parameters(),
                                        {.lr = options.lr, .momentum = 0.9});

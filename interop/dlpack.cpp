@@ -7,6 +7,7 @@
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
 #include <lockstep/array/core/geometry.h>
+#include <lockstep/array/core/residency.h>
 #include <lockstep/interop/dlpack.h>
 
 namespace lockstep {
@@ -90,6 +91,9 @@ Array from_dlpack(DLManagedTensor* managed) {
 
 DLManagedTensor* to_dlpack(const Array& array) {
   detail::require_defined("to_dlpack", array);
+  if (detail::has_sharded_storage(array)) {
+    detail::fail("to_dlpack: the array (shape {}) is sharded, so export a clone()", array.shape());
+  }
   const Device device = array.device();
   synchronize(device);
   auto exported = std::make_unique<Exported>(Exported{array});

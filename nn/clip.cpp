@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include <lockstep/array/core/residency.h>
 #include <lockstep/autograd/ops/support.h>
 #include <lockstep/nn/clip.h>
 
@@ -18,31 +19,58 @@ Tensors gradients_of(const char* op, const Tensors& parameters, double limit) {
 
 constexpr const char* clip_op = "clip_grad_norm_";
 
-/// The arrays for a multi-tensor kernel, which are all on the device of `beside`. `Use` is Array
-/// for a kernel that reads them, and Output for one that writes.
+/// Readies the arrays of a multi-tensor kernel, which are all on the device of `beside`. `Use` is
+/// Array for a kernel that reads them, and Output for one that writes.
 template <class Use>
-std::vector<Array> listed(const Tensors& tensors, const Array& beside) {
-  std::vector<Array> arrays;
-  for (const Tensor& tensor : tensors) {
-    arrays.push_back(detail::array_of(tensor));
-    detail::prepare_launch(clip_op, Use(arrays.back()), beside);
-  }
+const std::vector<Array>& prepared(const std::vector<Array>& arrays, const Array& beside) {
+  for (const Array& array : arrays) detail::prepare_launch(clip_op, Use(array), beside);
   return arrays;
 }
 
+/// This rank's parts of the gradients that are sharded over some ranks, or of those that are whole.
+struct LocalParts {
+  detail::Shard::Ranks* ranks;
+  std::vector<Array> arrays = {};
+};
+
+std::vector<LocalParts> local_parts_of(const Tensors& gradients) {
+  std::vector<LocalParts> all;
+  for (const Tensor& gradient : gradients) {
+    const detail::Shard* shard = detail::shard_of(detail::array_of(gradient));
+    detail::Shard::Ranks* const ranks = shard != nullptr ? &shard->ranks() : nullptr;
+    auto parts = std::ranges::find(all, ranks, &LocalParts::ranks);
+    if (parts == all.end()) parts = all.insert(parts, {ranks});
+    parts->arrays.push_back(detail::local_part(detail::array_of(gradient)));
+  }
+  return all;
+}
+
+/// `add_squares` adds to a sum the squares of some arrays.
+template <class AddSquares>
+Tensor norm_by(const Tensors& gradients, const AddSquares& add_squares) {
+  Tensor total;
+  for (const auto& [ranks, arrays] : local_parts_of(gradients)) {
+    const Tensor squares = zeros({}, {Dtype::float64, gradients[0].device()});
+    add_squares(squares, arrays);
+    if (ranks != nullptr) ranks->sum_in_place(squares);
+    total = total.defined() ? total + squares : squares;
+  }
+  return sqrt(total);
+}
+
 Tensor norm_of(const Tensors& gradients) {
-  const Tensor squares = zeros({}, {Dtype::float64, gradients[0].device()});
-  detail::dispatch(clip_op, &detail::OpKernels::foreach_sum_of_squares,
-                   listed<Array>(gradients, squares), detail::Output(squares));
-  return sqrt(squares);
+  return norm_by(gradients, [](const Tensor& sum, const std::vector<Array>& arrays) {
+    detail::dispatch(clip_op, &detail::OpKernels::foreach_sum_of_squares,
+                     prepared<Array>(arrays, sum), detail::Output(sum));
+  });
 }
 
 Tensor scaled_norm_of(const Tensors& gradients, double scale) {
-  const Tensor squares = zeros({}, {Dtype::float64, gradients[0].device()});
-  for (const Tensor& gradient : gradients) {
-    detail::add_sum_of_squares(clip_op, squares, gradient.to(Dtype::float64) * scale);
-  }
-  return sqrt(squares);
+  return norm_by(gradients, [scale](const Tensor& sum, const std::vector<Array>& arrays) {
+    for (const Array& array : arrays) {
+      detail::add_sum_of_squares(clip_op, sum, Tensor(array).to(Dtype::float64) * scale);
+    }
+  });
 }
 
 /// The squares are summed in float64, so only those of float64 gradients can overflow.
@@ -64,15 +92,19 @@ Tensor clip_grad_norm_(const Tensors& parameters, double max_norm) {
   const Tensor factor = clamp(max_norm / (norm + 1e-6), 0.0, 1.0);
   // On any other device, looking at the factor would mean waiting for it.
   if (factor.device() == Device() && factor.item<double>() == 1) return norm;
+  std::vector<Array> parts;
+  for (const Tensor& gradient : gradients) {
+    parts.push_back(detail::local_part_to_write(detail::array_of(gradient)));
+  }
   detail::dispatch(clip_op, &detail::OpKernels::foreach_scale,
-                   listed<detail::Output>(gradients, factor), factor);
+                   prepared<detail::Output>(parts, factor), factor);
   return norm;
 }
 
 void clip_grad_value_(const Tensors& parameters, double limit) {
   const NoGrad unrecorded;
   for (const Tensor& gradient : gradients_of("clip_grad_value_", parameters, limit)) {
-    gradient.clamp_(-limit, limit);
+    Tensor(detail::local_part_to_write(detail::array_of(gradient))).clamp_(-limit, limit);
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
+#include <lockstep/array/core/residency.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/base/environment.h>
@@ -76,25 +77,42 @@ std::optional<std::string> find_misfit(const std::string& name, const Array& arr
   return std::nullopt;
 }
 
-/// Whether either array would leave the same bits in a tensor of `dtype`.
-bool load_alike(const Array& one, const Array& other, Dtype dtype) {
-  const Array first = one.to(Device()).to(dtype).contiguous();
-  const Array second = other.to(Device()).to(dtype).contiguous();
+/// The values of `source` for the part of `tensor` that this rank holds.
+Array part_to_load(const Array& source, const Tensor& tensor) {
+  const detail::Shard* shard = detail::shard_of(tensor);
+  return shard != nullptr ? shard->own_part_of(source) : detail::peek_whole(source);
+}
+
+/// Whether either array would leave the same bits in `tensor`.
+bool load_alike(const Array& one, const Array& other, const Tensor& tensor) {
+  const auto loaded = [&](const Array& source) {
+    return part_to_load(source, tensor).to(Device()).to(tensor.dtype()).contiguous();
+  };
+  const Array first = loaded(one);
+  const Array second = loaded(other);
   return first.numel() == 0 || std::memcmp(first.data(), second.data(), first.nbytes()) == 0;
 }
 
 /// Sources that share the module's memory are cloned first, or one copy could overwrite the source
 /// of the next.
-void copy_by_name(std::map<std::string, Array> sources, const std::map<std::string, Tensor>& own) {
+void copy_by_name(const std::map<std::string, Array>& sources,
+                  const std::map<std::string, Tensor>& own) {
   using detail::ArrayAccess;
   std::unordered_set<std::shared_ptr<detail::Storage>> written;
   for (const auto& [name, tensor] : own) written.insert(ArrayAccess::storage(tensor));
-  for (auto& [name, source] : sources) {
-    if (written.contains(ArrayAccess::storage(source))) source = source.clone();
+  std::map<std::string, Array> clones;
+  for (const auto& [name, source] : sources) {
+    if (own.contains(name) && written.contains(ArrayAccess::storage(source))) {
+      clones[name] = part_to_load(source, own.at(name)).clone();
+    }
   }
-  for (const auto& [name, tensor] : own) {
-    const auto entry = sources.find(name);
-    if (entry != sources.end()) detail::array_of(tensor).copy_(entry->second.to(tensor.device()));
+  for (const auto& [name, source] : sources) {
+    if (!own.contains(name)) continue;
+    const Tensor& tensor = own.at(name);
+    const Array part = clones.contains(name) ? clones[name] : part_to_load(source, tensor);
+    // The part is fetched first, since the slice counts as changed from the next call on.
+    detail::make_resident(part);
+    detail::local_part_to_write(detail::array_of(tensor)).copy_(part.to(tensor.device()));
   }
 }
 
@@ -121,6 +139,7 @@ Tensor Module::register_parameter(std::string name, Tensor tensor) {
   }
   names_.insert(name);
   parameters_.push_back({std::move(name), tensor.requires_grad_()});
+  if (const auto& hook = detail::ModuleAccess::parameter_hook()) hook(tensor);
   return tensor;
 }
 
@@ -253,7 +272,7 @@ IncompatibleKeys Module::copy_in(const std::map<std::string, Array>& arrays, boo
     if (const auto misfit = find_misfit(name, array, tensor)) {
       differences.push_back(*misfit);
     } else if (first != name && !find_misfit(first, arrays.at(first), tensor) &&
-               !load_alike(arrays.at(first), array, tensor.dtype())) {
+               !load_alike(arrays.at(first), array, tensor)) {
       differences.push_back(
           fmt::format("'{}' and '{}' have different values, but the model ties them", first, name));
     }
@@ -338,6 +357,19 @@ void ModuleAccess::require_wrapped_members(const char* layer, const Module& modu
         "would not be synchronised. Assign it before wrapping, or change the old one with copy_()",
         layer, name, tensor.shape());
   }
+}
+
+void ModuleAccess::join_wrappers(const Module& module) {
+  std::unordered_set<std::shared_ptr<ModuleWrapper>> joined;
+  for_each_module(module, [&](const Module& each) {
+    const auto wrapper = each.wrapper_.lock();
+    if (wrapper && joined.insert(wrapper).second) wrapper->join();
+  });
+}
+
+ModuleAccess::ParameterHook& ModuleAccess::parameter_hook() {
+  thread_local ParameterHook hook;
+  return hook;
 }
 
 std::vector<std::optional<nn::BufferSync>> ModuleAccess::buffer_syncs(const Module& module) {

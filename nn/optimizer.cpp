@@ -5,10 +5,12 @@
 
 #include <lockstep/array/backend/compute.h>
 #include <lockstep/array/core/format.h>
+#include <lockstep/array/core/residency.h>
 #include <lockstep/autograd/engine/sink.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/grad_mode.h>
 #include <lockstep/base/environment.h>
+#include <lockstep/base/hash.h>
 #include <lockstep/base/scoped.h>
 #include <lockstep/base/timeline.h>
 #include <lockstep/nn/core/optimizer_state.h>
@@ -62,6 +64,17 @@ const Array& saved_array(const std::map<std::string, Array>& arrays, const std::
   return entry->second;
 }
 
+/// An optimizer may have taken steps before its parameter was sharded.
+void cut_whole_state(std::map<std::string, Tensor>& state, const detail::Shard& shard,
+                     const Shape& whole) {
+  if (whole == Shape{shard.own_run().count}) return;
+  for (auto& [name, tensor] : state) {
+    if (tensor.defined() && tensor.shape() == whole) {
+      tensor = Tensor(shard.own_part_of(tensor).clone());
+    }
+  }
+}
+
 template <class Element, class Range>
 Array list_of(const Range& values) {
   return Array::from_vector<Element>({values.begin(), values.end()}, {std::ssize(values)});
@@ -111,6 +124,18 @@ void Optimizer::step() {
   finish_step();
 }
 
+// A derived class may do anything with a parameter, such as take its norm.
+bool Optimizer::takes_parameter_slices() const {
+  const std::type_info& type = typeid(*this);
+  return type == typeid(Sgd) || type == typeid(Adam) || type == typeid(AdamW) ||
+         type == typeid(RMSprop);
+}
+
+detail::Shard* Optimizer::shard_to_update(const Member& member) const {
+  detail::Shard* const shard = detail::shard_of(detail::array_of(member.parameter));
+  return shard != nullptr && takes_parameter_slices() ? shard : nullptr;
+}
+
 void Optimizer::update_members() {
   // A derived class may read a weight as soon as its base has updated it, so it gets no batch.
   const std::type_info& type = typeid(*this);
@@ -122,8 +147,15 @@ void Optimizer::update_members() {
       if (const auto sink = detail::impl_of(member.parameter).sink.lock()) sink->count_step();
       const Tensor grad = member.parameter.grad();
       if (!grad.defined()) return;
-      update_through_master({member.parameter, grad, member.group, rates_[member.group].lr,
-                             ++member.steps, member.state});
+      const auto update_with = [&](const Tensor& values, const Tensor& gradient) {
+        update_through_master({values, gradient, member.group, rates_[member.group].lr,
+                               ++member.steps, member.state});
+      };
+      detail::Shard* const shard = shard_to_update(member);
+      if (shard == nullptr) return update_with(member.parameter, grad);
+      cut_whole_state(member.state, *shard, member.parameter.shape());
+      const Tensor grad_slice(shard->own_part_of(grad));
+      update_with(Tensor(shard->slice_to_write()), grad_slice);
     });
   } catch (...) {
     batch.flush();  // These parameters have counted the step.
@@ -206,8 +238,14 @@ std::map<std::string, Array> Optimizer::state_dict() const {
     const Member& member = members_[index];
     steps.push_back(member.steps);
     arrays[fmt::format("{}.shape", index)] = list_of<std::int64_t>(member.parameter.shape());
+    detail::Shard* const shard = shard_to_update(member);
     for (const auto& [name, tensor] : member.state) {
-      if (tensor.defined()) arrays.emplace(detail::state_prefix(index) + name, tensor);
+      if (!tensor.defined()) continue;
+      const bool is_slice = shard != nullptr && tensor.shape() == Shape{shard->own_run().count};
+      const std::uint64_t role = detail::digest_with(std::hash<std::string>()(name), member.steps);
+      arrays.emplace(
+          detail::state_prefix(index) + name,
+          is_slice ? shard->sibling(tensor, member.parameter.shape(), role) : Array(tensor));
     }
   }
   arrays["steps"] = list_of<std::int64_t>(steps);
@@ -235,9 +273,12 @@ void Optimizer::load_state_dict(const std::map<std::string, Array>& arrays) {
       detail::fail("load_state_dict: parameter {} has shape {}, but the optimizer's has {}", index,
                    shape, own);
     }
+    const detail::Shard* const shard = shard_to_update(member);
     for (const auto& [name, array] : detail::state_of_parameter(arrays, index)) {
+      const Array part = shard != nullptr && array.shape() == own ? shard->own_part_of(array)
+                                                                  : detail::peek_whole(array);
       member.state[name.substr(detail::state_prefix(index).size())] =
-          Tensor(array.to(member.parameter.device()).clone());
+          Tensor(part.to(member.parameter.device()).clone());
     }
     if (!detail::has_master_weights(member.parameter.dtype())) {
       member.state.erase(detail::master_name);

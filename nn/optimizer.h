@@ -9,8 +9,9 @@
 #include <lockstep/autograd/tensor.h>
 
 namespace lockstep::detail {
+class Shard;
 class UpdateBatch;
-}
+}  // namespace lockstep::detail
 
 namespace lockstep::optim {
 
@@ -89,6 +90,11 @@ class Optimizer {
 
   void require_group(const char* op, std::size_t) const;
   void update_members();
+  /// Whether update() may be given one rank's slice of a fully sharded parameter, and so keep state
+  /// for that slice alone. Otherwise it gets the whole, which is gathered for it.
+  virtual bool takes_parameter_slices() const;
+  /// Null unless the member is updated in slices.
+  detail::Shard* shard_to_update(const Member&) const;
 
   std::vector<Member> members_;
   std::vector<Rate> rates_;

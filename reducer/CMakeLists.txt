@@ -5,7 +5,7 @@ lockstep_add_part(reducer_core
 
 lockstep_add_layer(reducer
   USES nn reducer_core
-  FOLDERS ddp deterministic sharded)
+  FOLDERS ddp deterministic fully_sharded sharded)
 
 lockstep_expose(reducer include_dir)
 target_include_directories(lockstep_reducer_core PUBLIC ${include_dir})

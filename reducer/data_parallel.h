@@ -27,10 +27,14 @@ class DataParallel {
  public:
   using Make = std::function<std::unique_ptr<M>()>;
 
+  /// With sharding, `make` runs under a ShardedConstruction.
   DataParallel(Make make, std::vector<Device> devices, Group group = Group::world(),
                DdpOptions options = {})
-      : DataParallel(std::move(make), std::move(devices), std::move(group),
-                     [&](M& /*module*/) { return options; }) {}
+      : replicas_(std::move(make), std::move(devices), group, options),
+        ddp_(std::make_unique<DistributedDataParallel>(module(), std::move(group),
+                                                       std::move(options))) {
+    replicas_.merge_buffers_before(*ddp_);
+  }
 
   /// For options that name the module's own tensors, as `local` does.
   template <std::invocable<M&> MakeOptions>

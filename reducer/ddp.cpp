@@ -12,6 +12,7 @@
 #include <lockstep/reducer/ddp.h>
 #include <lockstep/reducer/ddp/synchronizer.h>
 #include <lockstep/reducer/deterministic/backward.h>
+#include <lockstep/reducer/fully_sharded/sharded_parameters.h>
 
 namespace lockstep {
 namespace {
@@ -19,6 +20,8 @@ namespace {
 using detail::array_of;
 using detail::fail;
 using detail::impl_of;
+
+constexpr const char* sharded_mark = "sharded";
 
 /// What the ranks share of a module: all but what `local` lists.
 struct Replicated {
@@ -53,6 +56,24 @@ struct Replicated {
       buffers.push_back({array_of(named.tensor), sync});
     }
     if (!unmatched.empty()) problem = "DdpOptions::local lists a tensor that is not the module's";
+  }
+
+  /// For each parameter, whether it is to be sharded. The ranks must agree on that too.
+  std::vector<bool> choose_sharded(const nn::Module& module, const Group& group,
+                                   const DdpOptions& options) {
+    if (options.sharding != ParameterSharding::none) {
+      description.push_back("sharding " + to_string(options.sharding));
+      if (options.bucket_hook || options.wire != Wire::float32) {
+        problem = "sharded gradients take no bucket_hook, and no wire but float32";
+      }
+    }
+    std::vector<bool> chosen = detail::choose_sharded(module, parameters, group, options, problem);
+    for (std::size_t index = 0; index < chosen.size(); ++index) {
+      if (!chosen[index]) continue;
+      const bool is_already = detail::has_sharded_storage(parameters[index].tensor);
+      description[index] += is_already ? ", sharded already" : ", to be sharded";
+    }
+    return chosen;
   }
 
   void describe(std::string_view kind, const nn::NamedTensor& named) {
@@ -109,9 +130,20 @@ DistributedDataParallel::DistributedDataParallel(nn::Module& module, Group group
   if (options.powersgd_rank < 1) {
     shared.problem = fmt::format("powersgd_rank must be at least 1, not {}", options.powersgd_rank);
   }
+  const std::vector<bool> chosen = shared.choose_sharded(module, group, options);
   detail::require_same_model("DistributedDataParallel", group, shared.description, shared.problem);
-  for (const auto& [name, tensor] : shared.parameters) group.broadcast(array_of(tensor), 0);
+  for (const auto& [name, tensor] : shared.parameters) {
+    if (!detail::has_sharded_storage(tensor)) group.broadcast(array_of(tensor), 0);
+  }
   for (const auto& [values, sync] : shared.buffers) group.broadcast(values, 0);
+
+  std::unique_ptr<detail::ShardedParameters> sharded;
+  const bool is_on_gpu =
+      !parameters_.empty() && parameters_[0].device().kind() == Device::Kind::cuda;
+  if (auto gatherer = detail::make_gatherer(group, options, is_on_gpu)) {
+    sharded = std::make_unique<detail::ShardedParameters>(std::move(gatherer), shared.parameters,
+                                                          chosen, group, options);
+  }
 
   synchronizer_ = std::make_shared<detail::Synchronizer>(
       shared.parameters, std::move(shared.buffers), module.buffers(), group,
@@ -119,7 +151,7 @@ DistributedDataParallel::DistributedDataParallel(nn::Module& module, Group group
                              options.checksum_interval,
                              {std::move(options.bucket_hook), options.wire, options.powersgd_rank},
                              options.overlap});
-  synchronizer_->attach();
+  synchronizer_->attach(options.sharding, std::move(sharded));
   for (const Tensor& tensor : options.local) impl_of(tensor).is_known_local = true;
   detail::ModuleAccess::seal(module, synchronizer_);
 }
@@ -152,10 +184,15 @@ double DistributedDataParallel::backward_in_shards(const ShardedStep& step,
 }
 
 std::map<std::string, Array> DistributedDataParallel::state_dict() const {
-  return synchronizer_->reducer().state_dict();
+  std::map<std::string, Array> state = synchronizer_->reducer().state_dict();
+  if (synchronizer_->sharding() != ParameterSharding::none) state[sharded_mark] = Array::empty({0});
+  return state;
 }
 
 void DistributedDataParallel::load_state_dict(const std::map<std::string, Array>& state) {
+  // The buckets of a sharded wrapper hold empty stand-ins, so its layout suits no other.
+  if (state.contains(sharded_mark) != (synchronizer_->sharding() != ParameterSharding::none))
+    return;
   synchronizer_->reducer().load_state_dict(state);
 }
 
@@ -178,7 +215,8 @@ bool DistributedDataParallel::gradients_are_finite() const {
   for (const Tensor& parameter : parameters_) {
     const Tensor grad = parameter.grad();
     if (!grad.defined()) continue;
-    verdict = verdict.to(grad.device()) + (grad.detach() * 0).sum().to(Dtype::float32);
+    verdict =
+        verdict.to(grad.device()) + (Tensor(detail::local_part(grad)) * 0).sum().to(Dtype::float32);
   }
   verdict = verdict.to(Device());
   synchronizer_->reducer().group().all_reduce(verdict);
@@ -192,8 +230,10 @@ bool DistributedDataParallel::gradients_are_finite() const {
 }
 
 void DistributedDataParallel::check_replicas() const {
-  synchronizer_->reducer().replica_check().compare("check_replicas");
+  synchronizer_->check_replicas("check_replicas");
 }
+
+void DistributedDataParallel::join() const { synchronizer_->join(); }
 
 StepStats DistributedDataParallel::last_step() const {
   return synchronizer_->reducer().last_step();

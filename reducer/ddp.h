@@ -10,6 +10,7 @@
 #include <lockstep/comm/group.h>
 #include <lockstep/nn/module.h>
 #include <lockstep/reducer/bucket_hook.h>
+#include <lockstep/reducer/parameter_sharding.h>
 #include <lockstep/reducer/shards.h>
 #include <lockstep/reducer/step_stats.h>
 #include <lockstep/reducer/wire.h>
@@ -35,6 +36,9 @@ struct DdpOptions {
   int powersgd_rank = 4;
   /// Whether buckets may leave while backward runs. LOCKSTEP_OVERLAP=0 also turns it off.
   bool overlap = true;
+  /// See FullyShardedDataParallel. With it, `bucket_bytes` is also the size of a unit of weights.
+  ParameterSharding sharding = ParameterSharding::none;
+  std::int64_t smallest_sharded = 4096;  ///< A parameter of fewer elements stays replicated.
 };
 
 /// Keeps `module` the same on every rank. Call the module itself for the forward pass.
@@ -85,6 +89,10 @@ class DistributedDataParallel {
   /// A collective: throws a GroupError on every rank unless all have the same parameters, bit for
   /// bit. Call it before you save the result of a loop of your own.
   void check_replicas() const;
+
+  /// With sharding, a collective: lends this rank's slices to the others until all have called it.
+  /// Call it after work with the weights that only some ranks do. Without sharding it does nothing.
+  void join() const;
 
   StepStats last_step() const;
 

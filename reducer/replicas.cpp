@@ -17,6 +17,7 @@
 #include <lockstep/nn/core/module_access.h>
 #include <lockstep/reducer/ddp.h>
 #include <lockstep/reducer/ddp/synchronizer.h>
+#include <lockstep/reducer/fully_sharded.h>
 #include <lockstep/reducer/replicas.h>
 
 namespace lockstep::detail {
@@ -213,8 +214,17 @@ void ReplicaSync::merge_buffers() {
   }
 }
 
-Replicas::Replicas(const std::function<std::unique_ptr<nn::Module>()>& make,
-                   std::vector<Device> devices) {
+Replicas::Replicas(const Make& make, std::vector<Device> devices, const Group& group,
+                   const DdpOptions& options)
+    : Replicas(
+          [&, shards = options.sharding != ParameterSharding::none && devices.size() == 1] {
+            std::optional<ShardedConstruction> sharding;
+            if (shards) sharding.emplace(group, options);
+            return make();
+          },
+          devices) {}
+
+Replicas::Replicas(const Make& make, std::vector<Device> devices) {
   if (devices.empty()) fail("DataParallel: the list of devices is empty");
   for (const Device device : devices) {
     devices_.push_back(resolve(device));
@@ -227,6 +237,9 @@ Replicas::Replicas(const std::function<std::unique_ptr<nn::Module>()>& make,
 }
 
 void Replicas::merge_buffers_before(DistributedDataParallel& ddp) {
+  if (ddp.synchronizer_->sharding() != ParameterSharding::none && devices_.size() > 1) {
+    fail("DataParallel: sharding needs one device for each rank, not {}", devices_.size());
+  }
   ddp.synchronizer_->before_synchronising([sync = sync_] { sync->merge_buffers(); });
 }
 

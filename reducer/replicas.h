@@ -12,6 +12,8 @@
 namespace lockstep {
 
 class DistributedDataParallel;
+class Group;
+struct DdpOptions;
 
 namespace detail {
 
@@ -19,7 +21,11 @@ class ReplicaSync;
 
 class Replicas {
  public:
-  Replicas(const std::function<std::unique_ptr<nn::Module>()>& make, std::vector<Device>);
+  using Make = std::function<std::unique_ptr<nn::Module>()>;
+
+  Replicas(const Make& make, std::vector<Device>);
+  /// For a wrapper of that group, with those options.
+  Replicas(const Make& make, std::vector<Device>, const Group&, const DdpOptions&);
 
   nn::Module& module(std::size_t index) { return *modules_[index]; }
   void merge_buffers_before(DistributedDataParallel&);

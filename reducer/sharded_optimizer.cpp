@@ -7,7 +7,9 @@
 #include <lockstep/comm/core/segments.h>
 #include <lockstep/nn/core/optimizer_state.h>
 #include <lockstep/reducer/ddp/synchronizer.h>
+#include <lockstep/reducer/fully_sharded/gatherer.h>
 #include <lockstep/reducer/sharded/atomic_step.h>
+#include <lockstep/reducer/sharded/sliced_state_view.h>
 #include <lockstep/reducer/sharded_optimizer.h>
 
 namespace lockstep::detail {
@@ -27,6 +29,9 @@ Array flattened(const Array& array) { return array.reshape({array.numel()}); }
 OptimizerSlices::OptimizerSlices(const DistributedDataParallel& wrapper, optim::ShardOver ranks)
     : group_(dividing_ranks(wrapper.synchronizer_->group(), ranks)),
       wrapper_(wrapper.synchronizer_) {
+  const Group& all = wrapper.synchronizer_->group();
+  const bool is_first_replica = group_.size() == all.size() || first_rank_on_machine(all) == 0;
+  gatherer_ = std::make_shared<Gatherer>(group_, GathererOptions{all.size(), is_first_replica});
   for (const ParameterSink& sink : wrapper.synchronizer_->sinks()) {
     const Tensor& parameter = sink.parameter();
     const bool is_worth_it =
@@ -114,11 +119,17 @@ OptimizerSlices::Arrays OptimizerSlices::join(Arrays state, const Tensors& param
     const Shape slice_shape = own_slice(array_of(parameters[index])).shape();
     for (auto& [name, array] : state_of_parameter(state, index)) {
       if (array.shape() != slice_shape) continue;
-      const Array whole = Array::empty(parameters[index].shape(), array.dtype(), array.device());
-      own_slice(whole).copy_(std::exchange(array, whole));
+      const std::size_t number = numbers_.at(&impl_of(parameters[index]));
       const std::uint64_t contents =
           std::hash<std::string>()(name.substr(state_prefix(index).size()));
-      wholes.emplace(numbers_.at(&impl_of(parameters[index])), Divided{flattened(whole), contents});
+      if (SlicedStateView::is_active()) {
+        array =
+            gatherer_->make_array(array, parameters[index].shape(), digest_with(contents, number));
+        continue;
+      }
+      const Array whole = Array::empty(parameters[index].shape(), array.dtype(), array.device());
+      own_slice(whole).copy_(std::exchange(array, whole));
+      wholes.emplace(number, Divided{flattened(whole), contents});
     }
   }
   complete(wholes, /*is_state=*/true);
@@ -129,7 +140,12 @@ OptimizerSlices::Arrays OptimizerSlices::cut(Arrays state, const Tensors& parame
   for (std::size_t index = 0; index < parameters.size(); ++index) {
     if (!divides(parameters[index])) continue;
     for (auto& [name, array] : state_of_parameter(state, index)) {
-      if (array.defined() && array.shape() == parameters[index].shape()) array = own_slice(array);
+      if (!array.defined() || array.shape() != parameters[index].shape()) continue;
+      const IndexRange own = range_of_rank(array.numel(), group_.size(), group_.rank());
+      const auto read = [whole = array, own](ElementRun run) {
+        return peek_elements(whole, {own.begin + run.first, run.count}).to(Device()).contiguous();
+      };
+      array = read_on_demand({own.length()}, array.dtype(), read);
     }
   }
   return state;

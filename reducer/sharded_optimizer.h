@@ -27,6 +27,7 @@ enum class ShardOver { machine, all_ranks };
 namespace detail {
 
 class AtomicStep;
+class Gatherer;
 
 /// How to update a parameter, or any slice of it.
 struct SliceUpdate {
@@ -70,6 +71,7 @@ class OptimizerSlices {
   bool show_shared(Arrays& state, const Tensors& parameters) const;
 
   Group group_;
+  std::shared_ptr<Gatherer> gatherer_;  ///< For the state that a SlicedStateView shows.
   std::weak_ptr<const Synchronizer> wrapper_;
   Tensors replicated_;
   std::unordered_map<const void*, std::size_t> numbers_;
@@ -114,6 +116,7 @@ class Sharded final : public Base {
     slices_.update(whole.parameter, whole.grad,
                    {apply, whole.state, whole.lr, whole.step, is_built_in});
   }
+  bool takes_parameter_slices() const override { return true; }
   void finish_step() override {
     slices_.share();
     Base::finish_step();

@@ -60,6 +60,7 @@ MetricSums evaluate_metrics(nn::Module& model, const Measure& measure, Loader& l
       }
     }
   }
+  detail::ModuleAccess::join_wrappers(model);  // Other ranks may have had more batches.
   return sum_over_ranks(std::move(own), loader.group());
 }
 

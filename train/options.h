@@ -7,6 +7,7 @@
 
 #include <lockstep/array/device.h>
 #include <lockstep/array/dtype.h>
+#include <lockstep/reducer/parameter_sharding.h>
 #include <lockstep/reducer/wire.h>
 
 namespace lockstep::train {
@@ -48,6 +49,7 @@ struct Options {
   int loader_threads = 1;
   /// Leave frozen weights out of the saved state. See SavedState::add_without_frozen().
   bool checkpoint_skip_frozen = false;
+  ParameterSharding sharding = ParameterSharding::none;  ///< For DdpOptions.
 };
 
 }  // namespace lockstep::train

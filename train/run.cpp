@@ -60,7 +60,7 @@ int shard_count(const Options& options) {
 }
 
 void load_weights(nn::Module& model, const fs::path& path) {
-  const auto weights = load_safetensors(path);
+  const auto weights = open_safetensors(path);
   detail::naming_file(path, [&] { model.load_state_dict(weights); });
 }
 
@@ -88,6 +88,13 @@ class Run::State {
           "Run replaces the optimizer's learning rate of {} by a schedule that peaks at {}. Set "
           "Options::lr, or --lr, to the rate that you mean",
           optimizer.reference_lr(), options.lr));
+    }
+    if (options.sharding != ParameterSharding::none &&
+        synchronizer().sharding() != options.sharding) {
+      detail::fail(
+          "Run: the sharding is to be {}, but this program did not give its wrapper "
+          "DdpOptions::sharding",
+          to_string(options.sharding));
     }
     detail::on_rank_zero(group, [&] { detail::require_writable_outputs(options, model); });
     const bool state_has_all_weights = saved_.has_state() && !options.checkpoint_skip_frozen;
@@ -279,8 +286,9 @@ class Run::State {
   /// This runs before any save, since saving a bad state would prune a good one.
   void require_sound_weights() {
     require_finite_weights();
-    detail::Reducer& reducer = synchronizer().reducer();
-    if (reducer.options().checksum_interval > 0) reducer.replica_check().compare("Run");
+    if (synchronizer().reducer().options().checksum_interval > 0) {
+      synchronizer().check_replicas("Run");
+    }
   }
 
   /// A state holds no gradients, so a save or a stop waits for gradient accumulation to end.
@@ -341,7 +349,18 @@ class Run::State {
 
   void save_weights() const {
     if (options_.save.empty()) return;
-    detail::on_rank_zero(group_, [&] { save_safetensors(options_.save, saved_weights_()); });
+    // Rank 0 gathers sharded weights one unit at a time, as it comes to write them.
+    const auto join = [this] { detail::ModuleAccess::join_wrappers(model_); };
+    if (group_.rank() != 0) join();
+    detail::on_rank_zero(group_, [&] {
+      try {
+        save_safetensors(options_.save, saved_weights_());
+      } catch (const std::exception&) {
+        join();
+        throw;
+      }
+      join();
+    });
   }
 
   void save_trace() {

@@ -6,6 +6,7 @@
 namespace lockstep::detail {
 
 void note_read(const Array& array) {
+  make_resident(array);
   SideEffectLog* log = SideEffectLog::current();
   if (log != nullptr && array.defined()) log->before_read(array);
 }

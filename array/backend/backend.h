@@ -10,6 +10,7 @@
 #include <lockstep/array/backend/allocator.h>
 #include <lockstep/array/backend/op_kernels.h>
 #include <lockstep/array/core/event.h>
+#include <lockstep/array/core/residency.h>
 
 namespace lockstep::detail {
 
@@ -106,7 +107,7 @@ class CommonDevice {
   std::optional<Device> device_;
 };
 
-/// Tells this thread's SideEffectLog, if it has one.
+/// Makes the array resident, and tells this thread's SideEffectLog, if it has one.
 void note_read(const Array&);
 
 /// The backend that the arrays among a kernel's arguments share. It notes a read of each Array, and
@@ -134,6 +135,7 @@ Backend& prepare_launch(std::string_view op, const Arguments&... arguments) {
 /// &Kernels::gemm, or a function of that device's own.
 template <class Kernel, class... Arguments>
 void launch(std::string_view op, Kernel kernel, const Arguments&... arguments) {
+  const ResidencyScope in_use;
   Backend& backend = prepare_launch(op, arguments...);
   const auto call = [kernel, &backend](const Arguments&... given) {
     if constexpr (std::is_member_function_pointer_v<Kernel>) {
@@ -156,6 +158,7 @@ void launch(std::string_view op, Kernel kernel, const Arguments&... arguments) {
 /// Calls an op kernel, as in &OpKernels::attention, on its arrays' device.
 template <class Kernel, class... Arguments>
 auto dispatch(const char* op, Kernel OpKernels::* kernel, const Arguments&... arguments) {
+  const ResidencyScope in_use;
   return (prepare_launch(op, arguments...).op_kernels().*kernel)(op, arguments...);
 }
 

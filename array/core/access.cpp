@@ -1,8 +1,10 @@
+#include <array>
 #include <utility>
 
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
 #include <lockstep/array/core/geometry.h>
+#include <lockstep/array/core/residency.h>
 
 namespace lockstep::detail {
 
@@ -41,13 +43,17 @@ void require_writable(std::string_view op, const Array& array) {
 
 bool is_sole_owner(const Array& array) {
   const auto& storage = ArrayAccess::storage(array);
-  return storage.use_count() == 1 && !storage->borrowed && storage->bytes == array.nbytes() &&
-         !repeats_elements(array.shape(), array.strides());
+  return storage.use_count() == 1 && !storage->borrowed && !storage->source &&
+         storage->bytes == array.nbytes() && !repeats_elements(array.shape(), array.strides());
 }
 
 Array raw_bytes(const std::shared_ptr<Storage>& storage) {
+  if (storage->source) storage->source->make_resident(*storage);
+  // The memory stays even if the storage is evicted.
+  auto owners = std::make_shared<std::array<std::shared_ptr<void>, 2>>();
+  *owners = {storage, storage->owner};
   return Array::wrap(storage->data, {static_cast<std::int64_t>(storage->bytes)}, Dtype::uint8,
-                     storage, storage->device);
+                     std::move(owners), storage->device);
 }
 
 void note_use_by_graph(const Array& array) {

@@ -30,7 +30,7 @@ struct Storage {
   /// The latest version that a recorded graph depends on.
   std::atomic<std::uint64_t> version_in_graph = UINT64_MAX;
   std::shared_ptr<Storage> preserved;  ///< A copy of an earlier version. See preserve_for_graph().
-  std::shared_ptr<StorageSource> source;  ///< If set, `data` is null except while it is in use.
+  std::shared_ptr<StorageSource> source;  ///< If set, `data` may be null. See residency.h.
 };
 
 struct ArrayAccess {

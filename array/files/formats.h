@@ -95,6 +95,11 @@ struct SafetensorsHeader {
 
 /// Checks all that can be wrong with the file, and leaves it at the start of the data.
 SafetensorsHeader read_safetensors_header(InputFile&);
+/// Orders the arrays as the reference writer does, which keeps each aligned to its element.
+SafetensorsHeader lay_out_safetensors(const std::map<std::string, Array>&,
+                                      const std::map<std::string, std::string>& metadata);
+/// The bytes of a file before its data.
+std::string encode_safetensors_header(const SafetensorsHeader&);
 
 // ---- memory mapping -----------------------------------------------------------------------------
 

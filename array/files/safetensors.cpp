@@ -10,6 +10,7 @@
 #include <set>
 #include <utility>
 
+#include <lockstep/array/core/residency.h>
 #include <lockstep/array/files/formats.h>
 #include <lockstep/array/files/safetensors.h>
 #include <lockstep/base/json.h>
@@ -193,27 +194,6 @@ SafetensorsHeader parse_safetensors_header(std::string_view json) {
   return header;
 }
 
-/// Orders the arrays as the reference writer does, which keeps each aligned to its element.
-SafetensorsHeader lay_out_safetensors(const std::map<std::string, Array>& arrays,
-                                      const std::map<std::string, std::string>& metadata) {
-  SafetensorsHeader header{.metadata = metadata};
-  for (const auto& [name, array] : arrays) {
-    if (name == metadata_key) fail("the format reserves the name '{}'", name);
-    if (!array.defined()) fail("'{}' is undefined", printable(name));
-    header.entries.push_back({.name = name, .type = {array.dtype()}, .shape = array.shape()});
-  }
-  std::ranges::sort(header.entries, {}, [](const Entry& entry) {
-    return std::pair(row_of(entry.type.dtype), std::string_view(entry.name));
-  });
-  std::uint64_t offset = 0;
-  for (Entry& entry : header.entries) {
-    entry.begin = offset;
-    offset += stored_bytes(entry.shape, entry.type);
-    entry.end = offset;
-  }
-  return header;
-}
-
 std::string to_json(const SafetensorsHeader& header) {
   const auto add = [](std::string& members, const std::string& key, const std::string& value) {
     members += fmt::format("{}{}:{}", members.empty() ? "" : ",", json_string(key), value);
@@ -234,18 +214,37 @@ std::string to_json(const SafetensorsHeader& header) {
 using LengthBytes = std::array<char, sizeof(std::uint64_t)>;
 constexpr std::uint64_t longest_header = 100'000'000;
 
-void write_header(AtomicFile& file, const SafetensorsHeader& header) {
+}  // namespace
+
+SafetensorsHeader lay_out_safetensors(const std::map<std::string, Array>& arrays,
+                                      const std::map<std::string, std::string>& metadata) {
+  SafetensorsHeader header{.metadata = metadata};
+  for (const auto& [name, array] : arrays) {
+    if (name == metadata_key) fail("the format reserves the name '{}'", name);
+    if (!array.defined()) fail("'{}' is undefined", printable(name));
+    header.entries.push_back({.name = name, .type = {array.dtype()}, .shape = array.shape()});
+  }
+  std::ranges::sort(header.entries, {}, [](const Entry& entry) {
+    return std::pair(row_of(entry.type.dtype), std::string_view(entry.name));
+  });
+  std::uint64_t offset = 0;
+  for (Entry& entry : header.entries) {
+    entry.begin = offset;
+    offset += stored_bytes(entry.shape, entry.type);
+    entry.end = offset;
+  }
+  return header;
+}
+
+std::string encode_safetensors_header(const SafetensorsHeader& header) {
   std::string json = to_json(header);
   json.resize((json.size() + 7) / 8 * 8, ' ');
   if (json.size() > longest_header) {
     fail("the header would take {} bytes, and the limit is {}", json.size(), longest_header);
   }
   const auto length = std::bit_cast<LengthBytes>(std::uint64_t{json.size()});
-  file.write({length.data(), length.size()});
-  file.write(json);
+  return std::string(length.data(), length.size()) + json;
 }
-
-}  // namespace
 
 SafetensorsHeader read_safetensors_header(InputFile& file) {
   LengthBytes start{};
@@ -281,6 +280,28 @@ std::map<std::string, Array> load_one_file(const std::filesystem::path& path) {
   });
 }
 
+std::map<std::string, Array> open_one_file(const std::filesystem::path& path) {
+  return detail::naming_file(path, [&] {
+    const auto file = std::make_shared<detail::InputFile>(path);
+    const std::uint64_t size = file->remaining();
+    const detail::SafetensorsHeader header = detail::read_safetensors_header(*file);
+    std::map<std::string, Array> arrays;
+    for (const auto& entry : header.entries) {
+      const std::uint64_t begin = size - header.data_bytes() + entry.begin;
+      const auto read = [path, file, begin, type = entry.type](detail::ElementRun run) {
+        const auto each = static_cast<std::int64_t>(type.size);
+        const Array bytes = Array::empty({run.count * each}, Dtype::uint8);
+        detail::naming_file(path, [&] {
+          file->read_at(begin + run.first * each, bytes.data(), bytes.nbytes(), "the data");
+        });
+        return detail::decode(bytes, {run.count}, type);
+      };
+      arrays[entry.name] = detail::read_on_demand(entry.shape, entry.type.dtype, read);
+    }
+    return arrays;
+  });
+}
+
 /// For each file that an index names, the arrays that it must hold.
 std::map<std::string, std::set<std::string>> read_index(const std::filesystem::path& path) try {
   const nlohmann::json index =
@@ -299,13 +320,12 @@ std::map<std::string, std::set<std::string>> read_index(const std::filesystem::p
       "files");
 }
 
-}  // namespace
-
-std::map<std::string, Array> load_safetensors(const std::filesystem::path& path) {
-  if (!path.string().ends_with(".index.json")) return load_one_file(path);
+std::map<std::string, Array> arrays_of_files(const std::filesystem::path& path,
+                                             decltype(&load_one_file) arrays_of_file) {
+  if (!path.string().ends_with(".index.json")) return arrays_of_file(path);
   std::map<std::string, Array> arrays;
   for (const auto& [file, names] : detail::naming_file(path, [&] { return read_index(path); })) {
-    std::map<std::string, Array> held = load_one_file(path.parent_path() / file);
+    std::map<std::string, Array> held = arrays_of_file(path.parent_path() / file);
     for (const std::string& name : names) {
       if (!held.contains(name))
         detail::fail("{}: it places '{}' in {}, which lacks it", path.string(),
@@ -314,6 +334,16 @@ std::map<std::string, Array> load_safetensors(const std::filesystem::path& path)
     }
   }
   return arrays;
+}
+
+}  // namespace
+
+std::map<std::string, Array> load_safetensors(const std::filesystem::path& path) {
+  return arrays_of_files(path, load_one_file);
+}
+
+std::map<std::string, Array> open_safetensors(const std::filesystem::path& path) {
+  return arrays_of_files(path, open_one_file);
 }
 
 std::map<std::string, std::string> load_safetensors_metadata(const std::filesystem::path& path) {
@@ -328,7 +358,7 @@ void save_safetensors(const std::filesystem::path& path, const std::map<std::str
   detail::naming_file(path, [&] {
     const detail::SafetensorsHeader header = detail::lay_out_safetensors(arrays, metadata);
     detail::AtomicFile file(path);
-    detail::write_header(file, header);
+    file.write(detail::encode_safetensors_header(header));
     for (const auto& entry : header.entries) detail::write_elements(file, arrays.at(entry.name));
     file.commit();
   });

@@ -12,6 +12,11 @@ namespace lockstep {
 /// model.safetensors.index.json, it loads all the files that the index names.
 std::map<std::string, Array> load_safetensors(const std::filesystem::path&);
 
+/// The same, but an array is read only when it is first used, so the file must not be changed in
+/// place meanwhile. A module's load_state_dict() reads them one at a time and keeps none, and of a
+/// sharded parameter it reads only this rank's slice.
+std::map<std::string, Array> open_safetensors(const std::filesystem::path&);
+
 /// The file's `__metadata__`. It reads none of the arrays.
 std::map<std::string, std::string> load_safetensors_metadata(const std::filesystem::path&);
 

@@ -449,6 +449,7 @@ Tensors run_pass(const Request& request, Pass& pass, std::exception_ptr failure)
   for (const auto& listener : pass.listeners) attempt([&] { listener->flush(); });
   const auto message = failure ? std::optional(message_of(failure)) : std::nullopt;
   for (const auto& listener : pass.listeners) attempt([&] { listener->close(message); });
+  for (const auto& listener : pass.listeners) attempt([&] { listener->serve_other_ranks(); });
   for (const auto& listener : pass.listeners) attempt([&] { listener->wait(); });
   if (failure) std::rethrow_exception(failure);
   return captured;

@@ -6,6 +6,7 @@
 #include <lockstep/array/backend/compute.h>
 #include <lockstep/array/core/format.h>
 #include <lockstep/array/core/geometry.h>
+#include <lockstep/array/core/residency.h>
 #include <lockstep/autograd/engine/engine.h>
 #include <lockstep/autograd/engine/node.h>
 #include <lockstep/autograd/engine/sink.h>
@@ -155,6 +156,7 @@ bool may_overwrite(const Tensor& grad_output) { return &grad_output == spare_gra
 
 Tensors evaluate(Function& function, Tensors& grad_outputs, int depth) {
   const Span span(SpanKind::compute, "backward", [&] { return function.name() + " backward"; });
+  const ResidencyScope in_use;
   const Node& node = node_of(function);
   for (std::size_t output = 0; output < grad_outputs.size(); ++output) {
     if (grad_outputs[output].defined()) continue;

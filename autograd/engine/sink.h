@@ -24,7 +24,10 @@ class PassListener {
   virtual void flush() = 0;
   /// The pass is over, or has failed with `failure`. It must not wait for other ranks.
   virtual void close(const std::optional<std::string>& failure) = 0;
-  /// Called once every listener has been closed.
+  /// Called once every listener has been closed. The listener helps other ranks, whose backward
+  /// may still run, and so must do that before any listener waits for them.
+  virtual void serve_other_ranks() {}
+  /// Called last.
   virtual void wait() = 0;
 };
 

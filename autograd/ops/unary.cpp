@@ -96,11 +96,10 @@ Tensor erfc(const args::Operand& x) {
 }
 
 Tensor exp2(const args::Operand& x) {
-  constexpr Partial slope{reads_result,
-                          [](const At& at) {
-    const Tensor ln2 = constant("exp2", at.result, std::numbers::ln2);
-    return trilinear<functor::MulThree>(at.grad, at.result, ln2);
-  }};
+  constexpr Partial slope{reads_result, [](const At& at) {
+                            const Tensor ln2 = constant("exp2", at.result, std::numbers::ln2);
+                            return trilinear<functor::MulThree>(at.grad, at.result, ln2);
+                          }};
   return pointwise({"exp2", functor::Exp2{}, slope}, {x});
 }
 

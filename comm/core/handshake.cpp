@@ -149,10 +149,23 @@ Call call_on(Call::Kind kind, const Array& array, std::optional<ReduceOp> op) {
 }
 
 const char* name_of(Call::Kind kind) {
-  constexpr std::array names{
-      "all_reduce", "broadcast",      "reduce",          "all_gather",    "gather",
-      "scatter",    "reduce_scatter", "all_to_all",      "barrier",       "split",
-      "duplicate",  "start",          "allocate_shared", "Sharded::step", "Sharded::state_dict"};
+  constexpr std::array names{"all_reduce",
+                             "broadcast",
+                             "reduce",
+                             "all_gather",
+                             "gather",
+                             "scatter",
+                             "reduce_scatter",
+                             "all_to_all",
+                             "barrier",
+                             "split",
+                             "duplicate",
+                             "start",
+                             "allocate_shared",
+                             "Sharded::step",
+                             "Sharded::state_dict",
+                             "all_gather of sharded weights",
+                             "reduce_scatter of gradients"};
   return names.at(static_cast<std::size_t>(kind));
 }
 

@@ -40,6 +40,8 @@ struct Call {
     allocate_shared,
     sharded_step,
     sharded_state,
+    gather_weights,
+    scatter_gradients,
   };
   /// Stands in a shape for a length that may differ between ranks.
   static constexpr std::int64_t any_length = -1;

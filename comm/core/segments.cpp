@@ -47,6 +47,14 @@ Call call_on_segments(std::span<const Segment> segments) {
   return call;
 }
 
+Group::Sizes slice_lengths(const Array& flat, int ranks) {
+  Group::Sizes lengths(ranks);
+  for (int rank = 0; rank < ranks; ++rank) {
+    lengths[rank] = range_of_rank(flat.numel(), ranks, rank).length();
+  }
+  return lengths;
+}
+
 /// Gathers straight into each array, unless the transport cannot receive on its device.
 void gather_batch(const Link& link, Transport& transport, std::span<const Array> flats) {
   std::vector<GatherBuffers> all;
@@ -56,9 +64,7 @@ void gather_batch(const Link& link, Transport& transport, std::span<const Array>
     buffers.own = slice_of_rank(flat, link.size(), link.rank()).to(device);
     buffers.joined =
         device == flat.device() ? flat : Array::empty(flat.shape(), flat.dtype(), device);
-    for (int rank = 0; rank < link.size(); ++rank) {
-      buffers.sizes.push_back(slice_of_rank(flat, link.size(), rank).numel());
-    }
+    buffers.sizes = slice_lengths(flat, link.size());
     flat.mark_changed();
   }
   wait(transport.all_gather(all, record_beside(all.back().joined)));
@@ -122,6 +128,26 @@ void gather_in_place(const Group& group, std::span<const Array> flats, Call::Kin
   }
 }
 
+double reduce_scatter_slices(const Group& group, std::span<const Array> flats,
+                             std::span<const Array> slices, Weight weight, std::uint64_t contents) {
+  for (const Array& flat : flats) contents = digest_with(contents, flat.nbytes());
+  CallDescriptor descriptor =
+      describe({.kind = Call::Kind::scatter_gradients, .layout = contents}, flats[0].device());
+  descriptor.weight = weight;
+  const EventHandle ready = record_beside(flats[0]);
+  GroupState& state = GroupAccess::state(group);
+  double total_count = 0;
+  state.run(descriptor, [&](const Agreement& agreement) {
+    total_count = agreement.total_count;
+    for (std::size_t i = 0; i < flats.size(); ++i) {
+      wait(state.transport_for(agreement).reduce_scatter(
+          {.array = flats[i], .weighted = true, .ready = ready},
+          slice_lengths(flats[i], group.size()), slices[i], agreement));
+    }
+  });
+  return total_count;
+}
+
 std::vector<std::string> all_gather_text(const Group& group, const std::string& text) {
   const std::vector<std::uint8_t> bytes(text.begin(), text.end());
   const auto [joined, sizes] =
@@ -154,6 +180,10 @@ Array allocate_common(const Group& group, std::size_t bytes) {
   const Array own = group.allocate_shared(
       {divide_up(static_cast<std::int64_t>(bytes), group.size())}, Dtype::uint8);
   return GroupAccess::state(group).host->all_parts_of(own);
+}
+
+std::string name_in_group(const Group& group, int rank) {
+  return GroupAccess::state(group).link->name_of(rank);
 }
 
 int first_rank_on_machine(const Group& group) {

@@ -78,9 +78,17 @@ Array slice_of_rank(const Array& flat, int ranks, int rank);
 void gather_in_place(const Group&, std::span<const Array> flats, Call::Kind,
                      std::uint64_t contents);
 
+/// A coalesced, weighted reduce-scatter: slices[i], which is new, gets this rank's slice_of_rank()
+/// of what all_reduce_segments() would leave in flats[i]. Returns the sum of the ranks' counts.
+double reduce_scatter_slices(const Group&, std::span<const Array> flats,
+                             std::span<const Array> slices, Weight, std::uint64_t contents);
+
 /// One array of at least that many bytes, which is the same memory on every rank. Undefined if the
 /// group is not one node, or there is no room.
 Array allocate_common(const Group&, std::size_t bytes);
+
+/// As in "rank 1", or "rank 1 (rank 3 of the job)".
+std::string name_in_group(const Group&, int rank);
 
 /// The lowest rank of the group that is on this rank's machine.
 int first_rank_on_machine(const Group&);

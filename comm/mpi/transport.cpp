@@ -231,8 +231,25 @@ class MpiTransport final : public HostTransport {
   }
 
   EventHandle all_gather(std::span<const GatherBuffers> all, const EventHandle& ready) override {
-    if (node_count() > 1) return send_receive(direct_all_gather(all, link_.rank()), ready);
-    node_.all_gather(all);
+    if (!node_.is_uniform()) return send_receive(direct_all_gather(all, link_.rank()), ready);
+    // Each part crosses the network once for each node, along its rail.
+    const std::span<const int> rail = node_.rail(node_.index());
+    MessageBatch batch;
+    std::vector<std::vector<Array>> held(node_.size());
+    for (const auto& [own, joined, sizes] : all) {
+      const std::vector<Array> parts = split_rows(joined, sizes);
+      if (!own.shares_memory_with(joined)) parts[link_.rank()].copy_(own);
+      for (std::size_t distance = 1; distance < rail.size(); ++distance) {
+        const int peer = rail[(node_.node_index() + distance) % rail.size()];
+        batch.sends.push_back({peer, own});
+        batch.receives.push_back({peer, parts[peer]});
+      }
+      for (std::size_t index = 0; index < held.size(); ++index) {
+        for (const int rank : node_.rail(index)) held[index].push_back(parts[rank]);
+      }
+    }
+    link_.exchange(batch.sends, batch.receives);
+    node_.all_gather(held);
     return nullptr;
   }
 
@@ -345,6 +362,11 @@ class MpiTransport final : public HostTransport {
   /// Rank r gets the elements parts[r] in its `result`, which may be the segment's array.
   void reduce_scatter_across_nodes(const HostSegment& segment, const Agreement& agreement,
                                    std::span<const IndexRange> parts, const Array& result) {
+    const std::int64_t longest = std::ranges::max(parts, {}, &IndexRange::length).length();
+    const std::int64_t length = segment.array.numel();
+    if (node_.is_uniform() && longest * link_.size() <= length + (length / 4)) {
+      return reduce_scatter_even_parts(segment, agreement, parts, longest, flattened(result));
+    }
     const IntraNodeSteps steps(link_, node_, segment, agreement);
     const Dtype dtype = steps.values().dtype();
     const Array sums = Array::empty(steps.own_slice().shape(), dtype);
@@ -353,6 +375,47 @@ class MpiTransport final : public HostTransport {
     if (segment.placement) node_.barrier();
     deliver_shares(link_, node_, sums, segment.array.numel(), parts, flattened(arrivals));
     if (dtype != result.dtype() && result.numel() > 0) result.copy_(arrivals);
+  }
+
+  /// The tree leaves each node with a share of every chunk. This pads the parts to `longest` and
+  /// interleaves them, so that those shares are the wanted parts, and need no second journey.
+  void reduce_scatter_even_parts(const HostSegment& segment, const Agreement& agreement,
+                                 std::span<const IndexRange> parts, std::int64_t longest,
+                                 const Array& result) {
+    const int nodes = node_count();
+    HostSegment interleaved = wide_enough(link_, nodes, segment);
+    const Array source = flattened(interleaved.array);
+    interleaved.array = Array::empty({std::ssize(parts) / nodes, longest * nodes}, source.dtype());
+    interleaved.placement.reset();
+    const auto run_of = [](const Array& flat, IndexRange run) {
+      return flat.slice(0, run.begin, run.end);
+    };
+    // Calls `visit` with each of a node's shares of a rail's slice, and the elements of `part` that
+    // belong there.
+    const auto for_each_share = [&](std::size_t rail, int node, IndexRange part, auto visit) {
+      const Array slice = interleaved.array.select(0, static_cast<std::int64_t>(rail));
+      for (const IndexRange chunk : chunks_of(link_, node_, slice.numel(), slice.dtype())) {
+        const std::int64_t each = chunk.length() / nodes;
+        visit(run_of(slice, within(chunk, {node * each, (node + 1) * each})),
+              within(part, {chunk.begin / nodes, chunk.end / nodes}));
+      }
+    };
+
+    for (std::size_t rail = 0; rail < node_.rail_count(); ++rail) {
+      for (int node = 0; node < nodes; ++node) {
+        const IndexRange part = parts[node_.rail(rail)[node]];
+        for_each_share(rail, node, part, [&](const Array& share, IndexRange run) {
+          share.slice(0, 0, run.length()).copy_(run_of(source, run));
+          share.slice(0, run.length(), share.numel()).fill_(0);
+        });
+      }
+    }
+    const IntraNodeSteps steps(link_, node_, interleaved, agreement);
+    tree_reduce_scatter(link_, node_, steps.reduce_into(steps.own_slice()));
+    for_each_share(node_.index(), node_.node_index(), {0, result.numel()},
+                   [&](const Array& share, IndexRange run) {
+                     run_of(result, run).copy_(share.slice(0, 0, run.length()));
+                   });
   }
 
   MpiLink& link_;

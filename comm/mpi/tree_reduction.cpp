@@ -183,17 +183,33 @@ class Chunk {
   std::vector<Array> terms_;  ///< Each branch's term of the current level, as bytes.
 };
 
+/// Chunks are of one length, since under TCP's BBR a short message behind a full one can stall.
+std::vector<IndexRange> cut_into_chunks(const Link& link, const NodeGroup& node,
+                                        std::int64_t length, WireFormat format) {
+  if (length == 0) return {};
+  const int nodes = node.node_count();
+  const std::size_t message_bytes = std::min(longest_message, link.options().chunk_bytes);
+  const auto units = static_cast<std::int64_t>(message_bytes / format.unit_bytes());
+  const std::int64_t longest_share =
+      std::max<std::int64_t>(units * SumTree(nodes, link.options().fan_in).first_cut() / nodes, 1);
+  const std::int64_t shares = divide_up(divide_up(length, format.unit_length()), nodes);
+  const std::int64_t step =
+      divide_up(shares, divide_up(shares, longest_share)) * nodes * format.unit_length();
+  std::vector<IndexRange> chunks;
+  for (std::int64_t begin = 0; begin < length; begin += step) {
+    chunks.push_back({begin, std::min(begin + step, length)});
+  }
+  return chunks;
+}
+
 class Pipeline {
  public:
   Pipeline(MpiLink& link, const NodeGroup& node)
       : link_(link),
         node_(node),
         tree_(node.node_count(), link.options().fan_in),
-        message_bytes_(std::min(longest_message, link.options().chunk_bytes)),
         transfers_(link) {
-    if (node.index() >= node.rail_count()) return;
-    rail_ = node.rail(node.index());
-    own_node_ = static_cast<int>(std::ranges::find(rail_, link.rank()) - rail_.begin());
+    if (node.index() < node.rail_count()) rail_ = node.rail(node.index());
   }
 
   int height() const { return tree_.height(); }
@@ -258,18 +274,8 @@ class Pipeline {
     std::size_t transfers = 0;   ///< How many transfers must have ended before its next stage.
   };
 
-  /// Chunks are of one length, since under TCP's BBR a short message behind a full one can stall.
   std::vector<IndexRange> cut(std::int64_t length, WireFormat format) const {
-    if (length == 0) return {};
-    const auto units = static_cast<std::int64_t>(message_bytes_ / format.unit_bytes());
-    const std::int64_t longest = std::max<std::int64_t>(units, 1) * tree_.first_cut();
-    const std::int64_t total = divide_up(length, format.unit_length());
-    const std::int64_t step = divide_up(total, divide_up(total, longest)) * format.unit_length();
-    std::vector<IndexRange> chunks;
-    for (std::int64_t begin = 0; begin < length; begin += step) {
-      chunks.push_back({begin, std::min(begin + step, length)});
-    }
-    return chunks;
+    return cut_into_chunks(link_, node_, length, format);
   }
 
   void admit(Entry& entry) {
@@ -277,8 +283,8 @@ class Pipeline {
     if (slice.before_sending) slice.before_sending(entry.part);
     const std::int64_t units = divide_up(entry.part.length(), format_of(slice).unit_length());
     std::vector<SumTree::Level>& route = routes_[units];
-    if (route.empty()) route = tree_.route(own_node_, units);
-    entry.chunk.emplace(slice, entry.part, own_node_, route);
+    if (route.empty()) route = tree_.route(node_.node_index(), units);
+    entry.chunk.emplace(slice, entry.part, node_.node_index(), route);
   }
 
   /// Ends the chunk's previous exchange, if any, and starts its next, if any.
@@ -306,9 +312,7 @@ class Pipeline {
   Link& link_;
   const NodeGroup& node_;
   SumTree tree_;
-  std::size_t message_bytes_;
-  std::span<const int> rail_;  ///< This rank's peer on each node.
-  int own_node_ = 0;
+  std::span<const int> rail_;                                   ///< This rank's peer on each node.
   std::map<std::int64_t, std::vector<SumTree::Level>> routes_;  ///< By the units in a chunk.
   Transfers transfers_;
 };
@@ -323,6 +327,11 @@ void tree_all_reduce(MpiLink& link, const NodeGroup& node, std::span<const RailS
 void tree_reduce_scatter(MpiLink& link, const NodeGroup& node, const RailSlice& slice) {
   Pipeline pipeline(link, node);
   pipeline.run({&slice, 1}, pipeline.height());
+}
+
+std::vector<IndexRange> chunks_of(const MpiLink& link, const NodeGroup& node, std::int64_t length,
+                                  Dtype dtype) {
+  return cut_into_chunks(link, node, length, {dtype});
 }
 
 void deliver_shares(MpiLink& link, const NodeGroup& node, const Array& own_slice,

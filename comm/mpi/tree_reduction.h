@@ -29,6 +29,8 @@ struct RailSlice {
 void tree_all_reduce(MpiLink&, const NodeGroup&, std::span<const RailSlice>);
 /// The first half of that, which leaves each node with a share of every chunk.
 void tree_reduce_scatter(MpiLink&, const NodeGroup&, const RailSlice&);
+/// The chunks of such a slice. Each but the last divides evenly among the nodes.
+std::vector<IndexRange> chunks_of(const MpiLink&, const NodeGroup&, std::int64_t length, Dtype);
 /// Follows tree_reduce_scatter() of an array of `length` elements, on every rank. Sends the shares
 /// from `own_slice` to the ranks that want them: rank r gets the elements wanted[r] in its
 /// `result`.

@@ -67,6 +67,7 @@ NodeGroup::NodeGroup(Link& link, std::span<const int> leaders,
   local_ranks_ = nodes[leaders[link.rank()]];
   index_ = std::ranges::find(local_ranks_, link.rank()) - local_ranks_.begin();
   node_count_ = static_cast<int>(nodes.size());
+  node_index_ = static_cast<int>(std::distance(nodes.begin(), nodes.find(leaders[link.rank()])));
   descriptors_.resize(size());
 
   rails_.resize(size());
@@ -105,12 +106,11 @@ std::span<const CallDescriptor> NodeGroup::exchange_descriptors(const CallDescri
 // In each round, every rank copies the next of its bytes into its scratch buffer, and after a
 // barrier copies the other ranks' bytes out of theirs. Rounds alternate between the halves of the
 // buffers, so each needs only that one barrier.
-void NodeGroup::all_gather(std::span<const GatherBuffers> all) {
+void NodeGroup::all_gather(std::span<const std::vector<Array>> parts) {
+  if (size() == 1) return;
   std::vector<ByteQueue> queues(size());
-  for (const auto& [own, joined, sizes] : all) {
-    const std::vector<Array> parts = split_rows(joined, sizes);
-    if (!own.shares_memory_with(joined)) parts[index_].copy_(own);
-    for (std::size_t i = 0; i < size(); ++i) queues[i].push(parts[i]);
+  for (std::size_t i = 0; i < size(); ++i) {
+    for (const Array& part : parts[i]) queues[i].push(part);
   }
   const std::size_t half = scratch_bytes() / 2;
   for (std::size_t start = 0; !std::ranges::all_of(queues, &ByteQueue::empty);

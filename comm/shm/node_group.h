@@ -35,17 +35,20 @@ class NodeGroup {
   std::size_t size() const { return local_ranks_.size(); }
   std::size_t index() const { return index_; }  ///< This rank's place among the local ranks.
   int node_count() const { return node_count_; }
+  int node_index() const { return node_index_; }  ///< This node's place in each rail.
 
   /// Rail i is local rank i of every node. There are as many as the smallest node has ranks.
   std::size_t rail_count() const { return rails_.size(); }
+  /// Whether all nodes have equally many ranks, so that each rank is in a rail.
+  bool is_uniform() const { return std::ssize(rails_) * node_count_ == link_.size(); }
   std::span<const int> rail(std::size_t index) const { return rails_[index]; }
 
   /// Waits for the local ranks, and sees all that they wrote before it.
   void barrier();
   /// A barrier that also returns each local rank's descriptor. The next call overwrites them.
   std::span<const CallDescriptor> exchange_descriptors(const CallDescriptor&);
-  /// Transport::all_gather(), for a group that is one node.
-  void all_gather(std::span<const GatherBuffers>);
+  /// parts[i] are contiguous arrays whose values only local rank i has. It gives them to all.
+  void all_gather(std::span<const std::vector<Array>> parts);
 
   std::byte* scratch(std::size_t local_rank) const;
   std::size_t scratch_bytes() const { return link_.options().chunk_bytes; }
@@ -68,6 +71,7 @@ class NodeGroup {
   std::vector<int> local_ranks_;
   std::size_t index_ = 0;
   int node_count_ = 0;
+  int node_index_ = 0;
   std::vector<std::vector<int>> rails_;
   std::uint64_t barriers_ = 0;
   std::vector<CallDescriptor> descriptors_;

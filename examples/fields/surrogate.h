@@ -36,7 +36,7 @@ template <class Model>
 void train_surrogate(const train::Options& options, const Data& data, const auto& sizes) {
   DataParallel<Model> parallel(
       [&] { return std::make_unique<Model>(data.channels_in(), data.channels_out(), sizes); },
-      options.devices, Group::world(), {.wire = options.wire});
+      options.devices, Group::world(), {.wire = options.wire, .sharding = options.sharding});
   optim::Sharded<optim::AdamW> optimizer(parallel.wrapper(), parallel.module().parameters(),
                                          {.lr = options.lr});
 

@@ -26,7 +26,8 @@ void fine_tune(const hub::Choices& choices, train::Options options) {
   const hub::Output output(options, choices.model, hub::whole_model);
 
   DataParallel<Model> parallel([&] { return std::make_unique<Model>(config, options.dropout); },
-                               options.devices, Group::world(), {.wire = options.wire});
+                               options.devices, Group::world(),
+                               {.wire = options.wire, .sharding = options.sharding});
   // Run's strict load would refuse the names that published weights have.
   const std::filesystem::path init = std::exchange(options.init, {});
   hub::load_weights(parallel.module(), init.empty() ? hub::weights_in(choices.model) : init,

@@ -45,7 +45,7 @@ fs::path weights_in(const fs::path& folder) {
 
 void load_weights(nn::Module& model, const fs::path& file,
                   const std::function<void(Weights&)>& adapt) {
-  Weights weights = load_safetensors(file);
+  Weights weights = open_safetensors(file);  // A rank may have no room for all of them at once.
   try {
     adapt(weights);
     model.load_state_dict(weights);
@@ -53,7 +53,7 @@ void load_weights(nn::Module& model, const fs::path& file,
     throw Error(file.string() + ": " + error.what());
   }
   weights.clear();
-  empty_cache();  // Frees the memory that held the file's copy of the weights.
+  empty_cache();  // Frees the memory that the weights were read into.
 }
 
 void merge_output_layer(Weights& weights, const std::string& embedding) {

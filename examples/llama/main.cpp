@@ -56,7 +56,7 @@ void fine_tune(const hub::Choices& choices, const Lora& lora, train::Options opt
 
   DataParallel<Model> parallel(
       [&] { return std::make_unique<Model>(config, lora, options.dropout); }, options.devices,
-      Group::world(), {.wire = options.wire});
+      Group::world(), {.wire = options.wire, .sharding = options.sharding});
   Model& model = parallel.module();
   const fs::path init = std::exchange(options.init, {});
   load_base(model, init.empty() || adapts ? hub::weights_in(choices.model) : init);

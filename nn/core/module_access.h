@@ -1,6 +1,7 @@
 // The inside of a Module, for what wraps, replicates or evaluates one.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -15,6 +16,8 @@ class ModuleWrapper {
   virtual ~ModuleWrapper() = default;
   /// The module, or one below it, has loaded a state.
   virtual void state_loaded() = 0;
+  /// As DistributedDataParallel::join().
+  virtual void join() = 0;
 };
 
 struct ModuleAccess {
@@ -23,6 +26,13 @@ struct ModuleAccess {
   static void seal(nn::Module& module, const std::shared_ptr<ModuleWrapper>& wrapper);
   /// For a layer's forward(): refuses to train a member that was assigned after the sealing.
   static void require_wrapped_members(const char* layer, const nn::Module& module);
+
+  /// Joins each wrapper of the module, or of one below it.
+  static void join_wrappers(const nn::Module&);
+
+  using ParameterHook = std::function<void(const Tensor&)>;
+  /// What register_parameter() calls on this thread. It may be empty.
+  static ParameterHook& parameter_hook();
 
   /// For each of named_buffers(), how the ranks agree on it. Nothing for one that they leave alone.
   static std::vector<std::optional<nn::BufferSync>> buffer_syncs(const nn::Module&);

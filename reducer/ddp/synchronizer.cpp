@@ -173,15 +173,17 @@ void ParameterSink::settle(const Array& mean) {
   keep_undifferentiable();
 }
 
-/// The Reducer sums values, not histories. A gradient that has lost its history must not pass for a
-/// constant.
-void ParameterSink::keep_undifferentiable() {
-  if (!has_history_) return;
+void ParameterSink::keep_undifferentiable() const {
+  if (has_history_) refuse_to_differentiate_grad(parameter_, name_);
+}
+
+void refuse_to_differentiate_grad(const Tensor& parameter, const std::string& name) {
   const std::string message = fmt::format(
       "DistributedDataParallel: the .grad of '{}' cannot be differentiated; use grad() with "
       "create_graph instead",
-      name_);
-  set_grad(refuse_differentiation({parameter_.grad()}, {parameter_}, message)[0]);
+      name);
+  store_grad(impl_of(parameter),
+             refuse_differentiation({parameter.grad()}, {parameter}, message)[0]);
 }
 
 Synchronizer::Synchronizer(const std::vector<nn::NamedTensor>& parameters,
@@ -200,11 +202,24 @@ Synchronizer::~Synchronizer() {
   for (const ParameterSink& sink : sinks_) impl_of(sink.parameter()).lost_wrapper = warning;
 }
 
-void Synchronizer::attach() {
+void Synchronizer::attach(ParameterSharding sharding, std::unique_ptr<ShardedHalf> sharded) {
+  sharding_ = sharding;
+  sharded_ = std::move(sharded);
+  if (sharded_) sharded_->attach(shared_from_this());
   for (ParameterSink& sink : sinks_) {
     impl_of(sink.parameter()).sink = std::shared_ptr<GradientSink>(shared_from_this(), &sink);
     if (sink.parameter().grad().defined()) sink.take_grad_as_local();  // It was never synchronised.
   }
+}
+
+void Synchronizer::check_replicas(std::string_view op) {
+  reducer_.replica_check().compare(op);
+  if (sharded_) sharded_->check_replicas(op);
+}
+
+void Synchronizer::join() {
+  if (is_in_backward()) fail("join: it cannot be called inside a backward");
+  if (sharded_) sharded_->join();
 }
 
 void Synchronizer::enlist(Pass& pass) {
@@ -223,6 +238,7 @@ void Synchronizer::enlist(Pass& pass) {
     reducer_.accumulator().mark_failed(
         error.what());  // This rank has joined, so the others must hear of it.
   }
+  if (sharded_) sharded_->begin_pass(pass);
   reducer_.begin(pass.count);
   rollback_.begin_pass(accumulates);
 }
@@ -257,10 +273,25 @@ void Synchronizer::close(const std::optional<std::string>& failure) {
 
 /// A backward that fails before one of the model's own collectives may leave the other ranks inside
 /// it, where the ledger cannot reach them. Unless they soon show up, the groups must be broken.
+std::optional<std::string> Synchronizer::reason_to_abort() const {
+  if (!failure_ || pass_.load()->collectives_ahead == 0) return std::nullopt;
+  return "backward failed: " + *failure_;
+}
+
+void Synchronizer::serve_other_ranks() {
+  if (!sharded_) return;
+  try {
+    sharded_->end_pass(synchronises_, reason_to_abort());
+  } catch (const std::exception& error) {
+    // The other ranks may be in a collective of the model's own, or waiting for this one's ledger.
+    for (const Group& group : {group_, reducer_.group()}) group.abort(error.what());
+    throw;
+  }
+}
+
 std::vector<Array> Synchronizer::wait_for_means() {
-  if (!failure_ || pass_.load()->collectives_ahead == 0) return reducer_.wait();
-  constexpr double seconds_to_show_up = 2;
-  const std::string reason = "backward failed: " + *failure_;
+  const std::string reason = reason_to_abort().value_or("");
+  if (reason.empty()) return reducer_.wait();
   const OnExit release_the_others([&] {
     if (is_broken(reducer_.group())) group_.abort(reason);
   });
@@ -273,6 +304,7 @@ void Synchronizer::wait() {
   if (!synchronises_) {
     for (ParameterSink& sink : sinks_) sink.show_local_sum();
     reducer_.end_locally();
+    if (sharded_) sharded_->show_sums();
     return;
   }
   std::vector<Array> means;
@@ -280,6 +312,7 @@ void Synchronizer::wait() {
     means = wait_for_means();
   } catch (...) {
     for (ParameterSink& sink : sinks_) sink.settle({});
+    if (sharded_) sharded_->discard_sums();
     rollback_.undo_passes();
     throw;
   }
@@ -287,6 +320,8 @@ void Synchronizer::wait() {
   for_each_with_leaf(sinks_, &ParameterSink::parameter,
                      [&](ParameterSink& sink) { sink.settle(*mean++); });
   rollback_.commit();
+  if (sharded_)
+    sharded_->settle(all_reduce_segments(reducer_.group(), {}, {.count = last_weight_}));
 }
 
 }  // namespace lockstep::detail

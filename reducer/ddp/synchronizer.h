@@ -29,6 +29,31 @@ inline std::optional<BufferOp> buffer_op(std::optional<nn::BufferSync> sync) {
   return std::array{mean, min, max, rank_zero}.at(static_cast<std::size_t>(*sync));
 }
 
+/// How long a rank whose backward has failed waits for others that may be inside a collective of
+/// the model's own.
+constexpr double seconds_to_show_up = 2;
+
+/// The Reducer sums values, not histories. This keeps a `.grad` that has lost its history from
+/// passing for a constant.
+void refuse_to_differentiate_grad(const Tensor& parameter, const std::string& name);
+
+/// What a Synchronizer needs of the parameters that are sharded. See reducer/fully_sharded.
+class ShardedHalf {
+ public:
+  virtual ~ShardedHalf() = default;
+  virtual void attach(const std::shared_ptr<Synchronizer>&) = 0;
+  virtual void begin_pass(const Pass&) = 0;
+  /// Sends the last gradients, and serves the other ranks. With a reason, it waits only briefly.
+  virtual void end_pass(bool synchronises, const std::optional<std::string>& reason_to_abort) = 0;
+  // One of these three follows: after a local pass, a synchronisation, or one that has failed.
+  virtual void show_sums() = 0;
+  virtual void settle(double total_count) = 0;
+  virtual void discard_sums() = 0;
+
+  virtual void join() = 0;
+  virtual void check_replicas(std::string_view op) const = 0;
+};
+
 /// The gradient-ready hook of one parameter. It hands gradients to the Reducer, and maintains
 /// `.grad`.
 class ParameterSink final : public GradientSink {
@@ -63,7 +88,7 @@ class ParameterSink final : public GradientSink {
   void accept_users_change();
   void set_grad(Tensor);
   void show(const Array&);
-  void keep_undifferentiable();
+  void keep_undifferentiable() const;
 
   Synchronizer& owner_;
   std::size_t index_;
@@ -87,7 +112,11 @@ class Synchronizer final : public PassListener,
                const Tensors& all_buffers, const Group&, ReducerOptions);
   ~Synchronizer() override;
   static Synchronizer& of(const DistributedDataParallel& wrapper) { return *wrapper.synchronizer_; }
-  void attach();
+  /// `sharded` is null unless some of the parameters stand in for sharded ones.
+  void attach(ParameterSharding, std::unique_ptr<ShardedHalf> sharded);
+  ParameterSharding sharding() const { return sharding_; }
+  /// A collective: throws unless all ranks have the same weights.
+  void check_replicas(std::string_view op);
 
   /// Joins `pass`, unless it has already.
   void enlist(Pass& pass);
@@ -106,13 +135,16 @@ class Synchronizer final : public PassListener,
   double last_weight() const { return last_weight_; }
 
   void state_loaded() override { rollback_.state_loaded(); }
+  void join() override;
   std::uint64_t creation_order() const override { return creation_order_; }
   void proceed() override;
   void flush() override;
   void close(const std::optional<std::string>& failure) override;
+  void serve_other_ranks() override;
   void wait() override;
 
  private:
+  std::optional<std::string> reason_to_abort() const;
   std::vector<Array> wait_for_means();
 
   Group group_;
@@ -124,6 +156,8 @@ class Synchronizer final : public PassListener,
   int holds_ = 0;
   double last_weight_ = 1;
   BufferRollback rollback_;
+  ParameterSharding sharding_ = ParameterSharding::none;
+  std::unique_ptr<ShardedHalf> sharded_;
 
   // These belong to the present pass.
   std::atomic<Pass*> pass_ = nullptr;

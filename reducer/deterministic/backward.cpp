@@ -382,6 +382,9 @@ double deterministic_backward(Synchronizer& synchronizer, const ShardedStep& ste
   if (synchronizer.reducer().options().exchange.wire != Wire::float32) {
     fail("{}: the same bits on any number of ranks need Wire::float32", shards_op);
   }
+  if (synchronizer.sharding() != ParameterSharding::none) {
+    fail("{}: the same bits on any number of ranks need ParameterSharding::none", shards_op);
+  }
   return DeterministicStep(synchronizer, step).run(forward);
 }
 

@@ -1,11 +1,11 @@
 // Updates a rank's slices of shared optimizer state in place, in such a way that any other rank of
 // the machine can finish the work if this one dies.
 //
-// The work goes in rounds of one chunk for each rank. A rank copies a chunk's state to its undo log,
-// updates the chunk, and posts its new weights, which the others take after a barrier, while they
-// are still in the cache. A counter in shared memory says how far a rank has come, and serves as a
-// seqlock. Every rank has the gradients, and the old weights of what it has not taken, so that is
-// all that a survivor needs.
+// The work goes in rounds of one chunk for each rank. A rank copies a chunk's state to its undo
+// log, updates the chunk, and posts its new weights, which the others take after a barrier, while
+// they are still in the cache. A counter in shared memory says how far a rank has come, and serves
+// as a seqlock. Every rank has the gradients, and the old weights of what it has not taken, so that
+// is all that a survivor needs.
 #pragma once
 
 #include <atomic>
@@ -57,8 +57,8 @@ class UndoLog {
   std::uint64_t progress_of(int rank) const;
   /// The place in a rank's log for one entry of a chunk's state.
   Array logged(int rank, std::size_t entry, const Array& values) const;
-  /// Where a rank posts the new weights of a round. No rank is more than one round ahead of another,
-  /// so two places are enough.
+  /// Where a rank posts the new weights of a round. No rank is more than one round ahead of
+  /// another, so two places are enough.
   Array posted(int rank, std::size_t round, const Array& weights) const;
   std::vector<Chunk> chunks_of(int rank, std::span<const SharedUpdate>) const;
 

@@ -1,6 +1,6 @@
 target_sources(distributed_tests PRIVATE
   accumulation_test.cpp atomic_step_test.cpp buckets_test.cpp buffers_test.cpp collectives_test.cpp
-  data_parallel_test.cpp ddp_test.cpp guards_test.cpp mixed_vectors_test.cpp power_sgd_test.cpp property_test.cpp
+  data_parallel_test.cpp ddp_test.cpp fully_sharded_test.cpp guards_test.cpp mixed_vectors_test.cpp power_sgd_test.cpp property_test.cpp
   sharded_optimizer_test.cpp shards_test.cpp wire_test.cpp)
 
 lockstep_add_distributed_tests(reducer Reducer* RANKS 1 2 3 4)

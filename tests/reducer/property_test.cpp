@@ -47,6 +47,10 @@ class OneProcess {
   bool has_local_sum(int model, int weight, int rank) const {
     return accounts_[model].sums[rank][weight].defined();
   }
+  bool has_local_sum_anywhere(int model, int weight) const {
+    return std::ranges::any_of(accounts_[model].sums,
+                               [&](const Gradients& sums) { return sums[weight].defined(); });
+  }
   Tensor buffer(int model, int buffer, int rank) const {
     return copies_[rank][model].buffers()[buffer];
   }
@@ -147,10 +151,13 @@ class OneProcess {
 /// This rank's side of a program.
 class Replica {
  public:
-  Replica(const Group& group, const DdpOptions& options, const RankStep& first)
-      : interpreter_(models, false) {
+  /// Only the first model is sharded, if the options ask for that.
+  Replica(const Group& group, DdpOptions options, const RankStep& first)
+      : is_sharded(options.sharding != ParameterSharding::none), interpreter_(models, false) {
     interpreter_.freeze(first);
-    for (RandomModel& model : models) wrappers_.emplace_back(model, group, options);
+    wrappers_.emplace_back(models[0], group, options);
+    options.sharding = ParameterSharding::none;
+    wrappers_.emplace_back(models[1], group, options);
   }
 
   void run(const RandomStep& step, const RankStep& own) {
@@ -178,9 +185,11 @@ class Replica {
         for (const int model : step.models) expect([&] { wrappers_[model].backward({}, 0); });
       }
     }
+    wrappers_[0].join();
   }
 
   Models models;
+  bool is_sharded;
 
  private:
   Interpreter interpreter_;
@@ -203,12 +212,15 @@ void compare(const Replica& replica, const OneProcess& reference, const RandomSt
       const Tensor grad = weights[index].grad();
       if (reference.has_local_sum(model, index, rank)) {
         EXPECT_TRUE(grad.defined()) << "weight " << index;
-      } else {
+      } else if (!replica.is_sharded || model > 0 ||
+                 !reference.has_local_sum_anywhere(model, index)) {
         EXPECT_TRUE(
             near(grad, reference.gradient(model, index), tolerance_of(weights[index].dtype())))
             << "weight " << index;
       }
-      if (grad.defined()) shared.push_back(grad.flatten().to(Dtype::float64));
+      if (grad.defined() && step.synchronises[model]) {
+ shared.push_back(grad.flatten().to(Dtype::float64));
+}
     }
     const Tensors buffers = replica.models[model].buffers();
     for (int index = 0; index < RandomModel::buffer_count; ++index) {
@@ -223,13 +235,25 @@ void compare(const Replica& replica, const OneProcess& reference, const RandomSt
   }
 }
 
-void run_program(const Group& group, std::uint32_t seed) {
+/// A rank that waits for the second model's gradients cannot lend its slices of the first, so then
+/// no other rank may have passes left.
+RandomStep suited_to_sharding(RandomStep step) {
+  if (step.synchronises[0] || !step.synchronises[1]) return step;
+  for (RankStep& rank : step.ranks) rank.passes.erase(rank.passes.begin(), rank.passes.end() - 1);
+  return step;
+}
+
+void run_program(const Group& group, std::uint32_t seed, ParameterSharding sharding) {
   constexpr std::array<std::size_t, 4> bucket_sizes{1, 200, 2500, 0};
   ProgramWriter writer(seed, group.size());
-  RandomStep step = writer.next_step();
+  const bool is_sharded = sharding != ParameterSharding::none;
+  const auto next_step = [&] {
+    return is_sharded ? suited_to_sharding(writer.next_step()) : writer.next_step();
+  };
+  RandomStep step = next_step();
   DdpOptions options{.bucket_bytes = bucket_sizes[seed % bucket_sizes.size()],
-                     .checksum_interval = 3};
-  if (seed % 3 == 2) {
+                     .checksum_interval = 3, .sharding = sharding, .smallest_sharded = seed % 3 == 0 ? 100 : 1};
+  if (seed % 3 == 2 && !is_sharded) {
     options.bucket_hook = [](const GradientBucket& bucket, const Group& ranks) {
       ranks.all_reduce(bucket.flat);
     };
@@ -246,19 +270,34 @@ void run_program(const Group& group, std::uint32_t seed) {
       optim::Sgd(replica.models[model].parameters(), {.lr = 1e-6}).step();
       reference.take_weights(model, replica.models[model]);
     }
-    step = writer.next_step();
+    step = next_step();
   }
 }
 
-class RandomPrograms : public InEveryLayout {};
+class RandomPrograms : public InEveryLayout {
+ public:
+  static void run_programs(ParameterSharding sharding, std::uint32_t usual_seeds) {
+    detail::GroupOptions chosen = options();
+    chosen.chunk_bytes = 1024;
+    const Group ranks = make_group(chosen);
+    const char* asked = std::getenv("LOCKSTEP_TEST_SEEDS");
+    const auto seeds = asked != nullptr ? std::stoul(asked) : usual_seeds;
+    for (std::uint32_t seed = 0; seed < seeds && !HasFailure(); ++seed) {
+      run_program(ranks, seed, sharding);
+    }
+  }
+};
 
-TEST_P(RandomPrograms, MatchOneProcess) {
-  detail::GroupOptions chosen = options();
-  chosen.chunk_bytes = 1024;
-  const Group ranks = make_group(chosen);
-  const char* asked = std::getenv("LOCKSTEP_TEST_SEEDS");
-  const auto seeds = static_cast<std::uint32_t>(asked != nullptr ? std::stoul(asked) : 8);
-  for (std::uint32_t seed = 0; seed < seeds && !HasFailure(); ++seed) run_program(ranks, seed);
+TEST_P(RandomPrograms, MatchOneProcess) { run_programs(ParameterSharding::none, 8); }
+TEST_P(RandomPrograms, MatchOneProcessWhenFullySharded) { run_programs(ParameterSharding::full, 4); }
+
+TEST_P(RandomPrograms, MatchOneProcessWithShardedGradients) {
+  run_programs(ParameterSharding::gradients, 2);
+}
+
+TEST_P(RandomPrograms, MatchOneProcessWithHybridSharding) {
+  if (size % 2 != 0) GTEST_SKIP() << "The machines differ.";
+  run_programs(ParameterSharding::hybrid, 2);
 }
 
 INSTANTIATE_TEST_SUITE_P(Reducer, RandomPrograms,

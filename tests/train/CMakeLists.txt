@@ -7,8 +7,9 @@ lockstep_add_fixture(state_format_1 state_format_1)
 lockstep_add_fixture(files ../files/fixtures)
 
 target_sources(distributed_tests PRIVATE
-  ranks_test.cpp run_ranks_test.cpp saved_ranks_test.cpp timing_test.cpp)
+  ranks_test.cpp run_ranks_test.cpp saved_ranks_test.cpp sharded_state_test.cpp timing_test.cpp)
 lockstep_add_distributed_tests(train Train* RANKS 1 2 3)
+lockstep_add_distributed_tests(train_on_two_machines Train/LargeStates.AMachine* RANKS 4)
 
 target_sources(unit_tests PRIVATE arrays_test.cpp loader_test.cpp metrics_test.cpp)
 target_sources(distributed_tests PRIVATE loader_ranks_test.cpp real_work_test.cpp)

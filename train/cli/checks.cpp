@@ -42,6 +42,7 @@ std::vector<std::string> shared_settings(const train::Options& options) {
       with_number("--micro-batch-size", options.micro_batch_size),
       with_number("--warmup-steps", options.warmup_steps),
       fmt::format("--precision {}", options.precision),
+      "--sharding " + to_string(options.sharding),
       given("--drop-last", options.drop_last),
       given("--checkpoint-skip-frozen", options.checkpoint_skip_frozen),
       with_number("--checkpoint-every", options.checkpoint_every),

@@ -61,6 +61,14 @@ Wire to_wire(const std::string& text) {
   fail("'{}' is not float32, bfloat16, float16 or powersgd", text);
 }
 
+ParameterSharding to_sharding(const std::string& text) {
+  using enum ParameterSharding;
+  for (const ParameterSharding sharding : {none, gradients, full, hybrid}) {
+    if (text == to_string(sharding)) return sharding;
+  }
+  fail("'{}' is not none, gradients, full or hybrid", text);
+}
+
 Dtype to_precision(const std::string& text) {
   if (text != "float32" && text != "bfloat16") fail("'{}' is neither float32 nor bfloat16", text);
   return text == "float32" ? Dtype::float32 : Dtype::bfloat16;
@@ -162,6 +170,12 @@ void add_flags(CLI::App& app, Options& options) {
   add(app, "--wire", "NAME", options.wire, to_wire,
       "Between machines: float32, bfloat16, float16 or powersgd")
       ->default_str(to_string(options.wire));
+  app.add_flag_callback(
+      "--fully-sharded", [&] { options.sharding = ParameterSharding::full; },
+      "Divide weights, gradients and optimizer state among the ranks");
+  add(app, "--sharding", "NAME", options.sharding, to_sharding,
+      "What to divide: none, gradients, full, or hybrid (full within each machine)")
+      ->default_str(to_string(options.sharding));
   add(app, "--trace", "FILE", options.trace, to_path, "Write a timeline of all ranks (Perfetto)");
   app.set_version_flag("--version", fmt::format("lockstep {}\n", version()));
 }
@@ -239,6 +253,16 @@ std::variant<Options, Help> parse_flags(int argc, const char* const* argv,
   }
   if (options.shards && options.wire != Wire::float32) {
     fail("--shards: the same bits need --wire float32");
+  }
+
+  if (options.sharding != ParameterSharding::none) {
+    const char* flag = app.count("--sharding") > 0 ? "--sharding" : "--fully-sharded";
+    if (options.shards) fail("{}: it cannot keep the same bits, as --shards asks", flag);
+    if (options.wire != Wire::float32) fail("{}: it needs --wire float32", flag);
+    if (options.devices.size() > 1) {
+      fail("{}: each rank must have one device, but --device lists {}", flag,
+           options.devices.size());
+    }
   }
 
   // A length that the user gave is not cut short by a default of the other kind.

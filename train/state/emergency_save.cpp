@@ -138,6 +138,12 @@ void EmergencySave::save() {
     tried = mark();
   }
   if (!speaks_) return;
+  if (tried->is_fully_sharded) {
+    return warn(fmt::format(
+        "the job goes back to its last save, since the model is fully sharded and no survivor "
+        "holds all of the state after step {}",
+        tried->replicated.step));
+  }
   warn(fmt::format(
       "rank {} cannot save the state after step {}, since {}. Unless another rank can, the job "
       "goes back to its last save",

@@ -187,6 +187,23 @@ void make_durable_folder(const fs::path& path) {
   flush_folder(path.parent_path());
 }
 
+/// Tries what a save ends with. A mounted bucket may allow all else.
+void require_renames(const fs::path& scratch) {
+  const fs::path trial = scratch.parent_path() / "trial";
+  std::error_code problem;
+  fs::create_directory(trial, problem);
+  if (problem) fail("cannot write: {}", problem.message());
+  std::ofstream(trial / "file").flush();
+  fs::rename(trial, scratch, problem);
+  if (problem) {
+    fail(
+        "this file system cannot rename a folder ({}), which an atomic save needs. If it is a "
+        "mounted bucket, save to a disk and copy the states from there",
+        problem.message());
+  }
+  fs::remove_all(scratch, problem);
+}
+
 /// A job that was given one state in place of its folder of states would start from nothing.
 void refuse_single_state(const fs::path& path) {
   if (!states_in(path).empty()) return;
@@ -226,7 +243,8 @@ StateFolder::StateFolder(fs::path path, int keep) : path_(std::move(path)), keep
     refuse_single_state(path_);
     make_durable_folder(path_);
     lock_ = std::make_unique<FolderLock>(path_);
-    scratch_ = lock_->staging() / "state";
+    scratch_ = scratch_in(lock_->staging());
+    require_renames(scratch_);
   });
 }
 
@@ -251,19 +269,24 @@ StateFolder::Found StateFolder::read_newest() {
        path_.string());
 }
 
-void StateFolder::add(const Snapshot& snapshot) {
+const fs::path& StateFolder::begin_state() const {
+  remove_scratch();
+  std::error_code ignored;
+  fs::create_directory(scratch_, ignored);
+  return scratch_;
+}
+
+void StateFolder::add(std::int64_t step, const std::function<void()>& write) {
   try {
-    const fs::path state = free_name(snapshot.step);
-    remove_scratch();
-    fs::create_directory(scratch_);
-    write_state(scratch_, snapshot);
+    const fs::path state = free_name(step);
+    write();
     fs::rename(scratch_, state);
     flush_folder(path_);
     wholeness_[state] = true;
   } catch (const std::exception& error) {
     remove_scratch();
-    fail("{}: step {} was not saved, and earlier states are as they were: {}", path_.string(),
-         snapshot.step, lock_->is_lost() ? "another job has taken this folder over" : error.what());
+    fail("{}: step {} was not saved, and earlier states are as they were: {}", path_.string(), step,
+         lock_->is_lost() ? "another job has taken this folder over" : error.what());
   }
   try {
     remove_old_states();

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <vector>
@@ -36,10 +37,17 @@ class StateFolder {
   bool has_state() const { return !newest_first().empty(); }
   /// This job's own folder within it, from which a state is renamed.
   const std::filesystem::path& staging() const;
+  /// Where, in a staging folder, a state is while it is being written or removed.
+  static std::filesystem::path scratch_in(const std::filesystem::path& staging) {
+    return staging / "state";
+  }
   /// Warns of each damaged state that it passes over. It is an error if none is whole.
   Found read_newest();
-  /// Adds a state, and only then removes those that are too old.
-  void add(const Snapshot&);
+  /// Makes an empty folder for the files of the next state. A failure shows when they are written.
+  const std::filesystem::path& begin_state() const;
+  /// Calls `write` to complete those files, gives the state its name, and only then removes the
+  /// states that are too old.
+  void add(std::int64_t step, const std::function<void()>& write);
 
  private:
   std::vector<std::filesystem::path> newest_first() const;
@@ -51,7 +59,7 @@ class StateFolder {
   std::filesystem::path path_;
   int keep_;
   std::unique_ptr<FolderLock> lock_;
-  std::filesystem::path scratch_;  ///< Where a state is while it is being written or removed.
+  std::filesystem::path scratch_;
   std::map<std::filesystem::path, bool> wholeness_;  ///< For the states written or verified so far.
 };
 

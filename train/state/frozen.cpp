@@ -1,3 +1,4 @@
+#include <lockstep/array/core/residency.h>
 #include <lockstep/base/fail.h>
 #include <lockstep/train/core/checksum.h>
 #include <lockstep/train/state/frozen.h>
@@ -13,14 +14,14 @@ StateWithoutFrozen::StateWithoutFrozen(nn::Module& module) : module_(module) {
   for (const Tensor& parameter : module.parameters()) {
     if (parameter.requires_grad() || parameter.numel() == 0) continue;
     const Array values = parameter;
-    frozen_.emplace(values.data(), Frozen{parameter, values.version()});
+    frozen_.emplace(identity_of(values), Frozen{parameter, values.version()});
   }
 }
 
 std::map<std::string, Array> StateWithoutFrozen::state_dict() {
   std::map<std::string, Array> arrays;
   for (const auto& [name, array] : module_.state_dict()) {
-    const auto found = frozen_.find(array.data());
+    const auto found = frozen_.find(identity_of(array));
     if (found == frozen_.end() || found->second.version != array.version() ||
         found->second.parameter.shape() != array.shape()) {
       arrays[name] = array;

@@ -2,6 +2,7 @@
 
 #include <unordered_map>
 
+#include <lockstep/array/core/residency.h>
 #include <lockstep/array/core/saved_names.h>
 #include <lockstep/base/fail.h>
 #include <lockstep/nn/core/optimizer_state.h>
@@ -115,9 +116,15 @@ std::set<std::string> StateParts::part_names() const {
   return names;
 }
 
+NamedArrays ParameterNames::arrays_of_sources() const {
+  NamedArrays all;
+  for (const auto& [part, arrays] : sources_) put_under(part, arrays(), all);
+  return all;
+}
+
 NamedArrays ParameterNames::with_names(NamedArrays state, const Tensors& parameters) {
   std::vector<const void*> addresses;
-  for (const Array parameter : parameters) addresses.push_back(parameter.data());
+  for (const Array parameter : parameters) addresses.push_back(identity_of(parameter));
   Array& packed = known_[addresses];
   if (!packed.defined()) packed = pack_names(names_of(parameters));
   state[saved_names_key] = packed;
@@ -148,12 +155,13 @@ std::vector<std::string> ParameterNames::names_of(const Tensors& parameters) con
   for (const auto& [part, arrays] : sources_) {
     for (const auto& [name, array] : arrays()) {
       if (array.numel() == 0) continue;
-      by_address.emplace(array.data(), name.empty() ? part : fmt::format("{}/{}", part, name));
+      by_address.emplace(identity_of(array),
+                         name.empty() ? part : fmt::format("{}/{}", part, name));
     }
   }
   std::vector<std::string> names;
   for (const Array parameter : parameters) {
-    names.push_back(parameter.numel() > 0 ? by_address[parameter.data()] : "");
+    names.push_back(parameter.numel() > 0 ? by_address[identity_of(parameter)] : "");
   }
   return names;
 }

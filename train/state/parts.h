@@ -56,6 +56,9 @@ class ParameterNames {
     sources_.emplace(part, std::move(arrays));
   }
 
+  /// The arrays of all those parts, as a Snapshot would name them.
+  NamedArrays arrays_of_sources() const;
+
   /// The state of an optimizer of `parameters`, with their names added.
   NamedArrays with_names(NamedArrays state, const Tensors& parameters);
   /// The reverse, for an optimizer that may list them in another order. It refuses a state of other

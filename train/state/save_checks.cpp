@@ -4,6 +4,7 @@
 #include <utility>
 
 #include <lockstep/array/core/format.h>
+#include <lockstep/array/core/residency.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/autograd/ops.h>
 #include <lockstep/comm/core/segments.h>
@@ -15,9 +16,9 @@ namespace {
 
 enum class Values { finite, infinite, nan };
 
-/// The worst kind of value in a tensor.
+/// The worst kind of value in this rank's part of a tensor.
 Values classify(const Tensor& tensor) {
-  const Tensor values = tensor.detach();
+  const Tensor values(local_part(tensor));
   // A sum takes one quick pass, and is finite only if all its terms are.
   if (std::isfinite(values.sum().item<double>())) return Values::finite;
   if (isnan(values).sum().item<bool>()) return Values::nan;
@@ -112,7 +113,8 @@ bool AccumulationTracker::is_unfinished(const Group& group) const {
     const Tensor grad = parameter.grad();
     if (!grad.defined() || array_of(parameter).version() != version) continue;
     is_unapplied = true;
-    is_not_finite = is_not_finite || logical_not(isfinite(grad.detach())).sum().item<bool>();
+    is_not_finite =
+        is_not_finite || logical_not(isfinite(Tensor(local_part(grad)))).sum().item<bool>();
   }
   group.all_reduce(Array::wrap(flags.data(), {2}, Dtype::boolean));
   return is_unapplied && !is_not_finite;

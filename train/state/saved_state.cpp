@@ -1,8 +1,9 @@
 // Training checkpoints, which are called saved states here, since checkpoint() is recomputation.
 //
-// A save hashes each rank's arrays, gathers on rank 0 those that differ from its own, and copies
-// the whole to host memory. A thread then writes that Snapshot while training goes on. A resume
-// does the reverse: rank 0 reads, broadcasts its arrays, and scatters the differences.
+// A save hashes each rank's arrays, and gathers on rank 0 those that differ from its own. Rank 0
+// copies a small state to host memory, and a thread writes that Snapshot while training goes on. A
+// large one is written at once, by all ranks, and the thread only completes it. To resume, rank 0
+// verifies a state. Then each rank reads what it needs, or else rank 0 hands the arrays out.
 #include <fmt/format.h>
 
 #include <array>
@@ -16,6 +17,9 @@
 #include <utility>
 #include <vector>
 
+#include <lockstep/array/backend/backend.h>
+#include <lockstep/array/core/residency.h>
+#include <lockstep/array/memory.h>
 #include <lockstep/base/environment.h>
 #include <lockstep/base/fail.h>
 #include <lockstep/base/fork.h>
@@ -23,11 +27,14 @@
 #include <lockstep/comm/section.h>
 #include <lockstep/nn/optimizer.h>
 #include <lockstep/reducer/ddp/synchronizer.h>
+#include <lockstep/reducer/fully_sharded.h>
+#include <lockstep/reducer/sharded/sliced_state_view.h>
 #include <lockstep/train/core/collectives.h>
 #include <lockstep/train/state/access.h>
 #include <lockstep/train/state/emergency_save.h>
 #include <lockstep/train/state/folder.h>
 #include <lockstep/train/state/frozen.h>
+#include <lockstep/train/state/parallel_write.h>
 #include <lockstep/train/state/parts.h>
 #include <lockstep/train/state/saved_state.h>
 
@@ -86,10 +93,31 @@ StateDict spread_over_ranks(const Group& group, const Generator& generator, Stat
   return saved;
 }
 
+/// The copy bypasses the cache, so its memory goes back to the system after the save.
 Array copy_on_host(const Array& array) {
-  Array copy = Array::empty(array.shape(), array.dtype());
+  Array copy = detail::empty_once(array.shape(), array.dtype(), Device());
   copy.copy_(array);
   return copy;
+}
+
+/// A collective: whether the state is too large for a save to copy it.
+bool is_too_large_to_copy(const Group& group, const StateDict& arrays) {
+  const double limit =
+      detail::environment_number("LOCKSTEP_SAVE_BUFFER_MIB").value_or(64) * (1 << 20);
+  std::size_t bytes = 0;
+  for (const auto& [name, array] : arrays) bytes += array.nbytes();
+  return detail::on_any_rank(group, {static_cast<double>(bytes) > limit})[0];
+}
+
+/// Gathers the sharded arrays, but for those that the ranks of the group can write in slices.
+void gather_sharded(StateDict& arrays, const Group& group, bool writes_slices) {
+  for (auto& [name, array] : arrays) {
+    if (!detail::has_sharded_storage(array)) continue;
+    const detail::Shard* shard = detail::shard_of(array);
+    const bool spans_group =
+        shard != nullptr && shard->ranks().count_with_replicas() == group.size();
+    if (!writes_slices || !spans_group) array = copy_on_host(array);
+  }
 }
 
 }  // namespace
@@ -103,6 +131,8 @@ struct SavedState::Impl {
   void find_state();
   std::int64_t restore_saved();
   std::int64_t restore_rescued();
+  StateDict own_arrays_of(detail::StateFolder::Found&) const;
+  detail::FinishWriting start_writing(std::int64_t step) const;
 
   bool is_active() const { return !path.empty(); }
 
@@ -112,6 +142,7 @@ struct SavedState::Impl {
   }
 
   std::filesystem::path path;
+  std::filesystem::path absolute_path;  ///< The program may change its working directory.
   Group group;
   detail::StateParts parts;
   detail::ParameterNames names;
@@ -129,7 +160,8 @@ struct SavedState::Impl {
   std::future<void> writing;
 
   bool recovers = detail::environment_number("LOCKSTEP_RECOVERY") != 0;
-  std::filesystem::path staging;
+  std::filesystem::path staging;  ///< Rank 0's, by its path there.
+  bool all_see_folder = false;
   std::optional<detail::RecoveryFolder> recovery;
   std::optional<detail::RescuedState> rescued;     ///< Set if that is the state to resume from.
   std::optional<detail::EmergencySave> emergency;  ///< It ends before rank 0 gives up the folder.
@@ -139,6 +171,11 @@ void SavedState::Impl::find_state() {
   // The marks of ranks that disagreed on this would hang.
   group.all_reduce(Array::wrap(&recovers, {}, Dtype::boolean), ReduceOp::min);
   staging = detail::all_gather_text(group, folder ? folder->staging().string() : "")[0];
+  absolute_path = std::filesystem::absolute(path);
+  // The staging folder has a random name, so no other folder passes for rank 0's.
+  std::error_code ignored;
+  const bool sees_folder = std::filesystem::exists(absolute_path / staging.filename(), ignored);
+  all_see_folder = !detail::on_any_rank(group, {!sees_folder})[0];
   const std::int64_t saved_step =
       broadcast_number(group, folder ? detail::newest_step_in(path) : -1);
   recovery = detail::RecoveryFolder::of(path);
@@ -157,10 +194,43 @@ std::int64_t SavedState::Impl::restore_saved() {
   const std::int64_t step = broadcast_number(group, saved.step);
   if (group.local_rank() == 0) detail::record_saved_step(path, step);
   ranks_changed = broadcast_number(group, saved.ranks) != group.size();
-  if (ranks_changed) saved.differences.clear();
-  parts.restore(detail::hand_out(group, saved.arrays, saved.differences),
-                fmt::format("{}, step {}", path.string(), step));
+  parts.restore(own_arrays_of(found), fmt::format("{}, step {}", path.string(), step));
   return step;
+}
+
+/// A collective. Only rank 0 has found the state.
+StateDict SavedState::Impl::own_arrays_of(detail::StateFolder::Found& found) const {
+  const StateDict present = names.arrays_of_sources();
+  const bool is_sharded = detail::on_any_rank(group, {detail::has_sharded_arrays(present)})[0];
+  // Were each rank of many machines to read a replicated state, the file server would be swamped.
+  const bool each_reads = all_see_folder && (is_sharded || group.local_size() == group.size());
+  detail::Snapshot& saved = found.snapshot;
+  if (each_reads) {
+    const std::string name = detail::all_gather_text(group, found.path.filename())[0];
+    if (group.rank() != 0) saved = detail::open_state(absolute_path / name);
+  }
+  if (ranks_changed) saved.differences.clear();
+  if (each_reads) return detail::arrays_of_rank(saved, group.rank());
+  return is_sharded ? detail::hand_out_on_demand(group, saved, present)
+                    : detail::hand_out(group, saved.arrays, saved.differences);
+}
+
+/// A collective. The result is for rank 0.
+detail::FinishWriting SavedState::Impl::start_writing(std::int64_t step) const {
+  const detail::SlicedStateView without_gathering;
+  detail::Snapshot snapshot = parts.describe();
+  snapshot.step = step;
+  snapshot.ranks = group.size();
+  const bool is_large = is_too_large_to_copy(group, snapshot.arrays);
+  gather_sharded(snapshot.arrays, group, is_large);
+  snapshot.differences = detail::gather_differences(group, snapshot.arrays);
+  const std::filesystem::path scratch =
+      folder ? folder->begin_state()
+             : detail::StateFolder::scratch_in(absolute_path / staging.filename());
+  if (is_large) return detail::write_in_parallel(group, snapshot, scratch, all_see_folder);
+  if (!folder) return {};
+  for (auto& [name, array] : snapshot.arrays) array = copy_on_host(array);
+  return [scratch, copy = std::move(snapshot)] { detail::write_state(scratch, copy); };
 }
 
 std::int64_t SavedState::Impl::restore_rescued() {
@@ -243,6 +313,10 @@ void SavedState::add(const std::string& name, DistributedDataParallel& wrapper) 
   impl_->marker.add_wrapper(name, detail::Synchronizer::of(wrapper));
 }
 
+void SavedState::add(const std::string& name, FullyShardedDataParallel& wrapper) {
+  add(name, static_cast<DistributedDataParallel&>(wrapper));
+}
+
 void SavedState::add(const std::string& name, Generator generator) {
   const auto get = [generator] { return generator.state_dict(); };
   add_part(name, get, [this, kept = std::move(generator)](const StateDict& saved) {
@@ -285,6 +359,7 @@ std::optional<std::int64_t> SavedState::resume() {
   if (!impl_->had_state) return std::nullopt;
   const Section section("resuming");
   impl_->latest_step = impl_->rescued ? impl_->restore_rescued() : impl_->restore_saved();
+  empty_cache();  // The arrays that were read have sizes that training may never ask for.
   if (impl_->recovery && impl_->group.local_rank() == 0)
     impl_->recovery->remove_all_but(impl_->rescued ? impl_->rescued->rescued.world : -1);
   // The launcher's folder ends with the job, so the state also goes where it will last.
@@ -311,20 +386,16 @@ void SavedState::save(std::int64_t step) {
   const Section section("saving");
   wait();
 
-  detail::Snapshot snapshot = impl_->parts.describe();
-  snapshot.step = step;
-  snapshot.ranks = impl_->group.size();
-  snapshot.differences = detail::gather_differences(impl_->group, snapshot.arrays);
+  detail::FinishWriting finish = impl_->start_writing(step);
   impl_->step_in_writing = step;
   if (!impl_->folder) return;
-  for (auto& [name, array] : snapshot.arrays) array = copy_on_host(array);
   // The future would hold on to its argument, so the thread takes the memory away and frees it.
   const auto write = [&folder = *impl_->folder, &path = impl_->path,
-                      step](detail::Snapshot&& given) {
-    folder.add(detail::Snapshot(std::move(given)));
+                      step](detail::FinishWriting&& given) {
+    folder.add(step, std::exchange(given, nullptr));
     detail::record_saved_step(path, step);
   };
-  impl_->writing = std::async(std::launch::async, write, std::move(snapshot));
+  impl_->writing = std::async(std::launch::async, write, std::move(finish));
 }
 
 void SavedState::wait() {

@@ -17,6 +17,7 @@
 
 namespace lockstep {
 class DistributedDataParallel;
+class FullyShardedDataParallel;
 namespace detail {
 struct SavedStateAccess;
 }  // namespace detail
@@ -41,7 +42,7 @@ struct SavedStateOptions {
 };
 
 /// Saves what a run needs to go on, and brings it back. Every rank makes the same calls, and only
-/// rank 0 touches the folder. With an empty path it does nothing. See docs/resuming.md.
+/// rank 0 need see the folder. With an empty path it does nothing. See docs/resuming.md.
 ///
 ///   SavedState saved(folder);
 ///   saved.add("model", model);
@@ -81,6 +82,7 @@ class SavedState {
   /// unchanged, as those under a LoRA adapter do. The program loads them itself, before this call.
   void add_without_frozen(const std::string& name, nn::Module&);
   void add(const std::string& name, DistributedDataParallel&);
+  void add(const std::string& name, FullyShardedDataParallel&);
   void add(const std::string& name, Generator);
   void add(const std::string& name, const Tensor&);  ///< Restored in place.
   void add(const std::string& name, std::string&);
@@ -110,7 +112,8 @@ class SavedState {
   /// Between steps, and before any collective that follows the optimizer's step: notes that `step`
   /// steps have ended. If a rank then dies or freezes, the others save the state as it is now.
   void mark(std::int64_t step);
-  /// Between steps: copies the state, and writes it while training goes on. It first does wait().
+  /// Between steps: takes the state, and brings it to the disk while training goes on. It first
+  /// does wait().
   void save(std::int64_t step);
   /// Returns when the last save is on the disk. If that failed, every rank throws.
   void wait();

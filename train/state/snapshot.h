@@ -47,6 +47,8 @@ inline void put_under(const std::string& folder, NamedArrays arrays, NamedArrays
   }
 }
 
+bool has_sharded_arrays(const NamedArrays&);
+
 /// The name in Snapshot::differences of an array that is that rank's own.
 std::string own_array_name(int rank, const std::string& name);
 
@@ -65,9 +67,22 @@ bool is_state_folder(const std::filesystem::path&);
 
 /// Writes into an empty folder. When it returns, every file is on the disk.
 void write_state(const std::filesystem::path& folder, const Snapshot&);
+
+// The steps of that, for ranks that write the files together.
+struct FileChecksum {
+  std::uint64_t bytes = 0;
+  std::uint32_t crc = 0;
+};
+using FileChecksums = std::map<std::string, FileChecksum>;
+/// The arrays in each safetensors file.
+std::map<std::string, NamedArrays> files_of(const Snapshot&);
+void write_manifest(const std::filesystem::path& folder, const Snapshot&, const FileChecksums&);
+
 /// Checks every byte against its checksum. An Error names the file that is damaged.
 void verify_state(const std::filesystem::path& folder);
-/// Verifies, then reads.
+/// Verifies nothing but the manifest. An array is read when it is used.
+Snapshot open_state(const std::filesystem::path& folder);
+/// Verifies, then opens.
 Snapshot read_state(const std::filesystem::path& folder);
 
 // ---- between rank 0, which alone sees the disk, and the other ranks -----------------------------
@@ -78,11 +93,17 @@ NamedArrays unpack_arrays(std::string_view bytes);
 std::int64_t hash_of_array(const Array&);
 
 /// A collective. On rank 0, how the other ranks' arrays differ from its own, named as in Snapshot.
-/// Only what differs travels, so replicated weights cost each rank one pass to hash them.
+/// Only what differs travels, so replicated weights cost each rank one pass to hash them. Sharded
+/// arrays are left out.
 NamedArrays gather_differences(const Group&, const NamedArrays& own);
 
 /// A collective: the root's `arrays`, changed by what its `differences` say of this rank.
 NamedArrays hand_out(const Group&, const NamedArrays& arrays, const NamedArrays& differences,
                      int root = 0);
+/// A collective, for ranks that cannot hold all of rank 0's arrays at once. As hand_out(), but an
+/// array that has the shape of one in `sharded` is sent in pieces, when all ranks read it.
+NamedArrays hand_out_on_demand(const Group&, const Snapshot&, const NamedArrays& sharded);
+/// The same as hand_out(), for a rank that has opened the state itself.
+NamedArrays arrays_of_rank(const Snapshot&, int rank);
 
 }  // namespace lockstep::detail

@@ -109,6 +109,12 @@ StepMark StepMarker::mark(std::int64_t step, const StateParts& parts, bool ranks
   mark.replicated.ranks = group_.size();
 
   NamedArrays& arrays = mark.replicated.arrays;
+  if (has_sharded_arrays(arrays)) {
+    arrays.clear();
+    mark.is_whole = false;
+    mark.is_fully_sharded = true;
+    return mark;
+  }
   NamedArrays own;
   const std::unordered_set<const void*> addresses = find_replicated(mark);
   for (const auto& [part, optimizer] : optimizers_) {

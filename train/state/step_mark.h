@@ -36,6 +36,7 @@ struct StepMark {
   Snapshot replicated;
   std::vector<std::uint64_t> versions;  ///< In the order of its arrays.
   bool is_whole = true;
+  bool is_fully_sharded = false;  ///< Then it is not whole, and refers to no array.
   std::vector<Array> weights;
   std::uint64_t divergences = 0;  ///< How often replicas had been found to differ.
 
