@@ -73,7 +73,7 @@ void train_model(const Settings& settings, const train::Options& options) {
   model.append<nn::ReLU>();
   model.append<nn::Linear>(400, 400);
   model.append<nn::Linear>(400, 3);
-  DistributedDataParallel ddp(model);
+  DistributedDataParallel ddp(model, Group::world(), {.sharding = options.sharding});
   Faults faults(settings.faults);
   const Tensors parameters = model.parameters();
   std::unique_ptr<optim::Optimizer> optimizer;

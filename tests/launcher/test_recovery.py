@@ -50,6 +50,13 @@ class Recovery(Journalled, LaunchTest):
         self.assertEqual(min(self.steps_by_world()[1]), 0)
         self.assert_ends_like(*launcher(2), FRAGILE, "--steps", 20, "--kind", "own-values")
 
+    def test_a_death_under_full_sharding_means_the_last_save(self):
+        flags = ("--fully-sharded", "--checkpoint-every", 3)
+        output = self.survive(["1 8 backward kill"], *flags, steps=12)
+        self.assertIn("goes back to its last save, since the model is fully sharded", output)
+        self.assertIn(min(self.steps_by_world()[1]), (3, 6))  # The later one may be in writing.
+        self.assert_ends_like(*launcher(2), FRAGILE, "--steps", 12, "--fully-sharded")
+
     def test_an_accumulation_begins_again(self):
         self.survive(["1 8 forward kill"], "--kind", "accumulating", steps=12)
         self.assertEqual(min(self.steps_by_world()[1]), 6)

@@ -126,7 +126,7 @@ TEST_P(FullySharded, RanksMayUseUnitsInDifferentOrders) {
 INSTANTIATE_TEST_SUITE_P(Reducer, FullySharded, testing::Values(layouts[0], layouts[1], layouts[2]),
                          testing::PrintToStringParamName());
 
-class ReducerShards : public OnEveryRank {
+class ReducerSharding : public OnEveryRank {
  public:
   void SetUp() override {
     if (size == 1) GTEST_SKIP() << "One rank shards nothing.";
@@ -135,11 +135,11 @@ class ReducerShards : public OnEveryRank {
   const Group group = world.duplicate();
 };
 
-TEST_F(ReducerShards, NoRankEverHoldsTheWholeModel) {
+TEST_F(ReducerSharding, NoRankEverHoldsTheWholeModel) {
   constexpr std::int64_t width = 128;
   constexpr int depth = 64;
-  constexpr std::size_t layer_bytes = width * width * sizeof(float);
-  constexpr std::size_t share = depth * layer_bytes / 2;  // Of two ranks. More have less.
+  constexpr std::size_t weight_bytes = width * width * sizeof(float);
+  constexpr std::size_t share = depth * weight_bytes / 2;  // Of two ranks. More have less.
   const auto peak_of = [](const std::function<void()>& work) {
     const std::size_t before = memory_stats().live_bytes;
     reset_peak_memory();
@@ -152,18 +152,18 @@ TEST_F(ReducerShards, NoRankEverHoldsTheWholeModel) {
     const ShardedConstruction sharded(group);
     for (int layer = 0; layer < depth; ++layer) net.append<nn::Linear>(width, width);
   };
-  EXPECT_LT(peak_of(construct), share + (6 * layer_bytes));
-  const Fsdp wrapper(net, group, {.bucket_bytes = layer_bytes});
+  EXPECT_LT(peak_of(construct), share + (6 * weight_bytes));
+  const Fsdp wrapper(net, group, {.bucket_bytes = weight_bytes});
   for (const bool is_mixed : {false, true}) {
     const Autocast mixed(is_mixed);
     Tensor loss;
-    EXPECT_LT(peak_of([&] { loss = net.forward(ones({1, width})).sum(); }), 6 * layer_bytes);
-    EXPECT_LT(peak_of([&] { loss.backward(); }), share + (8 * layer_bytes));
+    EXPECT_LT(peak_of([&] { loss = net.forward(ones({1, width})).sum(); }), 6 * weight_bytes);
+    EXPECT_LT(peak_of([&] { loss.backward(); }), share + (8 * weight_bytes));
     net.zero_grad();
   }
 }
 
-TEST_F(ReducerShards, OneRankMayReadTheWeightsWhileTheOthersJoin) {
+TEST_F(ReducerSharding, OneRankMayReadTheWeightsWhileTheOthersJoin) {
   TiedNet net;
   const Tensor expected = net.all_weights();
   const Fsdp wrapper(net, group, {.bucket_bytes = TiedNet::unit_bytes});
@@ -173,7 +173,7 @@ TEST_F(ReducerShards, OneRankMayReadTheWeightsWhileTheOthersJoin) {
   wrapper.join();
 }
 
-TEST_F(ReducerShards, AStepThatOneRankSkipsIsAnErrorThatNamesIt) {
+TEST_F(ReducerSharding, AStepThatOneRankSkipsIsAnErrorThatNamesIt) {
   TiedNet net;
   const Fsdp wrapper(net, group);
   optim::Sgd optimizer(net.parameters());
@@ -182,14 +182,14 @@ TEST_F(ReducerShards, AStepThatOneRankSkipsIsAnErrorThatNamesIt) {
   EXPECT_GROUP_ERROR(net.loss(1, rank), "out of step", "rank 0", last_rank + " has 0 times");
 }
 
-TEST_F(ReducerShards, ABackwardThatOneRankLeavesOutIsAnErrorThatNamesIt) {
+TEST_F(ReducerSharding, ABackwardThatOneRankLeavesOutIsAnErrorThatNamesIt) {
   TiedNet net;
   const Fsdp wrapper(net, group);
   EXPECT_GROUP_ERROR(rank == last ? wrapper.join() : net.loss(0, rank).backward(),
                      "rank 0 has ended a backward", last_rank + " is in join()");
 }
 
-TEST_F(ReducerShards, APartlySynchronisedGradientCannotBeChangedOrUsed) {
+TEST_F(ReducerSharding, APartlySynchronisedGradientCannotBeChangedOrUsed) {
   TiedNet net;
   Fsdp wrapper(net, group);
   optim::Sgd optimizer({net.tokens.weight});
@@ -202,7 +202,7 @@ TEST_F(ReducerShards, APartlySynchronisedGradientCannotBeChangedOrUsed) {
   EXPECT_GROUP_ERROR(net.loss(1, rank).backward(), "'tokens.weight' was changed while only partly");
 }
 
-TEST_F(ReducerShards, AWeightThatChangesBeforeBackwardIsNoticedUnderAutocastToo) {
+TEST_F(ReducerSharding, AWeightThatChangesBeforeBackwardIsNoticedUnderAutocastToo) {
   TiedNet net;
   const Fsdp wrapper(net, group);
   const Autocast mixed;
@@ -211,14 +211,14 @@ TEST_F(ReducerShards, AWeightThatChangesBeforeBackwardIsNoticedUnderAutocastToo)
   EXPECT_ERROR(loss.backward(), "changed in place");
 }
 
-TEST_F(ReducerShards, WhatCannotBeShardedIsRefused) {
+TEST_F(ReducerSharding, WhatCannotBeShardedIsRefused) {
   TiedNet net;
   EXPECT_ERROR(Fsdp(net, group, {.wire = Wire::bfloat16}), "no wire but float32");
   {
     Fsdp wrapper(net, group);
     EXPECT_ERROR(wrapper.backward_in_shards({size}, {}), "need ParameterSharding::none");
   }
-  EXPECT_ERROR(DistributedDataParallel(net, group), "'tokens.weight' is sharded already");
+  EXPECT_ERROR(DistributedDataParallel(net, group), "'layers.7.weight' is sharded already");
 }
 
 }  // namespace

@@ -219,8 +219,8 @@ void compare(const Replica& replica, const OneProcess& reference, const RandomSt
             << "weight " << index;
       }
       if (grad.defined() && step.synchronises[model]) {
- shared.push_back(grad.flatten().to(Dtype::float64));
-}
+        shared.push_back(grad.flatten().to(Dtype::float64));
+      }
     }
     const Tensors buffers = replica.models[model].buffers();
     for (int index = 0; index < RandomModel::buffer_count; ++index) {
@@ -252,7 +252,9 @@ void run_program(const Group& group, std::uint32_t seed, ParameterSharding shard
   };
   RandomStep step = next_step();
   DdpOptions options{.bucket_bytes = bucket_sizes[seed % bucket_sizes.size()],
-                     .checksum_interval = 3, .sharding = sharding, .smallest_sharded = seed % 3 == 0 ? 100 : 1};
+                     .checksum_interval = 3,
+                     .sharding = sharding,
+                     .smallest_sharded = seed % 3 == 0 ? 100 : 1};
   if (seed % 3 == 2 && !is_sharded) {
     options.bucket_hook = [](const GradientBucket& bucket, const Group& ranks) {
       ranks.all_reduce(bucket.flat);
@@ -289,7 +291,9 @@ class RandomPrograms : public InEveryLayout {
 };
 
 TEST_P(RandomPrograms, MatchOneProcess) { run_programs(ParameterSharding::none, 8); }
-TEST_P(RandomPrograms, MatchOneProcessWhenFullySharded) { run_programs(ParameterSharding::full, 4); }
+TEST_P(RandomPrograms, MatchOneProcessWhenFullySharded) {
+  run_programs(ParameterSharding::full, 4);
+}
 
 TEST_P(RandomPrograms, MatchOneProcessWithShardedGradients) {
   run_programs(ParameterSharding::gradients, 2);

@@ -20,19 +20,23 @@ struct TiedNet : nn::Module {
     to(home);
   }
 
-  Tensor loss(int step, int rank) {
-    const Tensor ids = (arange(6, home) * (7 + rank) + step) % words;
+  Tensor forward(const Tensor& ids) {
     Tensor x = tokens.forward(ids);
     for (nn::Linear& layer : layers) {
       const auto run = [&layer](const Tensor& in) { return in + tanh(layer.forward(in)); };
       x = &layer == &layers[2] ? builtin_checkpoint(run, x) : run(x);
     }
-    return cross_entropy(linear(norm.forward(x), tokens.weight), (ids + 1) % words);
+    return linear(norm.forward(x), tokens.weight);
+  }
+
+  Tensor loss(int step, int rank) {
+    const Tensor ids = arange(6, home) * (7 + rank) + step;
+    return cross_entropy(forward(ids), ids + 1);
   }
 
   /// Steps `begin` to `end`, each of `passes` passes.
-  void train_steps(DistributedDataParallel& wrapper, optim::Optimizer& optimizer, int begin, int end,
-                   int passes = 1) {
+  void train_steps(DistributedDataParallel& wrapper, optim::Optimizer& optimizer, int begin,
+                   int end, int passes = 1) {
     for (int step = begin; step < end; ++step) {
       optimizer.zero_grad();
       for (int pass = 0; pass < passes; ++pass) {
@@ -46,7 +50,8 @@ struct TiedNet : nn::Module {
 
   Tensor all_weights() const {
     Tensors flat;
-    for (const Tensor& parameter : parameters()) flat.push_back(parameter.detach().flatten().clone());
+    for (const Tensor& parameter : parameters())
+      flat.push_back(parameter.detach().flatten().clone());
     return cat(flat);
   }
 
