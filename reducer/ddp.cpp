@@ -62,7 +62,9 @@ struct Replicated {
   std::vector<bool> choose_sharded(const nn::Module& module, const Group& group,
                                    const DdpOptions& options) {
     if (options.sharding != ParameterSharding::none) {
-      description.push_back("sharding " + to_string(options.sharding));
+      const bool is_hybrid = options.sharding == ParameterSharding::hybrid;
+      description.push_back(fmt::format("sharding {} over {} ranks", to_string(options.sharding),
+                                        is_hybrid ? group.local_size() : group.size()));
       if (options.bucket_hook || options.wire != Wire::float32) {
         problem = "sharded gradients take no bucket_hook, and no wire but float32";
       }
@@ -71,7 +73,8 @@ struct Replicated {
     for (std::size_t index = 0; index < chosen.size(); ++index) {
       if (!chosen[index]) continue;
       const bool is_already = detail::has_sharded_storage(parameters[index].tensor);
-      description[index] += is_already ? ", sharded already" : ", to be sharded";
+      description.push_back(fmt::format("'{}' {}", parameters[index].name,
+                                        is_already ? "sharded already" : "to be sharded"));
     }
     return chosen;
   }

@@ -1,6 +1,7 @@
 #include <array>
 #include <utility>
 
+#include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/base/scoped.h>
 #include <lockstep/nn/core/module_access.h>
 #include <lockstep/reducer/fully_sharded.h>
@@ -32,10 +33,11 @@ struct ShardedConstruction::Hook : detail::Scoped<detail::ModuleAccess::Paramete
 ShardedConstruction::ShardedConstruction(const Group& group, const DdpOptions& options) {
   const auto gatherer = detail::make_gatherer(group, sharded_by_default(options));
   if (!gatherer) return;
+  gatherer->follow_rank_zero();
   const auto shard = [gatherer, smallest = options.smallest_sharded,
                       registered = std::uint64_t{0}](const Tensor& parameter) mutable {
     if (detail::has_sharded_storage(parameter) || !detail::can_shard(parameter, smallest)) return;
-    gatherer->take_over(parameter, registered++);
+    gatherer->take_over(detail::array_of(parameter), registered++);
   };
   hook_ = std::make_unique<Hook>(detail::ModuleAccess::parameter_hook(), shard);
 }

@@ -19,8 +19,8 @@ class FullyShardedDataParallel final : public DistributedDataParallel {
 };
 
 /// While one lives, each parameter that this thread registers is sharded at once, so that no rank
-/// ever holds the whole module. A rank keeps its slice of the values that it drew itself.
-/// Construction is a collective. Give it the group and the options of the wrapper to come.
+/// ever holds the whole module. Construction is then a collective, which keeps the values of rank
+/// 0. Give it the group and the options of the wrapper to come.
 class ShardedConstruction {
  public:
   [[nodiscard]] explicit ShardedConstruction(const Group& = Group::world(), const DdpOptions& = {});

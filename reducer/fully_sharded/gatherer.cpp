@@ -92,6 +92,7 @@ class Gatherer::Member final : public Shard {
       return;
     owner_->exchange_.drain();
     const SideEffectLog::Pause unlogged;
+    if (owner_->follows_rank_zero_) owner_->group().broadcast(whole_, 0);
     local_->values.copy_(peek_elements(whole_, own_run()));
     slice_version_ = local_->values.version();
   }
@@ -145,6 +146,7 @@ Array Gatherer::make_array(const Array& slice, const Shape& shape, ShardKey key)
 }
 
 void Gatherer::take_over(const Array& array, ShardKey key) {
+  if (follows_rank_zero_) group().broadcast(array, 0);
   const IndexRange own = range_of_rank(array.numel(), group().size(), group().rank());
   const Array slice = empty_once({own.length()}, array.dtype(), array.device());
   slice.copy_(peek_elements(array, {own.begin, own.length()}));
@@ -235,6 +237,10 @@ void Gatherer::reduce(ArraysByKey gradients, double weight) {
 
 void Gatherer::serve(ShardRequest::Kind kind) {
   evict_unless([](const UnitHandle& /*unit*/) { return false; });
+  // All ranks must go on with the same units, or the same code would not make the same requests.
+  if (options_.keeps_parameters) {
+    for (const UnitHandle& unit : parameter_units_) request(unit);
+  }
   exchange_.serve(kind, settle_changes());
   if (exchange_.overlaps() && kind == ShardRequest::Kind::end_of_backward) learn_order();
   trace_.clear();

@@ -38,6 +38,10 @@ class Gatherer final : public Shard::Ranks, public std::enable_shared_from_this<
   /// Groups arrays that were taken over into units of about that size, in their order.
   void form_units(std::span<const Array> parameters, std::size_t unit_bytes);
 
+  /// For construction, in which each rank draws its own random numbers. From now on, what is taken
+  /// over or written gets the values of rank 0, so all ranks must make the same changes.
+  void follow_rank_zero() { follows_rank_zero_ = true; }
+
   /// As SliceExchange::reduce().
   void reduce(ArraysByKey gradients, double weight);
   /// As SliceExchange::serve(). It first evicts all that it may.
@@ -66,6 +70,7 @@ class Gatherer final : public Shard::Ranks, public std::enable_shared_from_this<
   void learn_order();
 
   GathererOptions options_;
+  bool follows_rank_zero_ = false;
   std::vector<UnitHandle> parameter_units_;
   std::vector<UnitHandle> held_;  ///< The units that are whole, or on their way.
   UnitHandle latest_;             ///< The one that was used last.

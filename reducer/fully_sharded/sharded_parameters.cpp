@@ -26,15 +26,18 @@ int sharing_ranks(const Group& group, ParameterSharding sharding) {
   return sharding == ParameterSharding::hybrid ? group.local_size() : group.size();
 }
 
+void require_even_machines(const Group& group, ParameterSharding sharding) {
+  if (sharding != ParameterSharding::hybrid) return;
+  require_same_lines("Hybrid sharding", "machines", group,
+                     {fmt::format("{} of the ranks on its machine", group.local_size())});
+}
+
 }  // namespace
 
 std::shared_ptr<Gatherer> make_gatherer(const Group& group, const DdpOptions& options,
                                         bool is_on_gpu) {
   const bool is_hybrid = options.sharding == ParameterSharding::hybrid;
-  if (is_hybrid) {
-    require_same_lines("Hybrid sharding", "machines", group,
-                       {fmt::format("{} of the ranks on its machine", group.local_size())});
-  }
+  require_even_machines(group, options.sharding);
   if (sharing_ranks(group, options.sharding) == 1) return nullptr;
   const int first = is_hybrid ? first_rank_on_machine(group) : 0;
   const Group sharing = duplicate_for_any_thread(group.split(first));

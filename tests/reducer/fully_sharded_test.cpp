@@ -68,7 +68,9 @@ TEST_P(FullySharded, HybridShardingNeedsMachinesOfOneSize) {
     return expect_like_replicas(train_with_momentum, 1e-5, ParameterSharding::hybrid);
   }
   TiedNet net;
-  EXPECT_ERROR(Fsdp(net, ranks, {.sharding = ParameterSharding::hybrid}), "machines differ");
+  EXPECT_ERROR(Fsdp(net, ranks, {.sharding = ParameterSharding::hybrid}), "sharding hybrid over 1");
+  EXPECT_ERROR(ShardedConstruction(ranks, {.sharding = ParameterSharding::hybrid}),
+               "machines differ");
 }
 
 TEST_P(FullySharded, ServesEveryKindOfOptimizer) {
@@ -161,6 +163,25 @@ TEST_F(ReducerSharding, NoRankEverHoldsTheWholeModel) {
     EXPECT_LT(peak_of([&] { loss.backward(); }), share + (8 * weight_bytes));
     net.zero_grad();
   }
+}
+
+TEST_F(ReducerSharding, ConstructionKeepsWhatRankZeroDrew) {
+  const auto weights = [&](ParameterSharding sharding) {
+    manual_seed(3);
+    const auto make = [] {
+      auto net = std::make_unique<nn::Sequential>();
+      for (int layer = 0; layer < 4; ++layer) net->append<nn::Linear>(80, 80);
+      nn::init::normal_(net->parameters()[2]).detach().select(0, 79).mul_(2);
+      return net;
+    };
+    DataParallel<nn::Sequential> parallel(make, {home}, group, {.sharding = sharding});
+    Tensors flat;
+    for (const Tensor& each : parallel.module().parameters())
+      flat.push_back(each.detach().flatten());
+    return cat(flat);
+  };
+  const Tensor expected = weights(ParameterSharding::none);
+  EXPECT_TRUE(near(weights(ParameterSharding::full), expected, 0));
 }
 
 TEST_F(ReducerSharding, OneRankMayReadTheWeightsWhileTheOthersJoin) {

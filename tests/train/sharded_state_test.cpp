@@ -24,6 +24,7 @@ class LargeStates : public testing::TestWithParam<bool> {
 
   /// Resumes, trains up to step `last`, saves, and returns the weights.
   Tensor job(const char* name, ParameterSharding sharding, int last, const Group& group) const {
+    manual_seed(0);
     DataParallel<TiedNet> parallel([] { return std::make_unique<TiedNet>(); }, {home}, group,
                                    {.bucket_bytes = TiedNet::unit_bytes, .sharding = sharding});
     TiedNet& net = parallel.module();
