@@ -40,6 +40,14 @@ class Layout:
             self.on_hosts("mpirun") if self.rate else [ROOT / "scripts/mpirun", "-np", self.ranks]
         )
 
+    def torchrun(self, python: object) -> list[object]:
+        if self.rate:
+            place = "RANK=$HOST WORLD_SIZE=$HOSTS MASTER_ADDR=10.77.0.1 MASTER_PORT=29500"
+            shell = ["sh", "-c", f'{place} GLOO_SOCKET_IFNAME=eth0 exec "$@"', "sh"]
+            return [*self.on_hosts("each"), *shell, python]
+        address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+        return [python, "-m", "torch.distributed.run", *address, "--nproc-per-node", self.ranks]
+
 
 @dataclass(frozen=True)
 class Report:
@@ -150,14 +158,7 @@ class Contenders:
         return Report.parse(report.read_text(), began)
 
     def pytorch(self, workload: str, layout: Layout, *flags: object) -> Report:
-        launcher: list[object]
-        if layout.rate:
-            place = "RANK=$HOST WORLD_SIZE=$HOSTS MASTER_ADDR=10.77.0.1 MASTER_PORT=29500"
-            shell = ["sh", "-c", f'{place} GLOO_SOCKET_IFNAME=eth0 exec "$@"', "sh"]
-            launcher = [*layout.on_hosts("each"), *shell, self.peer / "bin/python"]
-        else:
-            address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-            launcher = [self.peer / "bin/torchrun", *address, "--nproc-per-node", layout.ranks]
+        launcher = layout.torchrun(self.peer / "bin/python")
         program = [ROOT / "bench/peer/torch_ddp.py", workload, "--threads", layout.threads]
         began = time.monotonic()
         output = output_of(*launcher, *program, *flags, variables={"GLOO_SOCKET_IFNAME": "lo"})

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from contenders import ROOT, Contenders, Layout, Report, free_port, output_of
+from contenders import ROOT, Contenders, Layout, Report, output_of
 
 
 @dataclass(frozen=True)
@@ -49,15 +49,7 @@ class Twins:
 
     def torchrun(self, script: str, *flags: object) -> str:
         """The last line that the script prints."""
-        address = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
-        launcher = [
-            self.python,
-            "-m",
-            "torch.distributed.run",
-            *address,
-            "--nproc-per-node",
-            self.layout.ranks,
-        ]
+        launcher = self.layout.torchrun(self.python)
         variables = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": str(self.layout.threads)}
         return output_of(
             *launcher, ROOT / "bench/peer" / script, *flags, variables=variables

@@ -13,6 +13,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from real_tasks import TASKS, Batch, Task
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from torch_ddp import RANK, WORLD, flops_of, print_report
 
@@ -29,6 +31,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--lr", type=float, required=True)
     parser.add_argument("--no-augment", action="store_true", help="the twin never augments")
     parser.add_argument("--compile", action="store_true", help="add torch.compile")
+    parser.add_argument("--fully-sharded", action="store_true", help="FSDP2 in place of DDP")
     parser.add_argument("--flops", action="store_true", help="count those of a step")
     return parser.parse_args()
 
@@ -47,13 +50,25 @@ def own_part(task: Task, step: int, batch_size: int) -> tuple[Batch, float]:
     return batch, WORLD * batch[-1].numel() / total.item()
 
 
+def fully_sharded(model: torch.nn.Module) -> torch.nn.Module:
+    """FSDP2, with a unit for each layer of a transformer, as its manual advises."""
+    mesh = init_device_mesh("cpu", (WORLD,))
+    for module in list(model.modules()):
+        if type(module).__name__.endswith("DecoderLayer"):
+            fully_shard(module, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
 def main() -> None:
     args = parse()
     torch.set_num_threads(args.threads)
     dist.init_process_group("gloo")
     task = TASKS[args.task](args)
+    if args.fully_sharded:
+        net = fully_sharded(task.model.train())
+    else:
+        net = DistributedDataParallel(task.model.train(), gradient_as_bucket_view=True)
     parameters = [each for each in task.model.parameters() if each.requires_grad]
-    net = DistributedDataParallel(task.model.train(), gradient_as_bucket_view=True)
     if args.compile:
         net = torch.compile(net)
     optimizer = task.optimizer(parameters, args.lr, True)
