@@ -67,6 +67,7 @@ void OptimizerSlices::update(const Tensor& parameter, const Tensor& grad, const 
   updated_.emplace(number, Divided{flattened(array_of(parameter)), contents});
   if (atomic != nullptr) return atomic->update(number, grad, how);
   how.apply(Tensor(own_slice(array_of(parameter))), Tensor(own_slice(array_of(grad))), how.state);
+  state_sizes_[number] = how.state.size();
 }
 
 std::uint64_t OptimizerSlices::digest_of(const DividedArrays& arrays) {
@@ -91,7 +92,7 @@ void OptimizerSlices::share() {
 
 /// Returns whether the state is whole then.
 bool OptimizerSlices::show_shared(Arrays& state, const Tensors& parameters) const {
-  if (!atomic_) atomic_ = AtomicStep::make(group_, replicated_);
+  if (!atomic_) atomic_ = AtomicStep::make(group_, replicated_, state_sizes_);
   std::vector<AtomicStep::Slice> slices;
   bool divides_any = false;
   for (std::size_t index = 0; index < parameters.size(); ++index) {
@@ -109,8 +110,8 @@ bool OptimizerSlices::show_shared(Arrays& state, const Tensors& parameters) cons
 
 OptimizerSlices::Arrays OptimizerSlices::join(Arrays state, const Tensors& parameters) const {
   if (SharedStateView* view = SharedStateView::current()) {
-    if (!show_shared(state, parameters)) view->is_whole = false;
-    if (*atomic_) (*atomic_)->allow_rolling_forward(view->ranks_are_alike);
+    if (!view->is_needed || !show_shared(state, parameters)) view->is_whole = false;
+    if (atomic_ && *atomic_) (*atomic_)->allow_rolling_forward(view->ranks_are_alike);
     return state;
   }
   DividedArrays wholes;

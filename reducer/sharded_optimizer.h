@@ -76,6 +76,7 @@ class OptimizerSlices {
   Tensors replicated_;
   std::unordered_map<const void*, std::size_t> numbers_;
   DividedArrays updated_;
+  std::map<std::size_t, std::size_t> state_sizes_;  ///< As AtomicStep::StateSizes.
   /// Set by the first state_dict() for a recovery. It holds null if steps cannot be atomic.
   mutable std::optional<std::shared_ptr<AtomicStep>> atomic_;
 };

@@ -1,9 +1,12 @@
 #include <algorithm>
+#include <optional>
+#include <ranges>
 #include <utility>
 
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/core/format.h>
+#include <lockstep/array/memory.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/base/hash.h>
 #include <lockstep/comm/core/segments.h>
@@ -65,47 +68,43 @@ SliceUpdate::State update_copies(const SliceUpdate& update, const Moved& weights
 
 }  // namespace
 
-SharedStateView::SharedStateView(bool are_alike) : ranks_are_alike(are_alike) {
+SharedStateView::SharedStateView(bool are_alike, bool may_be_saved) : ranks_are_alike(are_alike), is_needed(may_be_saved) {
   current_view = this;
 }
 SharedStateView::~SharedStateView() { current_view = nullptr; }
 SharedStateView* SharedStateView::current() { return current_view; }
 
-std::unique_ptr<AtomicStep> AtomicStep::make(const Group& group, const Tensors& parameters) {
+std::unique_ptr<AtomicStep> AtomicStep::make(const Group& group, const Tensors& parameters, StateSizes sizes) {
   // The thread of a "cpu:N" device might still be writing when its rank reached the barrier.
   bool suits =
       std::ranges::all_of(parameters, [](const Tensor& each) { return each.device() == Device(); });
   group.all_reduce(Array::wrap(&suits, {}, Dtype::boolean), ReduceOp::min);
   if (!suits) return nullptr;
-  auto step = std::make_unique<AtomicStep>(group, parameters);
-  if (!step->allocate_staging()) return nullptr;
-  step->undo_log_ = UndoLog::make(group);
-  return step;
+  std::optional<UndoLog> undo_log = UndoLog::make(group);
+  if (!undo_log) return nullptr;
+  return std::make_unique<AtomicStep>(group, parameters, std::move(*undo_log), std::move(sizes));
 }
 
-/// For the parameters that are trained now. Frozen ones, such as those under an adapter, get none.
-bool AtomicStep::allocate_staging() {
-  std::vector<bool> is_trained;
-  for (const Tensor& parameter : parameters_) is_trained.push_back(parameter.requires_grad());
-  is_trained = on_any_rank(group_, is_trained);
+bool AtomicStep::allocate_spare_buffers(std::span<const Pending> all) {
+  std::map<std::size_t, Array*> staging;  // In the same order on all ranks.
+  for (const Pending& pending : all) staging[pending.parameter] = &staging_[pending.parameter];
+  std::vector<Array*> missing;
   std::vector<ArrayForm> forms;
-  forms.reserve(parameters_.size());
-  for (std::size_t index = 0; index < parameters_.size(); ++index) {
-    forms.push_back(
-        {is_trained[index] ? parameters_[index].shape() : Shape{0}, parameters_[index].dtype()});
+  const auto require = [&](Array& array, const Shape& shape, Dtype dtype) {
+    if (array.defined() && array.dtype() == dtype) return;
+    missing.push_back(&array);
+    forms.push_back({shape, dtype});
+  };
+  for (const auto& [number, array] : staging) {
+    require(*array, parameters_[number].shape(), parameters_[number].dtype());
   }
-  staging_ = allocate_common_arrays(group_, forms);
-  return !staging_.empty();
-}
-
-bool AtomicStep::has_staging_for(std::size_t number) {
-  const Tensor& parameter = parameters_[number];
-  Array& staging = staging_[number];
-  if (staging.shape() == parameter.shape() && staging.dtype() == parameter.dtype()) return true;
-  const std::vector<Array> late =
-      allocate_common_arrays(group_, {{parameter.shape(), parameter.dtype()}});
-  if (!late.empty()) staging = late[0];
-  return !late.empty();
+  for (auto& [key, buffer] : buffers_) {
+    require(buffer.wholes[1], buffer.wholes[0].shape(), buffer.wholes[0].dtype());
+  }
+  if (missing.empty()) return true;
+  const std::vector<Array> arrays = allocate_common_arrays(group_, forms);
+  for (std::size_t index = 0; index < arrays.size(); ++index) *missing[index] = arrays[index];
+  return !arrays.empty();
 }
 
 Array AtomicStep::own_slice(const Array& whole) const {
@@ -124,12 +123,12 @@ bool AtomicStep::allocate_buffers(std::span<const Slice> slices) {
     if (found != buffers_.end() && found->second.wholes[0].dtype() == values.get().dtype())
       continue;
     keys.emplace_back(parameter, name);
-    forms.insert(forms.end(), 2, {parameters_[parameter].shape(), values.get().dtype()});
+    forms.push_back({parameters_[parameter].shape(), values.get().dtype()});
   }
   if (keys.empty()) return true;
   const std::vector<Array> arrays = allocate_common_arrays(group_, forms);
-  for (std::size_t index = 0; index < arrays.size() / 2; ++index) {
-    buffers_[keys[index]] = {.wholes = {arrays[2 * index], arrays[2 * index + 1]}};
+  for (std::size_t index = 0; index < arrays.size(); ++index) {
+    buffers_[keys[index]] = {.wholes = {arrays[index]}};
   }
   return !arrays.empty();
 }
@@ -175,17 +174,20 @@ void AtomicStep::step_in_place(std::span<const Pending> all) {
     for (const auto& [name, tensor] : how.state)
       updates.back().state[name] = flat(buffers_.at({parameter, name}).wholes[0]);
   }
-  undo_log_->step(updates);
+  undo_log_.step(updates);
+  bool frees_memory = false;
   for (std::size_t index = 0; index < all.size(); ++index) {
     const std::size_t parameter = all[index].parameter;
     for (const auto& [name, whole] : updates[index].state) {
       DoubleBuffer& buffer = buffers_.at({parameter, name});
+      frees_memory = frees_memory || !buffer.source.shares_memory_with(whole);
       buffer.wholes[0] = whole.reshape(parameters_[parameter].shape());
       buffer.source = own_slice(whole);
       buffer.source_version = whole.version();
       all[index].how.state[name] = Tensor(buffer.source);
     }
   }
+  if (frees_memory) empty_cache();  // The state has moved to shared memory for good.
 }
 
 void AtomicStep::step_into_second_buffers(const Pending& pending) {
@@ -233,19 +235,26 @@ void AtomicStep::step_into_second_buffers(const Pending& pending) {
   state_sizes_[parameter] = update.state.size();
 }
 
+/// If a rank dies in this step, the job goes back to its last save.
+void AtomicStep::step_unprotected(std::span<const Pending> all, std::uint64_t contents) {
+  for (const auto& [key, buffer] : buffers_) buffer.wholes[0].mark_changed();
+  group_.barrier();
+  std::map<std::size_t, Array> weights;
+  for (const auto& [parameter, grad, how] : all) {
+    const Array& whole = array_of(parameters_[parameter]);
+    how.apply(Tensor(own_slice(whole)), Tensor(own_slice(array_of(grad))), how.state);
+    weights[parameter] = whole.reshape({whole.numel()});
+  }
+  const auto flats = weights | std::views::values;
+  gather_in_place(group_, std::vector(flats.begin(), flats.end()), Call::Kind::sharded_step, contents);
+}
+
 void AtomicStep::commit(std::uint64_t contents) {
   const std::vector<Pending> all = std::exchange(pending_, {});
   const std::vector<std::function<void()>> deferred = std::exchange(deferred_, {});
-  bool is_in_place = may_roll_forward_ && undo_log_;
-  for (const Pending& pending : all) {
-    if (!has_staging_for(pending.parameter)) {
-      fail(
-          "Sharded: /dev/shm has no room for a thawed parameter of shape {}. Make more, or set "
-          "LOCKSTEP_RECOVERY=0",
-          parameters_[pending.parameter].shape());
-    }
-    is_in_place = is_in_place && can_roll_forward(pending);
-  }
+  const bool is_in_place =
+      may_roll_forward_ &&
+      std::ranges::all_of(all, [this](const Pending& each) { return can_roll_forward(each); });
   if (!all.empty()) {
     // This barrier is an all-gather of nothing of use, whose handshake compares the digests. A
     // slower rank may be reading the last step's staging buffers until then.
@@ -253,6 +262,9 @@ void AtomicStep::commit(std::uint64_t contents) {
                     digest_with(contents, is_in_place ? 1 : 0));
     if (is_in_place) {
       step_in_place(all);
+    } else if (is_out_of_room_ || !allocate_spare_buffers(all)) {
+      is_out_of_room_ = true;
+      step_unprotected(all, contents);
     } else {
       for (const Pending& pending : all) step_into_second_buffers(pending);
       group_.barrier();

@@ -15,7 +15,6 @@
 #include <cstdint>
 #include <functional>
 #include <map>
-#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -31,7 +30,7 @@ namespace lockstep::detail {
 /// gathers nothing. From then on the optimizer takes atomic steps.
 class SharedStateView {
  public:
-  [[nodiscard]] explicit SharedStateView(bool are_alike);
+  [[nodiscard]] SharedStateView(bool are_alike, bool may_be_saved);
   SharedStateView(const SharedStateView&) = delete;
   SharedStateView& operator=(const SharedStateView&) = delete;
   ~SharedStateView();
@@ -40,13 +39,19 @@ class SharedStateView {
   static SharedStateView* current();
 
   bool ranks_are_alike;  ///< Whether any rank can stand in for the state of any other.
+  /// False for a state that could be had again anyway. The next step then need not be atomic, which
+  /// spares it the second buffers that a step needs until it has shown what state there is.
+  bool is_needed;
   bool is_whole = true;  ///< False if some optimizer could show only this rank's slices.
 };
 
 class AtomicStep {
  public:
-  /// A collective. Null if the ranks cannot all share memory that holds these `parameters`.
-  static std::unique_ptr<AtomicStep> make(const Group&, const Tensors& parameters);
+  /// For each parameter that has been updated, the number of arrays of state that that left.
+  using StateSizes = std::map<std::size_t, std::size_t>;
+
+  /// A collective. Null if the ranks cannot all share memory.
+  static std::unique_ptr<AtomicStep> make(const Group&, const Tensors& parameters, StateSizes);
 
   /// This rank's slice of one entry of the state of a parameter, which is known by its number.
   struct Slice {
@@ -70,14 +75,15 @@ class AtomicStep {
   /// returns normally, and the group's next collective throws.
   void commit(std::uint64_t contents);
 
-  AtomicStep(Group group, Tensors parameters)
-      : group_(std::move(group)), parameters_(std::move(parameters)) {}
+  AtomicStep(Group group, Tensors parameters, UndoLog undo_log, StateSizes sizes)
+      : group_(std::move(group)), parameters_(std::move(parameters)), staging_(parameters_.size()),
+        undo_log_(std::move(undo_log)), state_sizes_(std::move(sizes)) {}
 
  private:
   struct DoubleBuffer {
     bool holds(const Array& slice) const;
 
-    std::array<Array, 2> wholes;  ///< The first is the current one.
+    std::array<Array, 2> wholes;  ///< The first is the current one. The second may be undefined.
     /// This rank's slice of that, or the array that it is a copy of, and its version then.
     Array source;
     std::uint64_t source_version = 0;
@@ -90,24 +96,23 @@ class AtomicStep {
   };
 
   Array own_slice(const Array& whole) const;
-  bool allocate_staging();
-  /// A collective if the parameter has been thawed or converted since.
-  bool has_staging_for(std::size_t number);
+  /// A collective, unless those parameters have their staging and second buffers already.
+  bool allocate_spare_buffers(std::span<const Pending>);
   bool allocate_buffers(std::span<const Slice>);
 
   bool can_roll_forward(const Pending&) const;
   void step_in_place(std::span<const Pending>);
   void step_into_second_buffers(const Pending&);
+  void step_unprotected(std::span<const Pending>, std::uint64_t contents);
 
   Group group_;
   Tensors parameters_;
   std::vector<Array> staging_;
   std::map<Key, DoubleBuffer> buffers_;
   bool is_out_of_room_ = false;
-  std::optional<UndoLog> undo_log_;
+  UndoLog undo_log_;
   bool may_roll_forward_ = false;
-  /// For each parameter that has been updated, the number of arrays of state that that left.
-  std::map<std::size_t, std::size_t> state_sizes_;
+  StateSizes state_sizes_;
   std::vector<Pending> pending_;
   std::vector<std::function<void()>> deferred_;
 };

@@ -126,7 +126,7 @@ void EmergencySave::save() {
   std::shared_ptr<const StepMark> tried = mark();
   if (!tried) return;
   while (true) {
-    if (is_cancelled_ || tried->replicated.step <= first_step_ ||
+    if (is_cancelled_ || !would_save(tried->replicated.step) ||
         tried->divergences != divergences_found())
       return;
     if (tried->is_intact() && write(*tried)) return;

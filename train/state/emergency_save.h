@@ -38,6 +38,8 @@ class EmergencySave {
   /// differ.
   void note_comparison(bool were_equal);
   bool ranks_are_alike() const { return ranks_ == Ranks::alike; }
+  /// Whether the state after that step is more than the job could get by starting again.
+  bool would_save(std::int64_t step) const { return step > first_step_; }
   /// The state is not worth keeping.
   void cancel() { is_cancelled_ = true; }
 
