@@ -6,6 +6,7 @@
 #include <lockstep/array/cpu/parallel.h>
 #include <lockstep/array/threads.h>
 #include <lockstep/base/environment.h>
+#include <lockstep/base/limits.h>
 
 namespace lockstep {
 namespace {

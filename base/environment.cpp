@@ -1,4 +1,3 @@
-#include <sched.h>
 #include <unistd.h>
 
 #include <charconv>
@@ -6,7 +5,6 @@
 #include <cstdio>
 #include <cstdlib>
 #include <fstream>
-#include <thread>
 
 #include <lockstep/base/environment.h>
 #include <lockstep/base/fail.h>
@@ -33,12 +31,6 @@ std::optional<double> environment_number(const char* name) {
 
 void warn(std::string_view message) {
   std::fputs(fmt::format("lockstep: warning: {}\n", message).c_str(), stderr);
-}
-
-int allowed_cores() {
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) return CPU_COUNT(&cores);
-  return static_cast<int>(std::thread::hardware_concurrency());
 }
 
 std::uint64_t process_status(int pid, std::string_view field, int base) {

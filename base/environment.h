@@ -1,4 +1,4 @@
-// The process and its surroundings: variables, cores, /proc and standard error.
+// The process and its surroundings: variables, /proc and standard error.
 #pragma once
 
 #include <cstdint>
@@ -12,9 +12,6 @@ namespace lockstep::detail {
 std::optional<std::string> environment_text(const char* name);
 /// As above; anything but a finite number of at least 0 is an error that names the variable.
 std::optional<double> environment_number(const char* name);
-
-/// The cores that this process may run on.
-int allowed_cores();
 
 /// The number in a field of /proc/PID/status, such as "PPid". 0 if it cannot be read.
 std::uint64_t process_status(int pid, std::string_view field, int base = 10);

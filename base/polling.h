@@ -18,16 +18,20 @@ class Stopwatch {
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
 };
 
+inline constexpr Seconds usual_sleep{400e-6};
+
 /// Backs off between two polls. An urgent wait spins and then yields, for its first 10 ms. After
 /// that a sleep adds little to the wait, and the straggler may need this very core.
-inline void pause_between_polls(Seconds waited, bool urgent) {
+inline void pause_between_polls(Seconds waited, bool urgent, Seconds longest_sleep = usual_sleep) {
   using namespace std::chrono_literals;
   if (urgent && waited < 3us) return;  // Even a yield would take longer than most of these.
-  if (urgent && waited < 10ms) {
+  if ((urgent || longest_sleep == 0s) && waited < 10ms) {
     std::this_thread::yield();
   } else {
     // Each waking takes the core from a thread that computes, so the sleeps double.
-    std::this_thread::sleep_for(waited < 200ms ? std::clamp<Seconds>(waited, 50us, 400us) : 1ms);
+    const Seconds longest = waited < 10ms ? longest_sleep : usual_sleep;
+    std::this_thread::sleep_for(waited < 200ms ? std::min(std::max<Seconds>(waited, 50us), longest)
+                                               : 1ms);
   }
 }
 

@@ -15,3 +15,11 @@ target_compile_options(by_hand PRIVATE -O1)
 
 add_subdirectory(libtorch)
 add_subdirectory(opinfo)
+
+add_executable(bare_mpi many_ranks/bare.cpp)
+target_link_libraries(bare_mpi PRIVATE MPI::MPI_CXX)
+add_executable(one_step many_ranks/one_step.cpp)
+target_link_libraries(one_step PRIVATE lockstep::lockstep)
+# It does not link MPI, or the library would take the program for one that calls MPI itself.
+add_library(count_messages MODULE many_ranks/count_messages.cpp)
+target_link_libraries(count_messages PRIVATE lockstep_mpi_headers)

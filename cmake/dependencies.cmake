@@ -1,5 +1,8 @@
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI REQUIRED COMPONENTS CXX)
+add_library(lockstep_mpi_headers INTERFACE IMPORTED)
+target_include_directories(lockstep_mpi_headers INTERFACE ${MPI_CXX_INCLUDE_DIRS})
+target_compile_definitions(lockstep_mpi_headers INTERFACE ${MPI_CXX_COMPILE_DEFINITIONS})
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(Threads REQUIRED)
 find_package(ZLIB REQUIRED)

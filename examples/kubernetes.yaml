@@ -6,11 +6,16 @@ kind: Job
 metadata:
   name: lockstep
 spec:
-  # Pod N is lockstep-N.lockstep in DNS. The first is the coordinator.
+  # Pod N is lockstep-N.lockstep in DNS. The first is the first coordinator.
   completionMode: Indexed
   completions: 3
   parallelism: 3
-  # Losing the coordinator ends every pod. They start again, and resume from the saved state.
+  # A pod exits with 0 only when training is complete, which it may be on two pods of the three.
+  # This needs Kubernetes 1.31.
+  successPolicy:
+    rules:
+      - succeededCount: 1
+  # A pod that fails starts again, and joins the others.
   backoffLimit: 30
   template:
     metadata:

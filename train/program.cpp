@@ -4,6 +4,7 @@
 #include <lockstep/array/random.h>
 #include <lockstep/array/threads.h>
 #include <lockstep/base/launcher_environment.h>
+#include <lockstep/base/limits.h>
 #include <lockstep/comm/mpi/report_failure.h>
 #include <lockstep/train/cli/flags.h>
 #include <lockstep/train/program.h>
@@ -43,6 +44,9 @@ int run_program(int argc, const char* const* argv, const Program& program) {
   } catch (const Stopped& stopped) {
     detail::report_failure(stopped.what());
     return Stopped::exit_code;
+  } catch (const std::bad_alloc&) {
+    detail::report_failure("out of memory" + detail::note_on_address_space());
+    return code_on_failure;
   } catch (const std::exception& error) {
     detail::report_failure(error.what());
     return code_on_failure;

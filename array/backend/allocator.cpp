@@ -3,6 +3,7 @@
 
 #include <lockstep/array/backend/allocator.h>
 #include <lockstep/base/fail.h>
+#include <lockstep/base/limits.h>
 
 #if defined(__SANITIZE_ADDRESS__)
 #include <sanitizer/asan_interface.h>
@@ -112,7 +113,8 @@ void* CachingAllocator::take_from_system(std::size_t bytes) {
   if (void* block = system_.acquire(bytes)) return block;
   release_cached_blocks();
   if (void* block = system_.acquire(bytes)) return block;
-  fail("Array: out of memory for {} bytes, with {} in use", bytes, stats_.live_bytes);
+  fail("Array: out of memory for {} bytes, with {} in use{}", bytes, stats_.live_bytes,
+       note_on_address_space());
 }
 
 void CachingAllocator::give_back(Taken taken, std::size_t bytes) {

@@ -94,6 +94,12 @@ void multiply_with_onednn(const Product<float>& p) {
 
 namespace {
 
+#if defined(__x86_64__)
+constexpr bool onednn_is_tuned = true;
+#else
+constexpr bool onednn_is_tuned = false;
+#endif
+
 /// Multiplications that are worth giving to another thread.
 constexpr std::int64_t grain_multiplications = std::int64_t{1} << 18;
 
@@ -122,11 +128,12 @@ void multiply_pairwise(const Product<T>& p, std::int64_t longest,
   }
 }
 
-/// Our micro-kernel beats oneDNN with AVX2 and AVX-512. oneDNN is better on other processors, and
-/// for a few rows or one column, but has no float64.
+/// Our micro-kernel beats oneDNN with AVX2 and AVX-512. oneDNN is better on older x86-64
+/// processors, and for a few rows or one column, but has no float64. Elsewhere it has only a
+/// reference loop.
 template <class T>
 void multiply_fastest(const Product<T>& p) {
-  if constexpr (std::is_same_v<T, float>) {
+  if constexpr (std::is_same_v<T, float> && onednn_is_tuned) {
     if (p.m < 4 || p.n == 1) return multiply_pairwise(p, longest_vector_sum, multiply_with_onednn);
     if (widest_vectors() == Vectors::baseline) {
       return multiply_pairwise(p, longest_matrix_sum, multiply_with_onednn);

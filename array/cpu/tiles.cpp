@@ -252,7 +252,7 @@ void multiply_block(const BlockProduct<T>& p, Prefetcher ahead) {
   if (widest_vectors() == Vectors::avx512) {
     multiply_strips<T, 64 / sizeof(T), 4>(p, ahead);
   } else {
-    multiply_strips<T, 32 / sizeof(T), 2>(p, ahead);
+    multiply_strips<T, usual_vector_bytes / sizeof(T), usual_vectors_across>(p, ahead);
   }
 }
 

@@ -13,16 +13,26 @@
 
 namespace lockstep::detail::cpu {
 
+/// The widest tile without AVX-512. Each of its six rows has that many vectors, which between them
+/// take three quarters of the registers.
+#if defined(__aarch64__)
+inline constexpr std::size_t usual_vector_bytes = 16;
+inline constexpr int usual_vectors_across = 4;
+#else
+inline constexpr std::size_t usual_vector_bytes = 32;
+inline constexpr int usual_vectors_across = 2;
+#endif
+
 /// The elements in a vector of the micro-kernel.
 template <class T>
 std::int64_t tile_lanes() {
-  return (widest_vectors() == Vectors::avx512 ? 64 : 32) / sizeof(T);
+  return (widest_vectors() == Vectors::avx512 ? 64 : usual_vector_bytes) / sizeof(T);
 }
 
 /// The columns in a strip of b, which is as wide as the widest tile.
 template <class T>
 std::int64_t strip_width() {
-  return (widest_vectors() == Vectors::avx512 ? 4 : 2) * tile_lanes<T>();
+  return (widest_vectors() == Vectors::avx512 ? 4 : usual_vectors_across) * tile_lanes<T>();
 }
 
 /// The terms that the micro-kernel should add in one accumulator.

@@ -65,6 +65,7 @@ inline void from_json(const nlohmann::json& json, HeartbeatReply& reply) {
            json.at("dismissed").get<bool>()};
 }
 
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(HeartbeatBatch, job, relay, number, heartbeats, hung_up)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankStatus, report, state, silent_seconds, waits_for, waits_in,
                                    waited_seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(JobStatus, job, program, seconds, ranks, holding_up, slowest,
@@ -85,9 +86,11 @@ std::optional<Message> decode(const std::string& text) {
 }
 
 template std::string encode(const Heartbeat&);
+template std::string encode(const HeartbeatBatch&);
 template std::string encode(const HeartbeatReply&);
 template std::string encode(const JobStatus&);
 template std::optional<Heartbeat> decode(const std::string&);
+template std::optional<HeartbeatBatch> decode(const std::string&);
 template std::optional<HeartbeatReply> decode(const std::string&);
 template std::optional<JobStatus> decode(const std::string&);
 

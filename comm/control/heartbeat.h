@@ -12,7 +12,7 @@
 
 namespace lockstep::detail::control {
 
-/// A stream of Heartbeat messages, each answered by a HeartbeatReply.
+/// A stream of HeartbeatBatch messages, each answered by a HeartbeatReply.
 inline constexpr const char* watch_method = "/lockstep.Watchdog/Watch";
 /// Any message is answered by a JobStatus.
 inline constexpr const char* status_method = "/lockstep.Watchdog/Status";
@@ -90,10 +90,21 @@ struct Heartbeat {
   std::string frozen_launcher;
 };
 
+/// What a relay has heard from the ranks of its machine, and a coordinator has not answered yet.
+struct HeartbeatBatch {
+  std::uint64_t job = 0;
+  int relay = 0;
+  std::uint64_t number = 0;  ///< Counts this relay's batches, from 1.
+  std::vector<Heartbeat> heartbeats;
+  std::vector<int> hung_up;
+};
+
+/// From a coordinator to a relay, or from a relay to a rank.
 struct HeartbeatReply {
-  std::uint64_t answers = 0;  ///< The number of the latest heartbeat that has arrived.
+  /// The number of the latest batch, or heartbeat, that has reached the coordinators.
+  std::uint64_t answers = 0;
   Failure verdict;
-  bool dismissed = false;  ///< The coordinator may exit now, so its silence is no failure.
+  bool dismissed = false;  ///< The sender may exit now, so its silence is no failure.
 };
 
 struct RankStatus {
@@ -115,7 +126,7 @@ struct JobStatus {
   std::string verdict;
 };
 
-/// Writes a Heartbeat, a HeartbeatReply or a JobStatus as JSON.
+/// Writes a Heartbeat, a batch, a reply or a JobStatus as JSON.
 template <class Message>
 std::string encode(const Message&);
 /// Nothing if the text is malformed.

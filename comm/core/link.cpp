@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include <lockstep/base/fail.h>
@@ -52,7 +53,7 @@ void Link::wait_until(const std::function<bool()>& ready) {
     }
     const bool is_awaited = this_thread_is_awaited();
     wait.goes_on(waited, is_awaited);
-    pause_between_polls(waited, is_awaited);
+    pause_between_polls(waited, is_awaited, tuning_.longest_sleep);
   }
 }
 
@@ -127,6 +128,24 @@ void Link::throw_if_mpi_has_ended() const {
   if (is_exiting()) {
     fail<GroupError>("{}: MPI has ended on {}", op_, name_of(rank()));
   }
+}
+
+// Bruck's algorithm. A rank holds the values of itself and of the next ranks, and in each step gets
+// as many more from the rank that comes after those.
+Array all_gather_bytes(Link& link, const Array& own) {
+  const int ranks = link.size();
+  const int rank = link.rank();
+  const Array held = Array::empty({ranks, own.numel()}, Dtype::uint8);
+  held.select(0, 0).copy_(own);
+  for (int count = 1; count < ranks; count *= 2) {
+    const int more = std::min(count, ranks - count);
+    link.exchange(std::array{Message{(rank + ranks - count) % ranks, held.slice(0, 0, more)}},
+                  std::array{Message{(rank + count) % ranks, held.slice(0, count, count + more)}});
+  }
+  Array in_order = Array::empty(held.shape(), Dtype::uint8);
+  in_order.slice(0, rank, ranks).copy_(held.slice(0, 0, ranks - rank));
+  in_order.slice(0, 0, rank).copy_(held.slice(0, ranks - rank, ranks));
+  return in_order;
 }
 
 }  // namespace lockstep::detail

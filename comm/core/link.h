@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <cstring>
@@ -36,6 +37,16 @@ struct Membership {
   bool allows_threads = true;
 };
 
+/// How to use the network between nodes. It is the same on all ranks of a group.
+struct LinkTuning {
+  /// By default just under Open MPI's eager limit on TCP. A longer message takes the rendezvous
+  /// protocol, whose answer queues behind the data that is coming the other way.
+  std::size_t message_bytes = 63 << 10;
+  /// Between two polls of a thread that nobody waits for. MPI moves data only while it is polled.
+  Seconds longest_sleep = usual_sleep;
+  bool is_settled = false;
+};
+
 /// One rank's connection to its group. It numbers the collectives, carries messages in host memory,
 /// and knows when the group is broken. Every wait for another rank goes through wait_until(), so
 /// every wait can be aborted. It serves one collective at a time, but any thread may break it.
@@ -50,6 +61,11 @@ class Link {
   int size() const { return static_cast<int>(membership_.machines.size()); }
   const Membership& membership() const { return membership_; }
   const GroupOptions& options() const { return options_; }
+  const LinkTuning& tuning() const { return tuning_; }
+  void tune(const LinkTuning& tuning) { tuning_ = tuning; }
+  std::size_t message_bytes() const {
+    return std::min(tuning_.message_bytes, options_.chunk_bytes);
+  }
   virtual std::string name_of(int /*rank*/) const { return "rank 0"; }
 
   /// Numbers the call, whose name starts the errors from here on. Throws if the group is broken.
@@ -91,6 +107,7 @@ class Link {
   const GroupOptions options_;
   const Membership membership_;
   const Seconds timeout_;
+  LinkTuning tuning_;
   watchdog::GroupProgress progress_;
   const char* op_ = "";
   std::atomic<std::uint64_t> sequence_ = 0;
@@ -134,9 +151,15 @@ std::vector<T> all_to_all_values(Link& link, std::vector<T> values) {
   return values;
 }
 
+/// Every rank's bytes, one after another. It takes log2(N) messages for each rank.
+Array all_gather_bytes(Link&, const Array& own);
+
 template <class T>
 std::vector<T> all_gather_values(Link& link, const T& value) {
-  return all_to_all_values(link, std::vector<T>(link.size(), value));
+  std::vector<T> values(link.size());
+  const Array bytes = all_gather_bytes(link, pack(value));
+  std::memcpy(values.data(), bytes.data(), bytes.nbytes());
+  return values;
 }
 
 }  // namespace lockstep::detail

@@ -29,6 +29,10 @@ struct GroupOptions {
   bool use_thread = true;
   /// If false, any thread may make any call, and the program must keep their order itself.
   bool check_threads = true;
+  /// If true, large sums between nodes go to MPI's own all-reduce. It is the same on all ranks.
+  bool uses_mpi_collectives = false;
+  /// The size of a message between nodes, on all ranks. By default the link is measured.
+  std::optional<std::size_t> message_bytes;
 };
 
 /// Group::duplicate(), with other options.

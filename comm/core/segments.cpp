@@ -163,6 +163,10 @@ std::vector<std::string> all_gather_text(const Group& group, const std::string& 
 
 int node_count(const Group& group) { return GroupAccess::state(group).host->node_count(); }
 
+bool has_fixed_order_of_sums(const Group& group) {
+  return node_count(group) == 1 || !GroupAccess::state(group).link->options().uses_mpi_collectives;
+}
+
 WaitLimit::WaitLimit(Group group, double seconds, std::string reason) : group_(std::move(group)) {
   GroupAccess::state(group_).link->limit_waits(Seconds(seconds), std::move(reason));
 }

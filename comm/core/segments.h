@@ -47,6 +47,9 @@ std::vector<std::string> all_gather_text(const Group&, const std::string& text);
 /// The number of nodes, which are sets of ranks that share memory.
 int node_count(const Group&);
 
+/// Whether the bits of a sum on the host depend on neither its length nor its place.
+bool has_fixed_order_of_sums(const Group&);
+
 /// While it lives, a wait in the group that lasts longer than `seconds` aborts it with `reason`.
 /// The thread that waits does so itself, so this works where MPI allows no other thread.
 class WaitLimit {

@@ -13,12 +13,11 @@ Membership membership_in(const Network& network, const Channel& channel,
                          std::vector<int> machines) {
   const std::vector<Address>& members = channel.members;
   const auto own = std::ranges::find(members, network.rank(), &Address::rank);
-  // The first member's address identifies the group, since it uses that tag for no other.
   const Address first = members.front();
   return {.rank = static_cast<int>(own - members.begin()),
           .machines = std::move(machines),
           .processes_on_machine = network.topology().local_size,
-          .group_id = digest_with(digest_with(network.watch().network, first.rank), first.tag),
+          .group_id = digest_with(digest_with(network.watch().network, first.rank), first.serial),
           .job_id = network.watch().job,
           .uses_mpi = true,
           .allows_threads = mpi_allows_threads()};
@@ -49,9 +48,15 @@ void MpiLink::exchange(std::span<const Message> sends, std::span<const Message> 
       if (peer != rank()) longest = std::max(longest, array.nbytes());
     }
   }
-  const std::size_t chunk_bytes = options().chunk_bytes;
+  const std::size_t chunk_bytes = message_bytes();
+  const std::size_t rounds_ahead = std::max<std::size_t>(messages_ahead / (sends.size() + 1), 2);
+  Transfers transfers(*this);
+  std::vector<std::size_t> ends_of_rounds;
   for (std::size_t offset = 0; offset < longest; offset += chunk_bytes) {
-    Transfers transfers(*this);
+    if (ends_of_rounds.size() >= rounds_ahead) {
+      wait_until(
+          [&] { return transfers.done(ends_of_rounds[ends_of_rounds.size() - rounds_ahead]); });
+    }
     for (const auto& [peer, array] : receives) {
       if (peer == rank() || offset >= array.nbytes()) continue;
       transfers.receive(peer, array, offset, std::min(chunk_bytes, array.nbytes() - offset));
@@ -60,8 +65,9 @@ void MpiLink::exchange(std::span<const Message> sends, std::span<const Message> 
       if (peer == rank() || offset >= array.nbytes()) continue;
       transfers.send(peer, array, offset, std::min(chunk_bytes, array.nbytes() - offset));
     }
-    wait_until([&] { return transfers.done(); });
+    ends_of_rounds.push_back(transfers.started());
   }
+  if (longest > 0) wait_until([&] { return transfers.done(); });
   Link::exchange(sends, receives);  // This copies what the rank sends to itself.
 }
 
@@ -85,7 +91,8 @@ Transfers::~Transfers() {
     const auto lock = lock_mpi();
     if (network_.closed_) return;
     for (std::size_t i = 0; i < requests_.size(); ++i) {
-      if (buffers_[i].is_receive && requests_[i] != MPI_REQUEST_NULL) MPI_Cancel(&requests_[i]);
+      if (buffers_[i].kind == PendingBuffer::Kind::receive && requests_[i] != MPI_REQUEST_NULL)
+        MPI_Cancel(&requests_[i]);
     }
   }
   // A transfer that has begun cannot be cancelled, so it gets a moment to end.
@@ -95,16 +102,20 @@ Transfers::~Transfers() {
   });
   const auto lock = lock_mpi();
   if (requests_.empty() || network_.closed_) return;
-  for (MPI_Request& request : requests_) {
-    if (request != MPI_REQUEST_NULL) MPI_Request_free(&request);
+  for (std::size_t i = 0; i < requests_.size(); ++i) {
+    const auto& [kind, array, result] = buffers_[i];
+    // MPI allows a collective to be neither cancelled nor freed.
+    if (kind != PendingBuffer::Kind::collective && requests_[i] != MPI_REQUEST_NULL) {
+      MPI_Request_free(&requests_[i]);
+    }
+    network_.abandoned_.insert(network_.abandoned_.end(), {array, result});
   }
-  for (const PendingBuffer& buffer : buffers_) network_.abandoned_.push_back(buffer.array);
 }
 
 void Transfers::send(int peer, const Array& array, std::size_t offset, std::size_t bytes) {
   const Address receiver = channel_.members[peer];
   const auto lock = lock_mpi();
-  MPI_Request& request = add_request({array, /*is_receive=*/false});
+  MPI_Request& request = add_request({PendingBuffer::Kind::send, array});
   check_mpi("MPI_Isend",
             MPI_Isend(array.data<std::byte>() + offset, static_cast<int>(bytes), MPI_BYTE,
                       receiver.rank, receiver.tag, network_.communicator_, &request));
@@ -112,10 +123,19 @@ void Transfers::send(int peer, const Array& array, std::size_t offset, std::size
 
 void Transfers::receive(int peer, const Array& array, std::size_t offset, std::size_t bytes) {
   const auto lock = lock_mpi();
-  MPI_Request& request = add_request({array, /*is_receive=*/true});
+  MPI_Request& request = add_request({PendingBuffer::Kind::receive, array});
   check_mpi("MPI_Irecv",
             MPI_Irecv(array.data<std::byte>() + offset, static_cast<int>(bytes), MPI_BYTE,
                       channel_.members[peer].rank, channel_.tag, network_.communicator_, &request));
+}
+
+void Transfers::sum(const Array& terms, const Array& sums, MPI_Comm communicator) {
+  const auto lock = lock_mpi();
+  MPI_Request& request = add_request({PendingBuffer::Kind::collective, terms, sums});
+  check_mpi("MPI_Iallreduce",
+            MPI_Iallreduce(terms.data(), sums.data(), static_cast<int>(terms.numel()),
+                           terms.dtype() == Dtype::float32 ? MPI_FLOAT : MPI_DOUBLE, MPI_SUM,
+                           communicator, &request));
 }
 
 bool Transfers::done(std::size_t count) {

@@ -37,6 +37,9 @@ class MpiLink final : public Link {
   std::optional<Notice> departure_;
 };
 
+/// About how many messages a pipeline keeps in flight.
+inline constexpr int messages_ahead = 16;
+
 /// Sends and receives that are in flight together. Destroying them early abandons them.
 class Transfers {
  public:
@@ -49,6 +52,9 @@ class Transfers {
   void send(int peer, const Array&, std::size_t offset, std::size_t bytes);
   void receive(int peer, const Array&, std::size_t offset, std::size_t bytes);
 
+  /// An MPI_Iallreduce, which sums floating-point `terms` into `sums`.
+  void sum(const Array& terms, const Array& sums, MPI_Comm);
+
   std::size_t started() const { return finished_ + requests_.size(); }
   /// Whether the first `count` that were started have ended. It also drives them all, since MPI
   /// makes no progress unless it is called.
@@ -57,8 +63,11 @@ class Transfers {
 
  private:
   struct PendingBuffer {
+    enum class Kind : std::uint8_t { send, receive, collective };
+
+    Kind kind;
     Array array;
-    bool is_receive;
+    Array result = {};
   };
 
   MPI_Request& add_request(PendingBuffer);

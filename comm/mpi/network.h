@@ -9,6 +9,8 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -28,7 +30,7 @@ struct Topology {
   int rank = 0;
   std::vector<int> machines;  ///< For each rank, the lowest rank on its machine.
   int local_size = 1;         ///< The ranks on this machine.
-  int local_cores = 1;        ///< The cores that any of them may run on.
+  int local_cores = 1;        ///< The cores that they may use between them.
 };
 
 /// A short message that may arrive at any time, apart from the order of collectives.
@@ -50,6 +52,7 @@ struct Notice {
 struct Address {
   int rank;
   int tag;
+  std::uint64_t serial;  ///< Unlike the tag, the rank never uses it for another group.
 };
 
 /// As in "rank 1", or "rank 1 (rank 3 of the job)" where the group numbers its ranks anew.
@@ -59,13 +62,19 @@ std::string name_member(const std::vector<Address>& members, int network_rank);
 /// and dropped without MPI's blocking calls for communicators.
 struct Channel {
   int tag = 0;
+  std::uint64_t serial = 0;
   std::atomic<std::uint64_t> finished = 0;
 
   // The network writes these, under its lock.
   std::vector<Address> members;
   std::vector<Notice> inbox;
   bool departed = false;
+  /// The least Notice::finished of the departures that this rank has sent or passed on.
+  std::uint64_t least_told = UINT64_MAX;
 };
+
+/// No channel has this tag, so MPI may use it to make a communicator.
+inline constexpr int communicator_tag = 1;
 
 /// A private duplicate of an MPI communicator, which carries a group and all that derive from it.
 class Network {
@@ -86,18 +95,22 @@ class Network {
   // None of these four waits for another rank.
   void post(Address, const Notice&);
   std::vector<Notice> collect(Channel&);
-  /// Tells the other members that this rank takes no further part. Only the first call does so.
+  /// Tells the other members that this rank takes no further part. Only the first call does so. In
+  /// a large group it tells O(log N) of them, and each that polls passes the news on.
   void depart(Channel&, const std::string& reason, watchdog::ProgressStamp left);
   bool notices_are_sent();
 
   /// Departs from every channel.
   void announce_exit(const std::string& how);
   bool exiting() const { return exiting_; }
-  int peers_exited();
+  bool has_a_peer_exited();
+  /// After announce_exit(): whether all ranks have called it, and no notice is on its way.
+  bool have_all_exited();
   /// From here on, nothing calls MPI.
   void close();
 
  private:
+  friend class RailCommunicator;
   friend class Transfers;
   struct Outgoing {
     std::string bytes;
@@ -105,8 +118,12 @@ class Network {
   };
 
   // These need the lock.
-  void send(Address, const Notice&);
+  int free_tag();
+  void discard_messages(int tag);
+  void send(Address, const Notice&, bool awaits_receipt = false);
+  void spread(Channel&, const Notice& departure);
   void send_departure(Channel&, const std::string& reason, watchdog::ProgressStamp left);
+  void pass_on(Channel&, const Notice&);
   void deliver_notices();
 
   MPI_Comm communicator_ = MPI_COMM_NULL;
@@ -114,9 +131,13 @@ class Network {
   watchdog::Watch watch_;
   std::atomic<bool> exiting_ = false;
   bool closed_ = false;
-  int peers_exited_ = 0;
-  int next_tag_ = 0;
-  std::map<int, std::weak_ptr<Channel>> channels_;
+  bool has_a_peer_exited_ = false;
+  std::set<int> notified_;  ///< The ranks that have been sent a notice.
+  std::optional<MPI_Request> exit_barrier_;
+  int last_tag_ = 0;  ///< MPI_TAG_UB.
+  std::uint64_t tags_taken_ = 0;
+  std::uint64_t next_serial_ = 0;
+  std::map<std::uint64_t, std::weak_ptr<Channel>> channels_;  ///< By serial number.
   std::shared_ptr<Channel> process_channel_;
   std::shared_ptr<Channel> founding_channel_;
   std::list<Outgoing> outgoing_;

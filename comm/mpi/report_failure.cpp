@@ -81,7 +81,7 @@ bool print_for_all(Network& network, const std::string& own) {
         messages.insert_or_assign(notice.sender, notice);
       }
     }
-    return complete() || network.peers_exited() > 0 || watchdog::standing_verdict();
+    return complete() || network.has_a_peer_exited() || watchdog::standing_verdict();
   });
   if (!complete()) return false;
   print_each_once(messages);
@@ -97,7 +97,7 @@ bool have_printed(Network& network, const std::string& own) {
   const Address printer = network.process_channel().members.front();
   network.post(printer, notice_of(own));
   bool printed = false;
-  bool hopeless = network.peers_exited() > 0;
+  bool hopeless = network.has_a_peer_exited();
   poll_for(time_to_join, [&] {
     for (const Notice& notice : network.collect(network.process_channel())) {
       printed = printed || notice.kind == Notice::Kind::printed;

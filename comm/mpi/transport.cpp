@@ -3,7 +3,7 @@
 // 1. A reduce-scatter within each node, through shared memory, leaves local rank i with the
 //    node's sum of slice i (comm/shm/node_group.cpp).
 // 2. The local ranks i of all nodes, called a rail, all-reduce that slice by MPI
-//    (tree_reduction.cpp).
+//    (tree_reduction.cpp, or on request rail_communicator.cpp).
 // 3. An all-gather within each node shares the slices.
 //
 // On one node, steps 1 and 3 are fused and step 2 is left out. Each element is computed by one rank
@@ -22,7 +22,10 @@
 #include <lockstep/array/core/geometry.h>
 #include <lockstep/base/hash.h>
 #include <lockstep/comm/core/group_state.h>
+#include <lockstep/comm/mpi/broadcast.h>
 #include <lockstep/comm/mpi/link.h>
+#include <lockstep/comm/mpi/link_tuning.h>
+#include <lockstep/comm/mpi/rail_communicator.h>
 #include <lockstep/comm/mpi/transport.h>
 #include <lockstep/comm/mpi/tree_reduction.h>
 #include <lockstep/comm/shm/node_group.h>
@@ -142,7 +145,12 @@ class MpiTransport final : public HostTransport {
 
   MpiTransport(MpiLink& link, std::span<const int> leaders,
                std::shared_ptr<SharedMemory> control_block)
-      : link_(link), node_(link, leaders, std::move(control_block)) {}
+      : link_(link), node_(link, leaders, std::move(control_block)) {
+    if (link.options().uses_mpi_collectives && node_count() > 1 &&
+        node_.index() < node_.rail_count()) {
+      rail_.emplace(link, node_.rail(node_.index()));
+    }
+  }
 
   EventHandle all_reduce(std::span<const Segment> segments, const Agreement& agreement) override {
     std::vector<HostCopy> copies;
@@ -203,21 +211,10 @@ class MpiTransport final : public HostTransport {
     return nullptr;
   }
 
-  // A binomial tree: in each step, every rank that has the array passes it to one that has not.
   EventHandle broadcast(const Payload& payload, int root) override {
     const HostCopy copy(payload);
-    const int ranks = link_.size();
-    const int place = (link_.rank() - root + ranks) % ranks;
-    const auto message_for = [&](int other_place) {
-      return std::array{Message{(other_place + root) % ranks, copy.values()}};
-    };
-    for (int holders = 1; holders < ranks; holders *= 2) {
-      if (place < holders) {
-        if (place + holders < ranks) link_.exchange(message_for(place + holders), {});
-      } else if (place < 2 * holders) {
-        link_.exchange({}, message_for(place - holders));
-      }
-    }
+    tune_before_moving(copy.values().nbytes());
+    pipelined_broadcast(link_, copy.values(), root);
     if (link_.rank() != root) copy.write_back();
     return nullptr;
   }
@@ -231,6 +228,7 @@ class MpiTransport final : public HostTransport {
   }
 
   EventHandle all_gather(std::span<const GatherBuffers> all, const EventHandle& ready) override {
+    for (const GatherBuffers& buffers : all) tune_before_moving(buffers.joined.nbytes());
     if (!node_.is_uniform()) return send_receive(direct_all_gather(all, link_.rank()), ready);
     // Each part crosses the network once for each node, along its rail.
     const std::span<const int> rail = node_.rail(node_.index());
@@ -293,7 +291,7 @@ class MpiTransport final : public HostTransport {
     const std::shared_ptr<Network>& network = link_.network();
     const auto channel = network->open_channel();
     const NewMember own{
-        .address = {network->rank(), channel->tag},
+        .address = {network->rank(), channel->tag, channel->serial},
         .color = color,
         .machine = options.machine.value_or(link_.membership().machines[link_.rank()]),
         .shares_memory = options.share_memory};
@@ -322,11 +320,25 @@ class MpiTransport final : public HostTransport {
       leaders.push_back(leader);
     }
     network->connect(*channel, std::move(addresses));
-    return make_config(std::make_unique<MpiLink>(network, channel, std::move(machines), options),
-                       leaders, sharing.memory);
+    auto link = std::make_unique<MpiLink>(network, channel, std::move(machines), options);
+    if (std::ranges::count(leaders, 0) == std::ssize(leaders)) {
+      link->tune({.message_bytes = options.chunk_bytes, .is_settled = true});
+    } else if (options.message_bytes) {
+      link->tune({.message_bytes = *options.message_bytes, .is_settled = true});
+    } else if (node_count() > 1) {
+      link->tune(link_.tuning());
+    }
+    return make_config(std::move(link), leaders, sharing.memory);
   }
 
  private:
+  /// A program that never moves much is spared the measuring. `bytes` is the same on all ranks.
+  void tune_before_moving(std::size_t bytes) {
+    constexpr std::size_t much = 1 << 20;
+    if (bytes < much || link_.options().chunk_bytes < much || link_.tuning().is_settled) return;
+    measure_and_tune(link_, node_);
+  }
+
   HostSegment on_host(const Segment& segment, const HostCopy& copy,
                       const Agreement& agreement) const {
     HostSegment staged{segment};
@@ -348,8 +360,14 @@ class MpiTransport final : public HostTransport {
     std::deque<IntraNodeSteps> steps;
     std::vector<RailSlice> slices;
     slices.reserve(segments.size());
+    for (const HostSegment& segment : segments) tune_before_moving(segment.array.nbytes());
     for (const HostSegment& segment : segments) {
-      slices.push_back(steps.emplace_back(link_, node_, segment, agreement).reduce_and_share());
+      RailSlice slice = steps.emplace_back(link_, node_, segment, agreement).reduce_and_share();
+      if (rail_ && RailCommunicator::suits(slice)) {
+        rail_->all_reduce(slice);
+      } else {
+        slices.push_back(std::move(slice));
+      }
     }
     tree_all_reduce(link_, node_, slices);
     for (std::size_t i = 0; i < segments.size(); ++i) {
@@ -362,6 +380,7 @@ class MpiTransport final : public HostTransport {
   /// Rank r gets the elements parts[r] in its `result`, which may be the segment's array.
   void reduce_scatter_across_nodes(const HostSegment& segment, const Agreement& agreement,
                                    std::span<const IndexRange> parts, const Array& result) {
+    tune_before_moving(segment.array.nbytes());
     const std::int64_t longest = std::ranges::max(parts, {}, &IndexRange::length).length();
     const std::int64_t length = segment.array.numel();
     if (node_.is_uniform() && longest * link_.size() <= length + (length / 4)) {
@@ -420,6 +439,7 @@ class MpiTransport final : public HostTransport {
 
   MpiLink& link_;
   NodeGroup node_;
+  std::optional<RailCommunicator> rail_;
 };
 
 }  // namespace
@@ -428,8 +448,10 @@ Group make_first_group(const std::shared_ptr<Network>& network, const GroupOptio
   // Setting up shared memory takes messages, so a group that shares none comes first.
   std::vector<int> everyone_alone(network->size());
   std::iota(everyone_alone.begin(), everyone_alone.end(), 0);
+  GroupOptions plain = options;
+  plain.uses_mpi_collectives = false;
   auto link = std::make_unique<MpiLink>(network, network->founding_channel(),
-                                        network->topology().machines, options);
+                                        network->topology().machines, plain);
   GroupState bootstrap(MpiTransport::make_config(std::move(link), everyone_alone, nullptr));
   return bootstrap.split(Call::Kind::start, 0, options);
 }

@@ -29,12 +29,6 @@
 namespace lockstep::detail {
 namespace {
 
-/// Just under Open MPI's eager limit on TCP. A longer message takes the rendezvous protocol, whose
-/// answer queues behind the data that is coming the other way.
-constexpr std::size_t longest_message = 63 << 10;
-/// About how many messages each stage of the pipeline keeps in flight.
-constexpr int messages_ahead = 16;
-
 /// A member's share. Unlike in even_part(), the cuts between 3 shares are among those between 6, so
 /// shares nest from one level to the next.
 IndexRange share_of(std::int64_t length, std::int64_t members, std::int64_t place) {
@@ -188,8 +182,7 @@ std::vector<IndexRange> cut_into_chunks(const Link& link, const NodeGroup& node,
                                         std::int64_t length, WireFormat format) {
   if (length == 0) return {};
   const int nodes = node.node_count();
-  const std::size_t message_bytes = std::min(longest_message, link.options().chunk_bytes);
-  const auto units = static_cast<std::int64_t>(message_bytes / format.unit_bytes());
+  const auto units = static_cast<std::int64_t>(link.message_bytes() / format.unit_bytes());
   const std::int64_t longest_share =
       std::max<std::int64_t>(units * SumTree(nodes, link.options().fan_in).first_cut() / nodes, 1);
   const std::int64_t shares = divide_up(divide_up(length, format.unit_length()), nodes);

@@ -1,5 +1,7 @@
 // The life of MPI in a process: where a program gets its first group, and how it leaves at exit.
 
+#include <sysexits.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -7,6 +9,7 @@
 #include <mutex>
 #include <numeric>
 #include <optional>
+#include <sstream>
 #include <utility>
 #include <vector>
 
@@ -15,11 +18,13 @@
 #include <lockstep/base/fail.h>
 #include <lockstep/base/fork.h>
 #include <lockstep/base/launcher_environment.h>
+#include <lockstep/base/limits.h>
 #include <lockstep/base/scoped.h>
 #include <lockstep/comm/core/group_state.h>
 #include <lockstep/comm/mpi.h>
 #include <lockstep/comm/mpi/network.h>
 #include <lockstep/comm/mpi/report_failure.h>
+#include <lockstep/comm/mpi/thread_level.h>
 #include <lockstep/comm/mpi/transport.h>
 #include <lockstep/comm/mpi/world.h>
 #include <lockstep/comm/watchdog/start_guard.h>
@@ -31,12 +36,15 @@ namespace {
 
 /// mpirun kills the job when a rank fails. This is how long the others get to say why.
 constexpr Seconds grace_after_failure{1};
+/// For MPI's plug-ins and shared memory, and the stacks of its threads and the watchdog's.
+constexpr std::uint64_t address_space_to_start = std::uint64_t{256} << 20;
 
 struct MpiLifetime {
   std::mutex mutex;
   OwningProcess rank_process;  ///< Read only once `has_joined` is set.
   std::atomic<bool> has_joined = false;
   bool started_mpi = false;
+  std::atomic<bool> makes_all_calls = false;  ///< So lock_mpi() is all that threads need.
   std::vector<std::shared_ptr<Network>> networks;
   std::shared_ptr<Network> world_network;
   /// MPI_Finalize is collective, so if this is broken at exit, it is called only if all ranks exit
@@ -72,9 +80,9 @@ bool leave_networks(const std::string& how, Seconds patience) {
     for (const auto& network : networks) network->announce_exit(how);
   }
   const bool is_in_time = poll_for(patience, [&] {
-    return watchdog::standing_verdict() || std::ranges::all_of(networks, [](const auto& network) {
-             return network->peers_exited() == network->size() - 1 && network->notices_are_sent();
-           });
+    // Each network is polled every time, since other ranks may wait on them in another order.
+    const auto ended = std::ranges::count_if(networks, &Network::have_all_exited);
+    return ended == std::ssize(networks) || watchdog::standing_verdict();
   });
   for (const auto& network : networks) network->close();
   return is_in_time;
@@ -85,8 +93,11 @@ void at_process_exit(int status, void* /*unused*/) {
   std::unique_lock lock(lifetime().mutex);
   const std::optional<Group>& world = lifetime().world;
   const Link* link = world ? GroupAccess::state(*world).link.get() : nullptr;
+  // EX_TEMPFAIL is how all ranks stop on request. Slurm would kill the slower ones if the first
+  // left without MPI_Finalize.
+  const bool is_orderly = status == 0 || status == EX_TEMPFAIL;
   const bool succeeds =
-      lifetime().started_mpi && status == 0 && !(link != nullptr && link->has_lost_a_rank());
+      lifetime().started_mpi && is_orderly && !(link != nullptr && link->has_lost_a_rank());
   const bool is_broken = link != nullptr && link->broken();
   lock.unlock();
 
@@ -145,12 +156,22 @@ void open_world_network() {
   const bool start = !mpi_has_started();
   if (start) {
     int level = MPI_THREAD_SINGLE;
-    check_mpi("MPI_Init_thread", MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &level));
+    const int wanted = wanted_thread_level();
+    check_mpi("MPI_Init_thread", MPI_Init_thread(nullptr, nullptr, wanted, &level));
+    lifetime().makes_all_calls = wanted == MPI_THREAD_SERIALIZED;
   }
   auto network = open_network(MPI_COMM_WORLD);
   const std::scoped_lock lock(lifetime().mutex);
   lifetime().started_mpi = start;
   lifetime().world_network = std::move(network);
+}
+
+bool chooses_mpi_collectives() {
+  const std::string choice = environment_text("LOCKSTEP_COLLECTIVES").value_or("tree");
+  if (choice != "tree" && choice != "mpi") {
+    fail("LOCKSTEP_COLLECTIVES: '{}' is neither tree nor mpi", choice);
+  }
+  return choice == "mpi";
 }
 
 GroupOptions options_from_environment() {
@@ -159,6 +180,10 @@ GroupOptions options_from_environment() {
   options.timeout = environment_number("LOCKSTEP_TIMEOUT").value_or(options.timeout);
   options.share_memory = environment_number("LOCKSTEP_SHARED_MEMORY") != 0;
   options.use_nccl = environment_number("LOCKSTEP_NCCL") != 0;
+  options.uses_mpi_collectives = chooses_mpi_collectives();
+  if (const auto kib = environment_number("LOCKSTEP_MESSAGE_KIB"); kib >= 1) {
+    options.message_bytes = static_cast<std::size_t>(std::min(*kib, 1024.0)) << 10;
+  }
   options.check_threads = environment_number("LOCKSTEP_CHECK_THREADS") != 0;
   return options;
 }
@@ -194,10 +219,11 @@ std::vector<int> ranks_in_world(MPI_Comm communicator) {
 /// `open` blocks until all `members` have called it.
 Group start_group(std::vector<int> members, const std::function<std::shared_ptr<Network>()>& open) {
   GroupOptions options = options_from_environment();
+  require_address_space(address_space_to_start);
   std::optional<watchdog::StartGuard> guard(std::in_place, std::move(members));
   const std::shared_ptr<Network> network = open();
   guard.reset();
-  if (network->watch().job != 0) options.timeout = 0;
+  if (network->watch().has_all_ranks) options.timeout = 0;
   return make_first_group(network, options);
 }
 
@@ -241,7 +267,7 @@ std::shared_ptr<Network> world_network_if_open() {
 bool mpi_allows_threads() {
   int level = MPI_THREAD_SINGLE;
   MPI_Query_thread(&level);
-  return level == MPI_THREAD_MULTIPLE;
+  return level >= (lifetime().makes_all_calls ? MPI_THREAD_SERIALIZED : MPI_THREAD_MULTIPLE);
 }
 
 std::string mpi_library_version() {
@@ -249,15 +275,30 @@ std::string mpi_library_version() {
   int length = 0;
   MPI_Get_library_version(text.data(), &length);
   const std::string whole = text.data();
-  return whole.substr(0, whole.find_first_of(",\n"));
+  std::istringstream words(whole.substr(0, whole.find_first_of(",\n")));
+  std::string version;
+  for (std::string word; words >> word;) {
+    if (word != "Version:") version += (version.empty() ? "" : " ") + word;
+  }
+  return version;
+}
+
+bool is_open_mpi() {
+#if defined(OPEN_MPI)
+  return true;
+#else
+  return false;
+#endif
 }
 
 int start_and_end_mpi() {
-  MPI_Init(nullptr, nullptr);
+  int level = MPI_THREAD_SINGLE;
+  MPI_Init_thread(nullptr, nullptr, wanted_thread_level(), &level);
   return MPI_Finalize();
 }
 
 void sum_by_mpi_allreduce(std::span<float> values) {
+  const auto lock = lock_mpi();
   check_mpi("MPI_Allreduce",
             MPI_Allreduce(MPI_IN_PLACE, values.data(), static_cast<int>(values.size()), MPI_FLOAT,
                           MPI_SUM, MPI_COMM_WORLD));

@@ -11,7 +11,7 @@ class Network;
 
 /// Whether MPI has been started, by the program or the library. It may have ended since.
 bool mpi_has_started();
-/// Whether MPI, which must have started, runs at MPI_THREAD_MULTIPLE.
+/// Whether the thread level of MPI, which must have started, lets groups have threads of their own.
 bool mpi_allows_threads();
 /// Whether this process is a child that a rank has forked after it joined the job.
 bool is_forked_from_rank();
@@ -22,9 +22,11 @@ std::shared_ptr<Network> world_network();
 std::shared_ptr<Network> world_network_if_open();
 
 // Plain calls of MPI, for `lockstep doctor` and `lockstep bench`.
-/// As in "Open MPI v4.1.4".
+/// As in "Open MPI v4.1.4" or "MPICH 4.0.2".
 std::string mpi_library_version();
-/// Calls MPI_Init and MPI_Finalize, and returns the code of the second.
+/// Otherwise the library is taken for MPICH or a relative.
+bool is_open_mpi();
+/// Calls MPI_Init_thread as a rank would and MPI_Finalize, and returns the code of the second.
 int start_and_end_mpi();
 /// MPI_Allreduce in place, on MPI_COMM_WORLD.
 void sum_by_mpi_allreduce(std::span<float> values);

@@ -36,6 +36,7 @@ struct JobConfig {
   control::Secret secret;
   Limits limits;
   int size = 1;
+  control::Secret local_key = {};  ///< What a rank shows to its relays. It opens nothing else.
 };
 
 }  // namespace lockstep::detail::watchdog

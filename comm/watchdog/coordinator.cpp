@@ -14,8 +14,7 @@ Coordinator::Coordinator(const JobConfig& config, int rank, const control::Awake
       rank_(rank),
       clock_(clock),
       roster_(config.size, config.limits.heartbeat_period()),
-      detector_(roster_, config.limits),
-      streams_(config.size) {}
+      detector_(roster_, config.limits) {}
 
 void Coordinator::take_call(const std::string& method, const std::shared_ptr<Stream>& stream) {
   const std::weak_ptr<Stream> weak = stream;
@@ -28,16 +27,12 @@ void Coordinator::take_call(const std::string& method, const std::shared_ptr<Str
       weak.lock()->send_latest(encode(status));
     }});
   } else if (method == control::watch_method) {
-    const auto rank = std::make_shared<int>(-1);  // The first heartbeat says whose stream it is.
-    const auto on_message = [this, weak, rank](const std::string& text) {
-      if (!take_heartbeat(text, weak.lock(), *rank)) weak.lock()->cancel();
+    const auto relay = std::make_shared<int>(-1);  // The first batch says whose stream it is.
+    const auto on_message = [this, weak, relay](const std::string& text) {
+      if (!take_batch(text, weak.lock(), *relay)) weak.lock()->cancel();
     };
-    const auto on_close = [this, rank](const control::CallEnd&) {
-      if (*rank < 0) return;
-      roster_.hang_up(*rank, now());
-      wants_own_heartbeat_ = true;
-      if (next_check_ == never) return;
-      next_check_ = std::min(next_check_, now() + FailureDetector::time_to_confirm_death);
+    const auto on_close = [this, relay](const control::CallEnd&) {
+      if (*relay >= 0) lose_relay(*relay);
     };
     stream->start({.on_message = on_message, .on_close = on_close});
   } else {
@@ -45,34 +40,64 @@ void Coordinator::take_call(const std::string& method, const std::shared_ptr<Str
   }
 }
 
-bool Coordinator::take_heartbeat(const std::string& text, const std::shared_ptr<Stream>& stream,
-                                 int& rank) {
-  std::optional<Heartbeat> heartbeat = control::decode<Heartbeat>(text);
-  if (!heartbeat || heartbeat->job != config_.job || heartbeat->rank < 0 ||
-      heartbeat->rank >= config_.size) {
+bool Coordinator::take_batch(const std::string& text, const std::shared_ptr<Stream>& stream,
+                             int& relay) {
+  const auto batch = control::decode<control::HeartbeatBatch>(text);
+  const auto is_rank = [this](int rank) { return rank >= 0 && rank < config_.size; };
+  if (!batch || batch->job != config_.job || !is_rank(batch->relay) || batch->relay == rank_ ||
+      !std::ranges::all_of(batch->heartbeats, is_rank, &Heartbeat::rank) ||
+      !std::ranges::all_of(batch->hung_up, is_rank)) {
     return false;
   }
-  std::shared_ptr<Stream>& own_stream = streams_[heartbeat->rank];
-  if (rank < 0 && !own_stream && heartbeat->rank != rank_) own_stream = stream;
-  if (own_stream != stream) return false;
+  RelayState& state = relays_[batch->relay];
+  if (relay < 0 && !state.stream) state.stream = stream;
+  if (state.stream != stream) return false;
 
-  rank = heartbeat->rank;
-  if (!heartbeat->verdict.text.empty()) accept_verdict(heartbeat->verdict);
-  record(*heartbeat);
-  reply_to(rank);
+  relay = batch->relay;
+  record(*batch);
+  reply_to(state);
   return true;
 }
 
-void Coordinator::record(const Heartbeat& heartbeat) {
-  roster_.record(heartbeat, now());
-  if (heartbeat.rank == rank_) wants_own_heartbeat_ = false;
+void Coordinator::record(const control::HeartbeatBatch& batch) {
+  RelayState& relay = relays_[batch.relay];
+  relay.latest_batch = batch.number;
+  bool is_urgent = false;
+  for (const Heartbeat& heartbeat : batch.heartbeats) {
+    relay.ranks.insert(heartbeat.rank);
+    is_urgent = is_urgent || heartbeat.urgent;
+    // The machine's other relay may have brought it already.
+    if (heartbeat.number <= roster_.report_of(heartbeat.rank).number) continue;
+    if (!heartbeat.verdict.text.empty()) accept_verdict(heartbeat.verdict);
+    roster_.record(heartbeat, now());
+    if (heartbeat.rank == rank_) wants_own_heartbeat_ = false;
+  }
+  for (const int rank : batch.hung_up) note_hang_up(rank);
   // An urgent heartbeat can lead to a verdict at once only if a rank misses a departed peer.
   const auto has_missed = [](const Roster::Entry& entry) {
     return entry.report.missed.process != 0;
   };
-  if (heartbeat.urgent && next_check_ != never &&
-      std::ranges::any_of(roster_.entries(), has_missed)) {
+  if (is_urgent && next_check_ != never && std::ranges::any_of(roster_.entries(), has_missed)) {
     detect();
+  }
+}
+
+void Coordinator::note_hang_up(int rank) {
+  if (roster_.entries()[rank].hung_up) return;
+  roster_.hang_up(rank, now());
+  wants_own_heartbeat_ = true;
+  if (next_check_ == never) return;
+  next_check_ = std::min(next_check_, now() + FailureDetector::time_to_confirm_death);
+}
+
+void Coordinator::lose_relay(int relay) {
+  note_hang_up(relay);
+  relays_.at(relay).has_hung_up = true;
+  for (const int rank : relays_.at(relay).ranks) {
+    const auto still_relays_it = [rank](const auto& other) {
+      return !other.second.has_hung_up && other.second.ranks.contains(rank);
+    };
+    if (std::ranges::none_of(relays_, still_relays_it)) roster_.lose_sight_of(rank, now());
   }
 }
 
@@ -83,14 +108,15 @@ double Coordinator::tick() {
   if (has_verdict != has_announced_verdict_ || is_dismissed != is_dismissed_) {
     has_announced_verdict_ = has_verdict;
     is_dismissed_ = is_dismissed;
-    for (int rank = 0; rank < config_.size; ++rank) reply_to(rank);
+    for (const auto& [rank, relay] : relays_) reply_to(relay);
   }
   return next_check_;
 }
 
 bool Coordinator::is_sending() const {
-  return std::ranges::any_of(streams_,
-                             [](const auto& stream) { return stream && stream->is_sending(); });
+  return std::ranges::any_of(relays_, [](const auto& entry) {
+    return entry.second.stream && entry.second.stream->is_sending();
+  });
 }
 
 void Coordinator::detect() {
@@ -106,11 +132,10 @@ void Coordinator::detect() {
   pronounce_unless_given_up(*finding.verdict, rank_, config_.limits, clock_);
 }
 
-void Coordinator::reply_to(int rank) {
-  if (!streams_[rank]) return;
-  const control::HeartbeatReply reply{roster_.report_of(rank).number, verdict_to_send(),
-                                      is_dismissed_};
-  streams_[rank]->send_latest(encode(reply));
+void Coordinator::reply_to(const RelayState& relay) const {
+  if (!relay.stream) return;
+  relay.stream->send_latest(
+      encode(control::HeartbeatReply{relay.latest_batch, verdict_to_send(), is_dismissed_}));
 }
 
 Failure verdict_to_send() {

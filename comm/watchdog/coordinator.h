@@ -1,8 +1,9 @@
 #pragma once
 
+#include <map>
 #include <memory>
+#include <set>
 #include <string>
-#include <vector>
 
 #include <lockstep/comm/control/event_loop.h>
 #include <lockstep/comm/control/rpc.h>
@@ -11,15 +12,15 @@
 
 namespace lockstep::detail::watchdog {
 
-/// The server side of the watchdog: it takes every rank's heartbeats, runs the failure detector on
-/// them, and sends out the verdict. A job has two: rank 0, and a standby that gives no verdict for
-/// as long as it hears from rank 0.
+/// The server side of the watchdog: it takes every rank's heartbeats from the relays, runs the
+/// failure detector on them, and sends out the verdict. A job has two: rank 0, and a standby that
+/// gives no verdict for as long as it hears from rank 0.
 class Coordinator {
  public:
   Coordinator(const JobConfig&, int rank, const control::AwakeClock&);
 
   void take_call(const std::string& method, const std::shared_ptr<control::Stream>&);
-  void record(const Heartbeat&);
+  void record(const control::HeartbeatBatch&);
 
   /// Call it once all ranks have connected. Until then, silence is no failure.
   void start_detecting() { next_check_ = now(); }
@@ -31,9 +32,18 @@ class Coordinator {
   bool is_sending() const;
 
  private:
-  bool take_heartbeat(const std::string& text, const std::shared_ptr<control::Stream>&, int& rank);
+  struct RelayState {
+    std::shared_ptr<control::Stream> stream;  ///< Null for this rank's own relay.
+    std::uint64_t latest_batch = 0;
+    std::set<int> ranks;
+    bool has_hung_up = false;
+  };
+
+  bool take_batch(const std::string& text, const std::shared_ptr<control::Stream>&, int& relay);
+  void note_hang_up(int rank);
+  void lose_relay(int relay);
   void detect();
-  void reply_to(int rank);
+  void reply_to(const RelayState&) const;
   double now() const { return clock_.now().count(); }
 
   const JobConfig config_;
@@ -41,7 +51,7 @@ class Coordinator {
   const control::AwakeClock& clock_;
   Roster roster_;
   FailureDetector detector_;
-  std::vector<std::shared_ptr<control::Stream>> streams_;  ///< By rank.
+  std::map<int, RelayState> relays_;  ///< By rank.
   double next_check_ = never;
   bool wants_own_heartbeat_ = false;
   bool has_announced_verdict_ = false;

@@ -100,6 +100,7 @@ std::optional<Failure> FailureDetector::find_frozen(double now) const {
   Failure failure{.kind = Failure::Kind::frozen};
   std::vector<std::string> sentences;
   for (const Roster::Entry& entry : roster_.entries()) {
+    if (entry.report.number == 0) continue;  // Its relays are still trying to connect.
     // It may have run for up to one period after its last heartbeat.
     if (entry.hung_up || now - entry.heard < limits_.silence + limits_.heartbeat_period()) continue;
     if (sentences.empty()) failure.rank = entry.report.rank;
@@ -222,7 +223,7 @@ void FailureDetector::examine_ending(double now, Finding& finding) {
     if (entry.report.stage == Stage::running) {
       running.push_back(entry.report.rank);
     } else if (!entry.hung_up) {
-      if (entry.report.stage == Stage::finalizing) finalizing.push_back(entry.report.rank);
+      if (entry.report.stage != Stage::parted) finalizing.push_back(entry.report.rank);
       first_ended = std::min(first_ended, entry.stage_began);
       last_ended = std::max(last_ended, entry.stage_began);
     }
@@ -236,9 +237,12 @@ void FailureDetector::examine_ending(double now, Finding& finding) {
     const auto silent =
         std::ranges::find_if(finalizing, [&](int rank) { return roster_.is_silent(rank, now); });
     const int rank = silent != finalizing.end() ? *silent : finalizing.front();
-    finding.verdict = {rank, Failure::Kind::stalled,
-                       fmt::format("waited {} s: {}. LOCKSTEP_TIMEOUT sets the limit", limits_.wait,
-                                   say_of(rank, "is still in MPI_Finalize"))};
+    const bool is_in_mpi = roster_.report_of(rank).stage == Stage::finalizing;
+    finding.verdict = {
+        rank, Failure::Kind::stalled,
+        fmt::format("waited {} s: {}. LOCKSTEP_TIMEOUT sets the limit", limits_.wait,
+                    say_of(rank, is_in_mpi ? "is still in MPI_Finalize"
+                                           : "still waits for a rank that has gone"))};
   }
 }
 

@@ -16,6 +16,17 @@ int find_straggler(const std::vector<control::RankStatus>& ranks) {
 
 }  // namespace
 
+Roster::Roster(int size, double heartbeat_period) : entries_(size), period_(heartbeat_period) {
+  for (int rank = 0; rank < size; ++rank) entries_[rank].report.rank = rank;
+}
+
+void Roster::lose_sight_of(int rank, double now) {
+  Entry& entry = entries_.at(rank);
+  if (entry.hung_up) return;
+  entry.hung_up = now;
+  entry.report.stage = std::max(entry.report.stage, Stage::parted);
+}
+
 void Roster::record(Heartbeat report, double now) {
   Entry& entry = entries_.at(report.rank);
   const auto known = std::exchange(entry.waits_began, {});
@@ -90,7 +101,6 @@ control::JobStatus Roster::status(double now) const {
   for (const Entry& entry : entries_) {
     const auto rank = static_cast<int>(status.ranks.size());
     status.ranks.push_back({entry.report, state_of(rank, now), now - entry.heard});
-    status.ranks.back().report.rank = rank;
   }
 
   const std::vector<Stall> all = stalls(now);

@@ -49,10 +49,12 @@ class Roster {
     std::map<std::pair<std::uint64_t, std::uint64_t>, double> waits_began;
   };
 
-  Roster(int size, double heartbeat_period) : entries_(size), period_(heartbeat_period) {}
+  Roster(int size, double heartbeat_period);
 
   void record(Heartbeat, double now);
   void hang_up(int rank, double now) { entries_.at(rank).hung_up = now; }
+  /// For a rank whose relays have both gone. If they have failed, the blame is theirs.
+  void lose_sight_of(int rank, double now);
 
   const std::vector<Entry>& entries() const { return entries_; }
   const Heartbeat& report_of(int rank) const { return entries_.at(rank).report; }

@@ -19,8 +19,16 @@ constexpr double time_for_a_better_verdict = 1;
 constexpr double time_for_other_machines = 10;
 constexpr double time_for_a_crowded_machine = 60;
 
-int count_from(const char* variable) {
-  return static_cast<int>(environment_number(variable).value_or(0));
+int count_from(const char* of_open_mpi, const char* of_mpich) {
+  return static_cast<int>(
+      environment_number(of_open_mpi).value_or(environment_number(of_mpich).value_or(0)));
+}
+
+/// A scan reads the files of every rank of the machine. Where there are many, the first rank scans
+/// less often, and the others, which only stand in for it, less often still.
+int ticks_between_scans(int local_size) {
+  constexpr int few = 16;
+  return local_size <= few ? 1 : (local_size / few) * (1 + launcher_local_rank());
 }
 
 Failure blame_newcomer(int rank, int pid, Failure::Kind kind, std::string_view what) {
@@ -40,8 +48,8 @@ Failure join_failures(const std::vector<Failure>& failures) {
 }  // namespace
 
 StartGuard::StartGuard(std::vector<int> members)
-    : world_size_(count_from("OMPI_COMM_WORLD_SIZE")),
-      local_size_(count_from("OMPI_COMM_WORLD_LOCAL_SIZE")),
+    : world_size_(count_from("OMPI_COMM_WORLD_SIZE", "PMI_SIZE")),
+      local_size_(count_from("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")),
       members_(std::move(members)) {
   if (members_.empty()) {
     members_.resize(world_size_);
@@ -57,8 +65,11 @@ StartGuard::~StartGuard() {
 
 void StartGuard::keep_watch(const std::future<void>& over) {
   control::AwakeClock clock(between_scans);
-  while (over.wait_for(between_scans) == std::future_status::timeout && !standing_verdict()) {
+  const int ticks_for_a_scan = ticks_between_scans(local_size_);
+  for (int tick = 1; over.wait_for(between_scans) == std::future_status::timeout; ++tick) {
+    if (standing_verdict()) return;
     clock.advance();
+    if (tick % ticks_for_a_scan != 0) continue;
     std::map<int, RankProcess> processes = scan_ranks();
     std::erase_if(processes, [&](const auto& seen) {
       return !members_.empty() && std::ranges::count(members_, seen.first) == 0;

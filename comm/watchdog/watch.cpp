@@ -1,7 +1,7 @@
 // Setting up a watchdog. The ranks all-gather which machine each is on. Rank 0 broadcasts the job's
 // secret and timeouts. The two coordinators, rank 0 and a standby, start to listen and broadcast
-// their addresses, and every rank connects to both. Host names play no part: they may resolve to
-// loopback, or be the same on all machines.
+// their addresses, and the relays connect to both. Other ranks connect to their relays. Host names
+// play no part: they may resolve to loopback, or be the same on all machines.
 
 #include <fmt/format.h>
 #include <sys/stat.h>
@@ -9,16 +9,19 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstdlib>
 #include <fstream>
 #include <functional>
 #include <list>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <sstream>
 #include <vector>
 
 #include <lockstep/base/environment.h>
+#include <lockstep/base/limits.h>
 #include <lockstep/base/scoped.h>
 #include <lockstep/comm/control/network.h>
 #include <lockstep/comm/control/registry.h>
@@ -84,6 +87,7 @@ struct NewWatchdog {
   control::JobEntry entry;
   int rank = 0;
   bool is_first_on_machine = true;
+  bool has_all_ranks = true;
 };
 
 /// One rank's side of setting up a watchdog. It makes the same collectives whatever goes wrong, so
@@ -97,14 +101,25 @@ class Setup {
   std::optional<NewWatchdog> run() {
     const int size = bootstrap_.size();
     JobConfig config{hellos_[0].nonce, {}, Limits::from_environment(), size};
-    attempt([&] { config.secret = control::Secret::fresh(); });
+    attempt([&] {
+      if (rank_ != 0) return;
+      config.secret = control::Secret::fresh();
+      config.local_key = control::Secret::fresh();
+    });
     broadcast_value(bootstrap_, config, 0);
 
     // The standby should outlive rank 0's machine.
     const int remote = lowest_rank([&](int other) { return !share_a_machine(other, 0); });
     const int standby = remote < size ? remote : 1;
     Listener own;
-    attempt([&] { own = start(config, rank_ == 0 || rank_ == standby, remote < size); });
+    std::vector<int> relays;
+    int on_machine = 0;
+    for (int other = 0; other < size; ++other) {
+      if (share_a_machine(other, rank_) && ++on_machine <= 2) relays.push_back(other);
+    }
+    Role role{.relays = rank_ <= relays.back()};
+    if (role.relays) role.ranks_to_relay = on_machine - static_cast<int>(relays.size());
+    attempt([&] { own = start(config, role, rank_ == 0 || rank_ == standby, remote < size); });
     control::JobEntry entry{control::job_name(config.job), config.secret};
     std::vector<CoordinatorAddress> others;
     for (const int coordinator : {0, standby}) {
@@ -112,12 +127,17 @@ class Setup {
       entry.addresses.insert(entry.addresses.end(), found.addresses.begin(), found.addresses.end());
       if (coordinator != rank_) others.push_back(found);
     }
-    if (!all_have_succeeded()) return std::nullopt;
-    attempt([&] { watchdog_->connect(others); });
-    if (!all_have_succeeded()) return std::nullopt;
-
-    const int first = lowest_rank([&](int other) { return share_a_machine(other, rank_); });
-    return NewWatchdog{std::move(watchdog_), entry, rank_, first == rank_};
+    constexpr const char* no_watchdog = "this job runs without a watchdog";
+    if (!all_have_succeeded(no_watchdog)) return std::nullopt;
+    attempt([&] {
+      if (!role.relays) watchdog_->connect_to_relays(relays);
+    });
+    if (!all_have_succeeded(no_watchdog)) return std::nullopt;
+    attempt([&] {
+      if (role.relays) require_reached(watchdog_->connect_to_coordinators(others));
+    });
+    const bool has_all_ranks = all_have_succeeded("the watchdog keeps trying to connect");
+    return NewWatchdog{std::move(watchdog_), entry, rank_, relays.front() == rank_, has_all_ranks};
   }
 
  private:
@@ -146,14 +166,24 @@ class Setup {
     }
   }
 
-  Listener start(const JobConfig& config, bool coordinates, bool spans_machines) {
+  static void require_reached(const std::vector<CoordinatorAddress>& unreached) {
+    if (unreached.empty()) return;
+    const auto& [rank, addresses] = unreached.front();
+    fail("cannot reach rank {} at {}", rank,
+         addresses.empty() ? "any address" : fmt::format("{}", fmt::join(addresses, " or ")));
+  }
+
+  Listener start(const JobConfig& config, Role role, bool coordinates, bool spans_machines) {
+    std::set<std::uint64_t> machines;
+    for (const Hello& hello : hellos_) machines.insert(hello.machine);
+    allow_descriptors(role.ranks_to_relay + (coordinates ? 2 * machines.size() : 0));
     if (!coordinates) {
-      watchdog_ = std::make_unique<Watchdog>(config, rank_, std::nullopt);
+      watchdog_ = std::make_unique<Watchdog>(config, rank_, role);
       return {};
     }
     const Hosts hosts = spans_machines ? hosts_for_other_machines() : Hosts();
-    watchdog_ =
-        std::make_unique<Watchdog>(config, rank_, control::with_port(hosts.to_listen_on, 0));
+    role.address = control::with_port(hosts.to_listen_on, 0);
+    watchdog_ = std::make_unique<Watchdog>(config, rank_, role);
     Listener own{watchdog_->port()};
     fmt::format_to_n(own.hosts.data(), own.hosts.size() - 1, "{}", fmt::join(hosts.to_call, " "));
     return own;
@@ -173,11 +203,11 @@ class Setup {
     return found;
   }
 
-  bool all_have_succeeded() const {
+  bool all_have_succeeded(const char* consequence) const {
     const std::vector<char> failed = all_gather_values<char>(bootstrap_, problem_ ? 1 : 0);
     const int first = lowest_rank([&](int other) { return failed[other] != 0; });
     if (first == rank_) {
-      warn(fmt::format("this job runs without a watchdog, since rank {} {}", rank_, *problem_));
+      warn(fmt::format("{}, since rank {} {}", consequence, rank_, *problem_));
     }
     return first == bootstrap_.size();
   }
@@ -197,6 +227,7 @@ struct Watchdogs {
   std::vector<std::unique_ptr<Watchdog>> all;
   std::list<control::Registration> registrations;
   bool is_closed = false;
+  std::atomic<bool> has_all_ranks = false;  ///< Of the latest.
 };
 
 Watchdogs& watchdogs() {
@@ -246,8 +277,8 @@ void start_lone_watchdog() {
   if (watchdogs().is_closed || !watchdogs().all.empty()) return;
   try {
     const JobConfig config{random_id(), control::Secret::fresh(), {never, never}};
-    auto watchdog =
-        std::make_unique<Watchdog>(config, 0, control::with_port(control::loopback_address, 0));
+    auto watchdog = std::make_unique<Watchdog>(
+        config, 0, Role{true, 0, control::with_port(control::loopback_address, 0)});
     const std::string address = control::with_port(control::loopback_address, watchdog->port());
     keep({std::move(watchdog), {control::job_name(config.job), config.secret, {address}}});
   } catch (const Error& error) {
@@ -268,11 +299,12 @@ Watch watch_over(const Bootstrap& bootstrap) {
   const std::uint64_t network = hellos.front().nonce;
   if (own.latest_job != 0 &&
       std::ranges::count(hellos, own.latest_job, &Hello::latest_job) == size) {
-    return {network, own.latest_job};
+    return {network, own.latest_job, watchdogs().has_all_ranks};
   }
   std::optional<NewWatchdog> made = Setup(bootstrap, hellos).run();
   if (!made) return {network};
-  const Watch watch{network, made->watchdog->job()};
+  const Watch watch{network, made->watchdog->job(), made->has_all_ranks};
+  watchdogs().has_all_ranks = made->has_all_ranks;
   const std::scoped_lock lock(watchdogs().mutex);
   keep(std::move(*made));
   return watch;

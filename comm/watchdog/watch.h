@@ -25,6 +25,8 @@ class Bootstrap {
 struct Watch {
   std::uint64_t network = 0;  ///< The same on all ranks of one communicator, and on no others.
   std::uint64_t job = 0;      ///< Names their watchdog. 0 if they have none.
+  /// False if it has yet to reach some machine, so that waits need a limit of their own.
+  bool has_all_ranks = false;
 };
 
 /// A blocking collective. Ranks that already share a watchdog keep it. If one cannot be set up,

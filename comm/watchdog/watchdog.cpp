@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <future>
 #include <utility>
@@ -21,99 +22,77 @@ constexpr double time_for_coordinators = 1;
 /// The time constant of the moving average in Heartbeat::waiting_share.
 constexpr double memory_of_waiting = 5;
 
+std::string socket_of_relay(std::uint64_t job, int rank) {
+  return fmt::format("lockstep-{:016x}-{}", job, rank);
+}
+
 }  // namespace
 
-/// A rank's stream to one coordinator. It tries all addresses at once, and keeps the first to open.
-class Watchdog::CoordinatorLink {
- public:
-  CoordinatorLink(const control::EventLoop& loop, control::Rpc& rpc, CoordinatorAddress peer)
-      : peer_(std::move(peer)), attempts_left_(peer_.addresses.size()), timer_(loop) {
-    for (const std::string& address : peer_.addresses) {
-      const std::size_t attempt = streams_.size();
-      streams_.push_back(rpc.call(address, control::watch_method));
-      streams_.back()->start({.on_open = [this, attempt] { keep_only(attempt); },
-                              .on_message = [this](const std::string& text) { take_reply(text); },
-                              .on_close = [this](const control::CallEnd&) { --attempts_left_; }});
-    }
-  }
-  CoordinatorLink(const CoordinatorLink&) = delete;
-  CoordinatorLink& operator=(const CoordinatorLink&) = delete;
-
-  void send(const std::string& heartbeat) {
-    for (const auto& stream : streams_) stream->send_latest(heartbeat);
-  }
-  void hang_up() {
-    for (const auto& stream : streams_) stream->cancel();
-  }
-
-  const CoordinatorAddress& peer() const { return peer_; }
-  bool is_closed() const { return attempts_left_ == 0; }
-  double silence() const { return timer_.silence().count(); }
-  const control::HeartbeatReply& latest_reply() const { return reply_; }
-
- private:
-  void keep_only(std::size_t attempt) {
-    const std::shared_ptr<control::Stream> chosen = streams_[attempt];
-    std::erase(streams_, chosen);
-    hang_up();
-    streams_ = {chosen};
-    attempts_left_ = 1;
-  }
-
-  void take_reply(const std::string& text) {
-    const auto reply = control::decode<control::HeartbeatReply>(text);
-    if (!reply) return;
-    timer_.heard();
-    reply_ = *reply;
-    if (!reply_.verdict.text.empty()) accept_verdict(reply_.verdict);
-  }
-
-  CoordinatorAddress peer_;
-  std::vector<std::shared_ptr<control::Stream>> streams_;
-  std::size_t attempts_left_;
-  control::HeartbeatTimer timer_;
-  control::HeartbeatReply reply_;
-};
-
-Watchdog::Watchdog(const JobConfig& config, int rank, const std::optional<std::string>& address)
+Watchdog::Watchdog(const JobConfig& config, int rank, const Role& role)
     : config_(config),
       rank_(rank),
       loop_(Seconds(config.limits.heartbeat_period())),
       launcher_(find_launcher()),
       blocked_before_(time_blocked()) {
+  if (role.relays) relay_.emplace(config_, rank_, loop_.clock());
+  if (role.ranks_to_relay > 0) {
+    local_sockets_.listen(socket_of_relay(config.job, rank),
+                          [this](const auto& stream) { relay_->take_call(stream); });
+    callers_expected_ = role.ranks_to_relay;
+  }
   // gRPC starts threads here, which must not take the program's signals.
   std::packaged_task open([&] {
-    if (!address) return static_cast<void>(rpc_.emplace(loop_, config_.secret));
+    if (!role.address) return static_cast<void>(rpc_.emplace(loop_, config_.secret));
     coordinator_.emplace(config_, rank_, loop_.clock());
-    rpc_.emplace(loop_, config_.secret, *address,
+    rpc_.emplace(loop_, config_.secret, *role.address,
                  std::bind_front(&Coordinator::take_call, &*coordinator_));
-    if (rpc_->port() == 0) fail("cannot listen at {}", *address);
+    if (rpc_->port() == 0) fail("cannot listen at {}", *role.address);
   });
-  std::future<void> opened = open.get_future();
-  control::start_quiet_thread(std::ref(open)).join();
-  opened.get();
+  if (role.relays) {
+    std::future<void> opened = open.get_future();
+    control::start_quiet_thread(std::ref(open)).join();
+    opened.get();
+  }
   thread_ = control::start_quiet_thread([this] { serve(); });
 }
 
 Watchdog::~Watchdog() { stop_thread(); }
 
-void Watchdog::connect(const std::vector<CoordinatorAddress>& other_coordinators) {
-  std::uint64_t number = 0;
+void Watchdog::connect_to_relays(const std::vector<int>& ranks) {
   on_thread([&] {
-    for (const CoordinatorAddress& peer : other_coordinators)
-      links_.emplace_back(loop_, *rpc_, peer);
+    for (const int relay : ranks) {
+      links_.emplace_back(loop_, relay, [this, relay] {
+        const auto stream = local_sockets_.call(socket_of_relay(config_.job, relay));
+        stream->send(config_.local_key.hex());
+        return Uplink::Streams{stream};
+      });
+    }
     send_heartbeat(/*urgent=*/false);
-    number = latest_.number;
   });
-  poll_for(time_to_connect, [&] { return answered_ >= number; });
+}
+
+std::vector<CoordinatorAddress> Watchdog::connect_to_coordinators(
+    const std::vector<CoordinatorAddress>& others) {
   on_thread([&] {
-    for (const CoordinatorLink& link : links_) {
-      if (link.latest_reply().answers > 0) continue;
-      const std::vector<std::string>& addresses = link.peer().addresses;
-      fail("cannot reach rank {} at {}", link.peer().rank,
-           addresses.empty() ? "any address" : fmt::format("{}", fmt::join(addresses, " or ")));
+    for (const CoordinatorAddress& peer : others) {
+      links_.emplace_back(loop_, peer.rank, [this, peer] {
+        Uplink::Streams streams;
+        for (const std::string& address : peer.addresses) {
+          streams.push_back(rpc_->call(address, control::watch_method));
+        }
+        return streams;
+      });
     }
   });
+  report_and_wait(/*urgent=*/false, time_to_connect);
+  std::vector<CoordinatorAddress> unreached;
+  on_thread([&] {
+    for (auto peer = others.begin(); const Uplink& link : links_) {
+      if (!link.has_opened()) unreached.push_back(*peer);
+      ++peer;
+    }
+  });
+  return unreached;
 }
 
 void Watchdog::begin_watching() {
@@ -125,18 +104,23 @@ void Watchdog::begin_watching() {
 
 void Watchdog::report_now() {
   if (!thread_.joinable()) return;
+  report_and_wait(/*urgent=*/true,
+                  standing_verdict() != nullptr ? time_for_last_messages : time_for_replies);
+}
+
+void Watchdog::report_and_wait(bool urgent, Seconds limit) {
   std::uint64_t number = 0;
   on_thread([&] {
-    send_heartbeat(/*urgent=*/true);
+    send_heartbeat(urgent);
     number = latest_.number;
   });
-  poll_for(standing_verdict() != nullptr ? time_for_last_messages : time_for_replies,
-           [&] { return answered_ >= number; });
+  std::unique_lock lock(answer_mutex_);
+  answer_came_.wait_for(lock, limit, [&] { return answered_ >= number; });
 }
 
 void Watchdog::stop() {
   stop_thread();
-  rpc_->stop_polling();
+  if (rpc_) rpc_->stop_polling();
 }
 
 void Watchdog::stop_thread() {
@@ -154,14 +138,24 @@ void Watchdog::on_thread(std::function<void()> body) {
 
 void Watchdog::serve() {
   while (true) {
+    local_sockets_.dispatch();
+    if (relay_ && relay_->callers() == callers_expected_) local_sockets_.stop_listening();
+    for (Uplink& link : links_) {
+      if (link.retry_if_due()) next_heartbeat_ = 0;
+    }
     if (is_heartbeat_due()) send_heartbeat(/*urgent=*/false);
-    const double next = std::min(next_heartbeat_, coordinator_ ? coordinator_->tick() : never);
+    if (relay_ && now() >= relay_->next_batch()) send_batch();
+    const double next_check = coordinator_ ? coordinator_->tick() : never;
     check_links();
+    take_answers();
     if (is_stopping_) break;
-    loop_.run_once(Seconds(next - now()));
+    const double next = std::min({is_heartbeat_due() ? 0 : next_heartbeat_, next_check,
+                                  relay_ ? relay_->next_batch() : never});
+    loop_.run_once(Seconds(next - now()), std::array{local_sockets_.descriptor()});
   }
   // The sockets may outlive the process, in a child that it has forked, so they are closed here.
-  for (CoordinatorLink& link : links_) link.hang_up();
+  for (Uplink& link : links_) link.hang_up();
+  if (relay_) relay_->hang_up();
   loop_.run_until(time_for_last_messages,
                   [&] { return !coordinator_ || !coordinator_->is_sending(); });
 }
@@ -186,31 +180,47 @@ void Watchdog::send_heartbeat(bool urgent) {
   latest_.verdict = verdict_to_send();
   latest_.frozen_launcher =
       launcher_.describe_if_frozen(loop_.now(), Seconds(config_.limits.silence));
-  if (coordinator_) coordinator_->record(latest_);
-  if (!links_.empty()) {
-    const std::string text = encode(latest_);
-    for (CoordinatorLink& link : links_) link.send(text);
-  }
   next_heartbeat_ = now() + config_.limits.heartbeat_period();
+  if (relay_) return relay_->record(latest_);
+  const std::string text = encode(latest_);
+  for (Uplink& link : links_) link.send(text);
 }
 
-// A rank that has lost both coordinators gives a verdict itself, since nobody else can tell it.
+void Watchdog::send_batch() {
+  const std::uint64_t previous = std::exchange(latest_batch_, relay_->close_batch());
+  if (coordinator_) coordinator_->record(relay_->news_since(previous));
+  for (Uplink& link : links_) link.send(encode(relay_->news_since(link.latest_reply().answers)));
+}
+
+void Watchdog::take_answers() {
+  std::uint64_t answered = relay_ ? latest_batch_ : latest_.number;
+  for (const Uplink& link : links_) {
+    if (link.may_answer()) answered = std::min(answered, link.latest_reply().answers);
+  }
+  if (relay_) {
+    relay_->pass_on_answers(answered, latest_.stage >= Stage::parted);
+    answered = relay_->answered(rank_);
+  }
+  const std::scoped_lock lock(answer_mutex_);
+  if (std::exchange(answered_, answered) != answered) answer_came_.notify_all();
+}
+
+// A rank that has lost both its relays, or a relay both coordinators, gives a verdict itself, since
+// nobody else can tell it.
 void Watchdog::check_links() {
   const Limits& limits = config_.limits;
   const double patience = std::min(limits.silence, latest_.waits.empty() ? never : limits.wait);
-  std::uint64_t answered = latest_.number;
   std::vector<int> lost;
   bool any_is_left = coordinator_.has_value();
-  for (const CoordinatorLink& link : links_) {
-    if (!link.is_closed()) answered = std::min(answered, link.latest_reply().answers);
-    const double limit = link.is_closed() ? 0 : patience;
+  for (const Uplink& link : links_) {
+    if (!link.has_opened()) continue;
+    const double limit = link.may_answer() ? patience : 0;
     if (link.silence() < limit + limits.heartbeat_period() + time_for_coordinators) {
       any_is_left = true;
     } else if (!link.latest_reply().dismissed) {
-      lost.push_back(link.peer().rank);
+      lost.push_back(link.peer());
     }
   }
-  answered_ = answered;
   if (!is_watching_ || any_is_left || lost.empty() || latest_.stage >= Stage::parted) return;
   pronounce_unless_given_up({lost.front(), Failure::Kind::frozen,
                              fmt::format("{} went silent, unless it is rank {} that is cut off",

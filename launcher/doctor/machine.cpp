@@ -97,12 +97,14 @@ Findings check_gpus() {
           nccl};
 }
 
+bool has_infiniband() {
+  std::error_code problem;
+  return !fs::is_empty("/sys/class/infiniband", problem) && !problem;
+}
+
 Findings check_network() {
   Findings findings{check_interfaces()};
-  std::error_code problem;
-  if (!fs::is_empty("/sys/class/infiniband", problem) && !problem) {
-    findings.push_back(check_infiniband());
-  }
+  if (has_infiniband()) findings.push_back(check_infiniband());
   return findings;
 }
 

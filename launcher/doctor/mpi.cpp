@@ -10,7 +10,7 @@
 #include <lockstep/comm/group.h>
 #include <lockstep/comm/mpi/world.h>
 #include <lockstep/launcher/doctor/doctor.h>
-#include <lockstep/launcher/run/job/open_mpi.h>
+#include <lockstep/launcher/run/job/mpi_launcher.h>
 #include <lockstep/launcher/run/system/processes.h>
 #include <lockstep/launcher/run/system/scratch.h>
 #include <lockstep/launcher/run/system/text_files.h>
@@ -20,16 +20,18 @@ namespace {
 
 constexpr int trial_ranks = 2;
 constexpr detail::Seconds longest_trial{60};
-constexpr std::string_view any_thread = "MPI_THREAD_MULTIPLE";
+constexpr std::string_view has_threads = "enough for gradients to travel during backward";
 
 std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
 
 Finding check_mpirun(const std::filesystem::path& mpirun, const Scratch& scratch) {
-  const std::string said = first_line(
-      output_of({{mpirun, "--version"}, current_environment()}, scratch.folder() / "version"));
+  const std::string answer =
+      output_of({{mpirun, "--version"}, current_environment()}, scratch.folder() / "version");
+  const std::string said = first_line(answer);
   const std::string library = detail::mpi_library_version();
-  const std::string number = said.substr(said.rfind(' ') + 1);
-  if (library.starts_with("Open MPI") && library.ends_with('v' + number)) {
+  const std::string number = library.substr(library.find_last_of(" v") + 1);
+  const bool is_hydra = answer.find("HYDRA") != std::string::npos;
+  if (is_hydra != detail::is_open_mpi() && answer.find(' ' + number + '\n') != std::string::npos) {
     return {Health::ok, "MPI", fmt::format("{}, with {}", library, mpirun.string())};
   }
   return {Health::warning, "MPI",
@@ -87,24 +89,24 @@ Findings run_trial(const Scratch& scratch) {
 
   Findings findings{
       {Health::ok, "job", fmt::format("{} ranks met, and their sum is right", trial_ranks)}};
-  if (read_text(answer) == any_thread) {
-    findings.push_back({Health::ok, "thread level", std::string(any_thread)});
+  if (read_text(answer) == has_threads) {
+    findings.push_back({Health::ok, "thread level", std::string(has_threads)});
   } else {
     findings.push_back({Health::warning, "thread level",
-                        fmt::format("below {}, so no gradient travels during backward", any_thread),
-                        "Use an Open MPI, and a UCX, that were built with support for threads."});
+                        "below MPI_THREAD_SERIALIZED, so no gradient travels during backward",
+                        "Use an MPI that was built with support for threads."});
   }
+  findings.push_back(check_transport(scratch));
   return findings;
 }
 
 }  // namespace
 
 Findings check_mpi() {
-  const auto mpirun = find_program("mpirun");
+  const auto mpirun = look_for_mpirun();
   if (!mpirun) {
     return {{Health::problem, "MPI", "there is no mpirun on the PATH",
-             fmt::format("Install {} (Debian: openmpi-bin), or load its module.",
-                         detail::mpi_library_version())}};
+             fmt::format("Install {}, or load its module.", package_of_mpirun())}};
   }
   const Scratch scratch;
   scratch.create();
@@ -121,7 +123,7 @@ int run_trial_rank(const std::string& answer) {
   if (ones.item<int>() != trial_ranks) {
     detail::fail("the ranks counted {} of them, not {}", ones.item<int>(), trial_ranks);
   }
-  if (world.rank() == 0) detail::save_text(answer, detail::mpi_allows_threads() ? any_thread : "");
+  if (world.rank() == 0) detail::save_text(answer, detail::mpi_allows_threads() ? has_threads : "");
   return 0;
 }
 

@@ -19,6 +19,7 @@
 #include <lockstep/base/environment.h>
 #include <lockstep/base/fail.h>
 #include <lockstep/base/launcher_environment.h>
+#include <lockstep/base/limits.h>
 #include <lockstep/comm/control/network.h>
 #include <lockstep/launcher/commands.h>
 #include <lockstep/launcher/run/job/launcher.h>

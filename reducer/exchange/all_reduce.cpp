@@ -23,7 +23,9 @@ class AllReduceExchange final : public Exchange {
 
   /// Only the host's own sums have an order that the layout does not change, unlike NCCL's. And
   /// compression rounds by blocks.
-  bool is_layout_invariant() const override { return all_on_host_ && !compressed_to_; }
+  bool is_layout_invariant() const override {
+    return all_on_host_ && !compressed_to_ && has_fixed_order_of_sums(group_);
+  }
 
   Segment segment_for(const Array& sum) const override {
     return {.array = sum, .weighted = true, .travels_as = compressed_to_};

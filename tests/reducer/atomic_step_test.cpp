@@ -14,7 +14,8 @@ class Momentum {
  public:
   static constexpr std::int64_t length = 400'001;
 
-  explicit Momentum(const Group& group) : group_(group), step_(AtomicStep::make(group, {weight})) {}
+  explicit Momentum(const Group& group)
+      : group_(group), step_(AtomicStep::make(group, {weight}, {})) {}
 
   static Tensor grad(int step) { return remainder(arange(length), 7).to(Dtype::float32) + step; }
 

@@ -77,7 +77,7 @@ class ReducerShardedOptimizer : public OnEveryRank {
     // Steps are atomic once the state has been marked, in either of two ways.
     for (int step = 5; step < 12; ++step) {
       {
-        const detail::SharedStateView marking(/*are_alike=*/step != 9);
+        const detail::SharedStateView marking(/*are_alike=*/step != 9, /*may_be_saved=*/true);
         next_sliced.state_dict();
       }
       plain.train(next_whole, step, 1);

@@ -9,6 +9,7 @@
 #include <lockstep/base/environment.h>
 #include <lockstep/base/launcher_environment.h>
 #include <lockstep/comm/control/network.h>
+#include <lockstep/comm/mpi/world.h>
 #include <lockstep/launcher/run/job/agent.h>
 #include <lockstep/launcher/run/job/coordinator.h>
 #include <lockstep/launcher/run/job/launcher.h>
@@ -159,6 +160,13 @@ int run_job(const Settings& settings) {
     fmt::print(stderr,
                "lockstep: run: LOCKSTEP_TOKEN is not set. A job on several machines needs the same "
                "secret on each; make one with: openssl rand -hex 32\n");
+    return exit_code::bad_usage;
+  }
+  if (settings.endpoint && !detail::is_open_mpi()) {
+    fmt::print(stderr,
+               "lockstep: run: a job on several machines needs Open MPI, but this Lockstep was "
+               "built with {}. Start the job with that MPI's mpiexec, or with srun\n",
+               detail::mpi_library_version());
     return exit_code::bad_usage;
   }
   find_mpirun();  // Says now, not after the machines have met, that there is none.

@@ -5,6 +5,7 @@
 #include <functional>
 #include <ranges>
 
+#include <lockstep/base/limits.h>
 #include <lockstep/comm/control/failure.h>
 #include <lockstep/launcher/run/job/local_ranks.h>
 #include <lockstep/launcher/run/system/processes.h>
@@ -60,17 +61,19 @@ LocalRanks::LocalRanks(Context context, const launch::World& world,
     : context_(context),
       report_(std::move(report)),
       files_(fresh_files(context.scratch)),
-      mpi_(world, context.scratch, user_environment.at("LOCKSTEP_INTERFACE"), user_environment),
+      mpi_(make_mpi_launcher(world, context.scratch, user_environment)),
       runs_mpirun_(world.machine() == 0),
       mailbox_(files_.open_mailbox()),
       mpi_errors_(files_.mpi_errors(), context.console, {STDERR_FILENO, "[mpirun] "}),
       start_deadline_(context.loop.now() + time_to_start) {
+  // mpirun, which inherits the limit, has as many pipes for each rank as this process.
+  detail::allow_descriptors(std::uint64_t{8} * context.settings.ranks);
   const launch::LaunchSpec spec =
-      make_launch_spec(context.settings, world, context.scratch, mpi_, user_environment);
+      make_launch_spec(context.settings, world, context.scratch, *mpi_, user_environment);
   detail::write_all(open_file(files_.spec(), O_WRONLY | O_CREAT), spec.SerializeAsString());
   for (const auto& entry : spec.ranks()) add_rank(entry.first);
   // Rank 0 gets the launcher's input, but must not take a terminal from the shell.
-  if (runs_mpirun_) start(mpi_.mpirun(), /*with_input=*/isatty(STDIN_FILENO) == 0);
+  if (runs_mpirun_) start(mpi_->mpirun(), /*with_input=*/isatty(STDIN_FILENO) == 0);
 }
 
 LocalRanks::~LocalRanks() {
@@ -94,7 +97,7 @@ void LocalRanks::add_rank(int number) {
 }
 
 void LocalRanks::start_daemon(const std::string& command) {
-  start(mpi_.daemon(command), /*with_input=*/false);
+  start(mpi_->daemon(command), /*with_input=*/false);
 }
 
 void LocalRanks::start(Command command, bool with_input) {

@@ -5,7 +5,7 @@
 
 #include <lockstep/comm/control/procfs.h>
 #include <lockstep/launcher/run/job/context.h>
-#include <lockstep/launcher/run/job/open_mpi.h>
+#include <lockstep/launcher/run/job/mpi_launcher.h>
 #include <lockstep/launcher/run/job/stand_ins.h>
 #include <lockstep/launcher/run/system/output.h>
 
@@ -61,7 +61,7 @@ class LocalRanks {
   Context context_;
   Reporter report_;
   WorldFiles files_;
-  OpenMpi mpi_;
+  std::unique_ptr<MpiLauncher> mpi_;
   bool runs_mpirun_;
   detail::Descriptor mailbox_;
   OutputForwarder mpi_errors_;

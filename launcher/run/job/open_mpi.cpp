@@ -2,12 +2,11 @@
 #include <pwd.h>
 
 #include <algorithm>
-#include <csignal>
 #include <numeric>
 #include <sstream>
 
 #include <lockstep/base/environment.h>
-#include <lockstep/base/launcher_environment.h>
+#include <lockstep/base/limits.h>
 #include <lockstep/launcher/run/job/open_mpi.h>
 #include <lockstep/launcher/run/job/stand_ins.h>
 #include <lockstep/launcher/run/system/text_files.h>
@@ -45,38 +44,13 @@ std::string shell_for_daemons() {
   return shell.ends_with("csh") ? shell : "/bin/sh";
 }
 
-/// Whether the variable is one by which an outer mpirun or srun has given this process a rank.
-bool is_from_outer_launcher(const std::string& name) {
-  for (const char* prefix :
-       {"OMPI_COMM_WORLD_", "OMPI_UNIVERSE_SIZE", "PMI_", "PMIX_RANK", "PMIX_NAMESPACE",
-        "PMIX_SERVER_", "PMIX_HOSTNAME", "PMIX_DSTORE_", "PMIX_SYSTEM_TMPDIR"}) {
-    if (name.starts_with(prefix)) return true;
-  }
-  return std::ranges::any_of(detail::known_launchers(), [&](const auto& launcher) {
-    return launcher.starts_mpi && (name == launcher.rank || name == launcher.size);
-  });
-}
-
 }  // namespace
-
-std::filesystem::path find_mpirun() {
-  if (const auto path = find_program("mpirun")) return *path;
-  detail::fail("run: there is no mpirun on the PATH; install Open MPI (Debian: openmpi-bin)");
-}
 
 std::string open_mpi_version(const Scratch& scratch) {
   const Command ask{{find_mpirun(), "--version"}, current_environment()};
   const std::string answer = output_of(ask, scratch.folder() / "mpi-version");
   const std::string line = answer.substr(0, answer.find('\n'));
   return line.substr(line.rfind(' ') + 1);
-}
-
-Environment variables_without_mpirun(Environment user_environment) {
-  std::erase_if(user_environment, [](const auto& variable) {
-    return is_from_outer_launcher(variable.first) || variable.first.starts_with("SLURM_");
-  });
-  user_environment["OMPI_MCA_ess_singleton_isolated"] = "1";
-  return user_environment;
 }
 
 int machine_of_alias(const std::string& alias) {
@@ -102,24 +76,12 @@ Command OpenMpi::mpirun() const {
       find_mpirun(), "--host", fmt::format("{}", fmt::join(hosts, ",")), "-n", std::to_string(size),
       "--wdir",      "/"};
   if (!user_chose_binding()) words.insert(words.end(), {"--bind-to", "none"});
-  // Only a shell can find the stand-in, whose path differs from machine to machine.
-  const auto stand_in = WorldFiles{fmt::format("${}", WorldFiles::variable)}.launcher();
-  words.insert(words.end(),
-               {"/bin/sh", "-c", fmt::format("exec {} {}", stand_in.string(), rank_command)});
-  return command(std::move(words));
+  std::ranges::copy(stand_in_words(), std::back_inserter(words));
+  return command(std::move(words), user_);
 }
 
 Command OpenMpi::daemon(const std::string& command_from_mpirun) const {
-  return command({shell_for_daemons(), "-c", command_from_mpirun});
-}
-
-Command OpenMpi::command(std::vector<std::string> words) const {
-  Environment environment = daemon_variables();
-  for (const auto& variable : user_) {
-    if (!is_from_outer_launcher(variable.first)) environment.insert(variable);
-  }
-  // A scheduler may signal every process of the job, and mpirun would not leave time to save.
-  return {std::move(words), std::move(environment), {SIGTERM, SIGINT, SIGHUP, SIGUSR1}};
+  return command({shell_for_daemons(), "-c", command_from_mpirun}, user_);
 }
 
 Environment OpenMpi::daemon_variables() const {

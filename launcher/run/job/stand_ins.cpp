@@ -15,6 +15,8 @@
 
 #include <lockstep/base/environment.h>
 #include <lockstep/base/launcher_environment.h>
+#include <lockstep/base/limits.h>
+#include <lockstep/launcher/run/job/open_mpi.h>
 #include <lockstep/launcher/run/job/stand_ins.h>
 #include <lockstep/launcher/run/system/processes.h>
 #include <lockstep/launcher/run/system/text_files.h>
@@ -96,8 +98,8 @@ bool may_be_lost_on_the_way(const std::string& name) {
          std::ranges::any_of(name, is_odd);
 }
 
-Environment shared_variables(const launch::World& world, const Scratch& scratch, const OpenMpi& mpi,
-                             const Environment& user_environment) {
+Environment shared_variables(const launch::World& world, const Scratch& scratch,
+                             const MpiLauncher& mpi, const Environment& user_environment) {
   Environment variables = mpi.rank_variables();
   const Environment for_daemons = mpi.daemon_variables();
   for (const auto& [name, value] : user_environment) {
@@ -196,7 +198,7 @@ std::optional<launch::StandInMessage> take_message(const detail::Descriptor& mai
 }
 
 launch::LaunchSpec make_launch_spec(const Settings& settings, const launch::World& world,
-                                    const Scratch& scratch, const OpenMpi& mpi,
+                                    const Scratch& scratch, const MpiLauncher& mpi,
                                     const Environment& user_environment) {
   launch::LaunchSpec spec;
   spec.mutable_words()->Add(settings.program.begin(), settings.program.end());

@@ -13,7 +13,7 @@
 
 #include <lockstep/base/file.h>
 #include <lockstep/launcher/run/job/launcher.h>
-#include <lockstep/launcher/run/job/open_mpi.h>
+#include <lockstep/launcher/run/job/mpi_launcher.h>
 
 namespace lockstep::launcher {
 
@@ -43,7 +43,7 @@ std::optional<launch::StandInMessage> take_message(const detail::Descriptor& mai
 
 /// The command, variables and processors of each rank of this machine.
 launch::LaunchSpec make_launch_spec(const Settings&, const launch::World&, const Scratch&,
-                                    const OpenMpi&, const Environment& user_environment);
+                                    const MpiLauncher&, const Environment& user_environment);
 
 inline constexpr const char* rank_command = "stand-in-for-rank";
 inline constexpr const char* shell_command = "stand-in-for-ssh";

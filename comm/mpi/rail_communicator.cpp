@@ -1,0 +1,76 @@
+#include <array>
+#include <deque>
+#include <vector>
+
+#include <lockstep/array/core/geometry.h>
+#include <lockstep/base/environment.h>
+#include <lockstep/comm/mpi/link.h>
+#include <lockstep/comm/mpi/rail_communicator.h>
+
+namespace lockstep::detail {
+namespace {
+
+constexpr std::size_t shortest_for_mpi = 32 << 10;
+
+}  // namespace
+
+RailCommunicator::RailCommunicator(MpiLink& link, std::span<const int> rail) : link_(link) {
+  std::vector<int> ranks;
+  for (const int member : rail) ranks.push_back(link.channel().members[member].rank);
+  const auto lock = lock_mpi();
+  MPI_Comm parent = link.network()->communicator_;
+  MPI_Group all = MPI_GROUP_NULL;
+  MPI_Group members = MPI_GROUP_NULL;
+  MPI_Comm_group(parent, &all);
+  MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &members);
+  const int code = MPI_Comm_create_group(parent, members, communicator_tag, &communicator_);
+  MPI_Group_free(&members);
+  MPI_Group_free(&all);
+  check_mpi("MPI_Comm_create_group", code);
+  MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
+}
+
+RailCommunicator::~RailCommunicator() {
+  const auto lock = lock_mpi();
+  if (!link_.network()->closed_) MPI_Comm_free(&communicator_);
+}
+
+bool RailCommunicator::suits(const RailSlice& slice) {
+  const auto [dtype, op, divisor] = slice.formula;
+  return (dtype == Dtype::float32 || dtype == Dtype::float64) &&
+         (op == ReduceOp::sum || op == ReduceOp::mean) && !slice.travels_as &&
+         slice.values.nbytes() >= shortest_for_mpi;
+}
+
+// The calls do not block, so that a wait can be aborted. Several chunks are in flight, since MPI's
+// nonblocking algorithms seldom keep a link busy in both directions.
+void RailCommunicator::all_reduce(const RailSlice& slice) {
+  static const auto chunk_bytes = static_cast<std::int64_t>(environment_number("XC").value_or(512))
+                                  << 10;
+  static const auto ahead = static_cast<std::size_t>(environment_number("XA").value_or(4));
+  const std::int64_t length = slice.values.numel();
+  const std::int64_t step =
+      divide_up(length, divide_up(static_cast<std::int64_t>(slice.values.nbytes()), chunk_bytes));
+  Transfers transfers(link_);
+  std::deque<std::pair<IndexRange, Array>> in_flight;
+  for (std::int64_t begin = 0; begin < length || !in_flight.empty();) {
+    if (begin < length && in_flight.size() < ahead) {
+      const IndexRange part{begin, std::min(begin + step, length)};
+      if (slice.before_sending) slice.before_sending(part);
+      in_flight.emplace_back(part, Array::empty({part.length()}, slice.values.dtype()));
+      transfers.sum(slice.values.slice(0, part.begin, part.end), in_flight.back().second,
+                    communicator_);
+      begin = part.end;
+      continue;
+    }
+    link_.wait_until([&] { return transfers.done(transfers.started() - in_flight.size() + 1); });
+    const auto& [part, sums] = in_flight.front();
+    combine(std::array{Term{sums.data<std::byte>()}},
+            std::array{slice.values.slice(0, part.begin, part.end).data<std::byte>()},
+            part.length(), slice.formula);
+    if (slice.on_arrival) slice.on_arrival(part);
+    in_flight.pop_front();
+  }
+}
+
+}  // namespace lockstep::detail
