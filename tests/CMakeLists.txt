@@ -75,7 +75,7 @@ include(support/python.cmake)
 set(folders cuda/host cuda cuda/nccl hosts array files autograd ops nn devices comm reducer train
             interop manual)
 if(LOCKSTEP_EXAMPLES)
-  list(APPEND folders examples gpt2 real_models watchdog launcher)
+  list(APPEND folders examples gpt2 real_models watchdog launcher site)
 endif()
 set(LOCKSTEP_TEST_FOLDERS ".*" CACHE STRING "A pattern of the folders of tests/ to build")
 set(LOCKSTEP_TEST_FOLDERS_EXCEPT "" CACHE STRING "A pattern of those to leave out")

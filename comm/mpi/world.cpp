@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <csignal>
 #include <cstdlib>
 #include <mutex>
 #include <numeric>
@@ -157,6 +158,11 @@ void open_world_network() {
   if (start) {
     int level = MPI_THREAD_SINGLE;
     const int wanted = wanted_thread_level();
+    // MPICH takes SIGUSR1 for a fault tolerance that is not used here, but that signal asks to
+    // stop.
+    struct sigaction earlier{};
+    sigaction(SIGUSR1, nullptr, &earlier);
+    const OnExit restore([&] { sigaction(SIGUSR1, &earlier, nullptr); });
     check_mpi("MPI_Init_thread", MPI_Init_thread(nullptr, nullptr, wanted, &level));
     lifetime().makes_all_calls = wanted == MPI_THREAD_SERIALIZED;
   }

@@ -64,8 +64,7 @@ Finding check_transport(const Scratch& scratch) {
   variables["MPIR_CVAR_DEBUG_SUMMARY"] = "1";
   const Command start{{"/bin/sh", "-c", R"(exec "$0" doctor --start-mpi 2>&1)", own_program()},
                       variables};
-  const auto [layer, kinds] = selected_in(output_of(
-      {{own_program(), "doctor", "--start-mpi"}, variables}, scratch.folder() / "selected"));
+  const auto [layer, kinds] = selected_in(output_of(start, scratch.folder() / "selected"));
   const std::string fact =
       kinds.empty() ? "MPI names none that reaches other machines"
                     : fmt::format("{} between machines, through {}", fmt::join(kinds, ", "), layer);

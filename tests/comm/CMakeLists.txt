@@ -1,7 +1,7 @@
 target_sources(distributed_tests PRIVATE
   async_test.cpp device_test.cpp fault_test.cpp movement_test.cpp network_test.cpp
   reduction_test.cpp thread_test.cpp transport_test.cpp)
-target_sources(unit_tests PRIVATE sum_tree_test.cpp)
+target_sources(unit_tests PRIVATE link_tuning_test.cpp sum_tree_test.cpp)
 target_link_libraries(distributed_tests PRIVATE MPI::MPI_CXX)
 
 # Five ranks are the fewest that make uneven nodes with more than one rank each.

@@ -3,6 +3,7 @@
 #include <limits>
 #include <numeric>
 
+#include <lockstep/autograd/ops.h>
 #include <lockstep/comm/core/segments.h>
 
 #include "comm/conformance.h"
@@ -117,6 +118,29 @@ TEST_P(BetweenNodes, CompressionPreservesFinitenessAndNan) {
       EXPECT_EQ(values[2], -infinity);
       EXPECT_EQ(values[3], size);
       EXPECT_NEAR(values[300] / largest, -1, 0x1p-7);
+    }
+  }
+}
+
+TEST_P(BetweenNodes, AMeasuredLinkAndMpisOwnSumsGiveTheRightValues) {
+  constexpr std::int64_t length = 400'003;
+  const Array steps =
+      tabulate({length}, Dtype::float32, [](auto i) { return static_cast<double>(i % 251); });
+  const auto times = [&](double factor) { return Array(Tensor(steps) * factor).to(home); };
+  const auto equals = [](const Array& a, const Array& b) { return equal(Tensor(a), Tensor(b)); };
+  for (const bool uses_mpi : {false, true}) {
+    auto chosen = options();
+    chosen.chunk_bytes = 1 << 20;
+    chosen.uses_mpi_collectives = uses_mpi;
+    const Group ranks = make_group(chosen);
+    for (const Array& array :
+         {empty({length}), ranks.allocate_shared({length}, Dtype::float32, home)}) {
+      array.copy_(times(2 * size * rank));
+      ranks.all_reduce(array, ReduceOp::mean);
+      EXPECT_TRUE(equals(array, times(size * last)));
+      array.copy_(times(rank + 1));
+      ranks.broadcast(array, last);
+      EXPECT_TRUE(equals(array, times(size)));
     }
   }
 }

@@ -11,6 +11,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("LOCKSTEP_BUILD", ROOT / "build/release")).resolve()
+ON_MPICH = Path(os.environ.get("LOCKSTEP_MPIEXEC", "/")).resolve().name.endswith("hydra")
 PYTORCH_LOSSES = Path(__file__).parent / "pytorch_losses.json"
 AS_THE_PEER = ("--no-shuffle", "--schedule", "constant", "--no-eval")
 

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import on_hosts
 from journal import FRAGILE, Journalled
@@ -63,6 +64,18 @@ class Takeover(Journalled, on_hosts.HostsTest):
             self.trains(jobs[index - 1], 3)
         self.assertNotIn("starting 1 rank", "".join(job.output() for job in jobs))
         self.stop_and_compare(jobs)
+
+    def test_a_heartbeat_timeout_above_that_of_tcp_holds(self):
+        hosts, go = self.network(2), self.scratch / "go"
+        waiting = ("sh", "-c", 'echo begun; until [ -e "$0" ]; do sleep 0.2; done', go)
+        jobs = [self.agent(host, 2, *waiting, LOCKSTEP_HEARTBEAT_TIMEOUT="70") for host in hosts]
+        jobs[1].wait_for("begun")
+        hosts[1].cut_off()
+        time.sleep(30)  # A heartbeat leaves within 7 s, and gRPC would give it 20 to arrive.
+        hosts[1].reconnect()
+        go.touch()
+        self.assertEqual([job.finish() for job in jobs], [0, 0], jobs[0].output())
+        self.assertEqual(jobs[0].output().count("starting 2 ranks"), 1, jobs[0].output())
 
     def test_the_survivors_need_not_see_the_folder(self):
         hosts = self.network(3)

@@ -14,6 +14,7 @@ set(LOCKSTEP_MPIRUN_ENVIRONMENT
   OMPI_MCA_btl_vader_single_copy_mechanism=none
   OMPI_MCA_btl_tcp_if_include=lo
   OMPI_MCA_oob_tcp_if_include=lo
+  UCX_NET_DEVICES=lo
   LOCKSTEP_TIMEOUT=60)
 if(LOCKSTEP_SANITIZE)
   # Open MPI leaks from plug-ins that it has unloaded, which no suppression can name, and its

@@ -7,6 +7,8 @@ function(lockstep_add_python_test name script)
   set(environment
     LOCKSTEP_BUILD=${PROJECT_BINARY_DIR}
     PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/hosts:${PROJECT_SOURCE_DIR}/tests/examples
+    LOCKSTEP_MPIEXEC=${MPIEXEC_EXECUTABLE}
+    UCX_NET_DEVICES=lo
     CMAKE_COMMAND=${CMAKE_COMMAND}
     CXX=${CMAKE_CXX_COMPILER})
   set_tests_properties(${name} PROPERTIES

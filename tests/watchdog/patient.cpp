@@ -77,7 +77,9 @@ void fork_child() {
 
 // mpirun may not say who died while it was still starting the others.
 void wait_until_the_others_start_mpi() {
-  const double others = detail::environment_number("OMPI_COMM_WORLD_LOCAL_SIZE").value_or(1) - 1;
+  const double others = detail::environment_number("OMPI_COMM_WORLD_LOCAL_SIZE")
+                            .value_or(detail::environment_number("MPI_LOCALNRANKS").value_or(1)) -
+                        1;
   const auto is_starting = [](const auto& seen) { return seen.second.is_starting; };
   while (std::ranges::count_if(detail::watchdog::scan_ranks(), is_starting) < std::lround(others)) {
     std::this_thread::sleep_for(Seconds(0.01));

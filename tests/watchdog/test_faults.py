@@ -122,6 +122,10 @@ class Faults(PatientTest):
             self.assertNotEqual(job.finish(), 0)
         self.assertIn("rank 0, rank 1 went silent", self.the_verdict(job))
 
+    def befalls_a_rank_behind_the_relays(self, fault, deed, deadline):
+        with self.patient(5, silence=LIMIT, fault=fault, culprit=3) as job:
+            self.assert_blames(job, 3, deed, deadline)
+
     def returns_and_its_peers_catch_nothing(self):
         with self.patient(3, fault="return", culprit=1, caught="nothing") as job:
             self.assertNotEqual(job.finish(), 0)
@@ -155,6 +159,8 @@ class Faults(PatientTest):
         self.side_by_side(
             (self.a_deadlock_needs_no_timeout,),
             (self.both_coordinators_freeze,),
+            (self.befalls_a_rank_behind_the_relays, "freeze", "is frozen", WAIT),
+            (self.befalls_a_rank_behind_the_relays, "leave", "has exited with status 0", 0),
             (self.rank_0_freezes_with_heartbeats_off,),
             *at_rank_0_and_elsewhere(self.freezes, "start", "backward", "saving", "shutdown"),
             *at_rank_0_and_elsewhere(self.does_not_join, "start", "backward", "before_saving"),
