@@ -12,6 +12,7 @@ if(PROJECT_IS_TOP_LEVEL)  # Otherwise the name is the parent's.
   option(BUILD_TESTING "Build the tests" ON)
 endif()
 option(LOCKSTEP_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(LOCKSTEP_PYTHON "Build the extension module of the Python package" OFF)
 option(LOCKSTEP_WERROR "Treat warnings as errors" ${PROJECT_IS_TOP_LEVEL})
 set(LOCKSTEP_SANITIZE "" CACHE STRING "What to pass to -fsanitize=, such as address,undefined")
 
@@ -45,6 +46,10 @@ add_subdirectory(interop)
 add_subdirectory(launcher)
 
 include(cmake/install.cmake)
+
+if(LOCKSTEP_PYTHON)
+  add_subdirectory(interop/python)
+endif()
 
 if(LOCKSTEP_EXAMPLES)
   add_subdirectory(examples)

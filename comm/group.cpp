@@ -32,7 +32,7 @@ GroupState::GroupState(GroupConfig config, ThreadIdentity creator)
       host(std::move(config.host)),
       queue(std::make_shared<JobQueue>(
           link->options().use_thread && link->membership().allows_threads,
-          link->membership().uses_mpi)),
+          link->membership().uses_mpi, [this] { link->interrupt(); })),
       threads(creator) {}
 
 GroupState::~GroupState() {
@@ -101,9 +101,10 @@ Group duplicate_with(const Group& group, const GroupOptions& options) {
   return GroupAccess::state(group).split(Call::Kind::duplicate, 0, options);
 }
 
-Group duplicate_for_any_thread(const Group& group) {
+Group duplicate_for_any_thread(const Group& group, bool jobs_are_awaited) {
   GroupOptions options = GroupAccess::state(group).link->options();
   options.check_threads = false;
+  options.jobs_are_awaited = jobs_are_awaited;
   return duplicate_with(group, options);
 }
 

@@ -104,4 +104,16 @@ std::vector<std::string> interface_names() {
   return {names.begin(), names.end()};
 }
 
+int free_port() {
+  const Descriptor probe(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  sockaddr_in own{.sin_family = AF_INET};
+  socklen_t length = sizeof own;
+  auto* address = reinterpret_cast<sockaddr*>(&own);
+  if (bind(probe.number(), address, length) != 0 ||
+      getsockname(probe.number(), address, &length) != 0) {
+    fail_with_errno("find a free port");
+  }
+  return ntohs(own.sin_port);
+}
+
 }  // namespace lockstep::detail::control

@@ -31,5 +31,7 @@ bool is_own(const std::string& address);
 std::string source_towards(const std::string& address);
 /// The name of the interface that has that source address, or empty.
 std::string interface_towards(const std::string& address);
+/// A TCP port that nothing on this machine uses at the moment.
+int free_port();
 
 }  // namespace lockstep::detail::control

@@ -8,6 +8,7 @@
 #include <lockstep/base/polling.h>
 #include <lockstep/base/timeline.h>
 #include <lockstep/comm/control/procfs.h>
+#include <lockstep/comm/core/interruption.h>
 #include <lockstep/comm/core/job_queue.h>
 #include <lockstep/comm/group.h>
 #include <lockstep/comm/watchdog/rank_state.h>
@@ -124,8 +125,13 @@ void JobQueue::block_until(Lock& lock, const std::function<bool()>& ready) {
   while (!ready()) {
     if (!use_thread_ && idle() && !jobs_.empty()) {
       run_next(lock);
-    } else {
-      call_ended_.wait(lock);
+    } else if (!call_ended_.wait_for(lock, between_interruption_checks, [&] {
+                 return ready() || (!use_thread_ && idle() && !jobs_.empty());
+               })) {
+      lock.unlock();
+      const bool must_end = is_interrupted();
+      lock.lock();
+      if (must_end && !closed_) interrupt_();
     }
   }
   --waiters_;

@@ -14,6 +14,7 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include <lockstep/base/fork.h>
@@ -45,7 +46,9 @@ struct Job {
 class JobQueue : public std::enable_shared_from_this<JobQueue> {
  public:
   /// The thread starts with the first job. Without one, jobs run on whichever thread waits.
-  JobQueue(bool use_thread, bool uses_mpi) : use_thread_(use_thread), uses_mpi_(uses_mpi) {}
+  /// `interrupt` makes the running job end soon. It is not called after close().
+  JobQueue(bool use_thread, bool uses_mpi, std::function<void()> interrupt)
+      : use_thread_(use_thread), uses_mpi_(uses_mpi), interrupt_(std::move(interrupt)) {}
 
   std::shared_ptr<Job> submit(std::function<void()> body);
   void wait_for(const Job&);
@@ -77,6 +80,7 @@ class JobQueue : public std::enable_shared_from_this<JobQueue> {
 
   const bool use_thread_;
   const bool uses_mpi_;
+  const std::function<void()> interrupt_;
   OwningProcess owner_;
   mutable std::mutex mutex_;
   std::condition_variable job_can_start_;

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include <lockstep/base/fail.h>
+#include <lockstep/comm/core/interruption.h>
 #include <lockstep/comm/core/job_queue.h>
 #include <lockstep/comm/core/link.h>
 #include <lockstep/comm/watchdog/verdict.h>
@@ -43,6 +44,7 @@ void Link::wait_until(const std::function<bool()>& ready) {
       next_look = waited + between_looks_at_notices;
       read_notices();
       abort_if_past_limit(waited);
+      if (is_interrupted()) interrupt();
       throw_if_broken();
     }
     if (waited > timeout_) {
@@ -51,7 +53,7 @@ void Link::wait_until(const std::function<bool()>& ready) {
           "the limit)",
           timeout_.count(), sequence_.load()));
     }
-    const bool is_awaited = this_thread_is_awaited();
+    const bool is_awaited = options_.jobs_are_awaited || this_thread_is_awaited();
     wait.goes_on(waited, is_awaited);
     pause_between_polls(waited, is_awaited, tuning_.longest_sleep);
   }

@@ -85,6 +85,7 @@ class Link {
   void break_group(const std::string& reason, watchdog::ProgressStamp left = {});
   /// Breaks the group for something that this rank did, such as "has left the group".
   void withdraw(const std::string& action, watchdog::ProgressStamp left = {});
+  void interrupt() { withdraw("was interrupted"); }
   [[noreturn]] void break_and_throw(const std::string& reason);
   /// Whether MPI has sent off the messages that tell the peers of a broken group.
   virtual bool notices_are_sent() { return true; }

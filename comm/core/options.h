@@ -29,6 +29,8 @@ struct GroupOptions {
   bool use_thread = true;
   /// If false, any thread may make any call, and the program must keep their order itself.
   bool check_threads = true;
+  /// True where the program may wait for a job in a way that the group cannot see, as on a future.
+  bool jobs_are_awaited = false;
   /// If true, large sums between nodes go to MPI's own all-reduce. It is the same on all ranks.
   bool uses_mpi_collectives = false;
   /// The size of a message between nodes, on all ranks. By default the link is measured.
@@ -38,6 +40,6 @@ struct GroupOptions {
 /// Group::duplicate(), with other options.
 Group duplicate_with(const Group&, const GroupOptions&);
 /// A duplicate for an owner that fixes the order of calls itself, whichever thread makes them.
-Group duplicate_for_any_thread(const Group&);
+Group duplicate_for_any_thread(const Group&, bool jobs_are_awaited = false);
 
 }  // namespace lockstep::detail

@@ -72,7 +72,7 @@ void MpiLink::exchange(std::span<const Message> sends, std::span<const Message> 
 }
 
 void MpiLink::read_notices() {
-  for (Notice& notice : network_->collect(*channel_)) {
+  for (Notice& notice : collect_notices()) {
     if (!departure_ || notice.finished < departure_->finished) departure_ = std::move(notice);
   }
   // A peer that finished this collective has done its part, whatever it did next.

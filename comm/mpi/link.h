@@ -20,6 +20,7 @@ class MpiLink final : public Link {
 
   const std::shared_ptr<Network>& network() const { return network_; }
   const Channel& channel() const { return *channel_; }
+  std::vector<Notice> collect_notices() { return network_->collect(*channel_); }
 
   std::string name_of(int rank) const override;
   void finish_collective() override;

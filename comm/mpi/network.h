@@ -110,7 +110,8 @@ class Network {
   void close();
 
  private:
-  friend class RailCommunicator;
+  friend class PointToPoint;
+  friend class Subcommunicator;
   friend class Transfers;
   struct Outgoing {
     std::string bytes;

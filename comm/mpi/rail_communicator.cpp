@@ -14,26 +14,8 @@ constexpr std::size_t shortest_for_mpi = 32 << 10;
 
 }  // namespace
 
-RailCommunicator::RailCommunicator(MpiLink& link, std::span<const int> rail) : link_(link) {
-  std::vector<int> ranks;
-  for (const int member : rail) ranks.push_back(link.channel().members[member].rank);
-  const auto lock = lock_mpi();
-  MPI_Comm parent = link.network()->communicator_;
-  MPI_Group all = MPI_GROUP_NULL;
-  MPI_Group members = MPI_GROUP_NULL;
-  MPI_Comm_group(parent, &all);
-  MPI_Group_incl(all, static_cast<int>(ranks.size()), ranks.data(), &members);
-  const int code = MPI_Comm_create_group(parent, members, communicator_tag, &communicator_);
-  MPI_Group_free(&members);
-  MPI_Group_free(&all);
-  check_mpi("MPI_Comm_create_group", code);
-  MPI_Comm_set_errhandler(communicator_, MPI_ERRORS_RETURN);
-}
-
-RailCommunicator::~RailCommunicator() {
-  const auto lock = lock_mpi();
-  if (!link_.network()->closed_) MPI_Comm_free(&communicator_);
-}
+RailCommunicator::RailCommunicator(MpiLink& link, std::span<const int> rail)
+    : link_(link), communicator_(link, rail) {}
 
 bool RailCommunicator::suits(const RailSlice& slice) {
   const auto [dtype, op, divisor] = slice.formula;
@@ -59,7 +41,7 @@ void RailCommunicator::all_reduce(const RailSlice& slice) {
       if (slice.before_sending) slice.before_sending(part);
       in_flight.emplace_back(part, Array::empty({part.length()}, slice.values.dtype()));
       transfers.sum(slice.values.slice(0, part.begin, part.end), in_flight.back().second,
-                    communicator_);
+                    communicator_.handle());
       begin = part.end;
       continue;
     }

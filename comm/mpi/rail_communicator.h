@@ -7,6 +7,7 @@
 
 #include <span>
 
+#include <lockstep/comm/mpi/subcommunicator.h>
 #include <lockstep/comm/mpi/tree_reduction.h>
 
 namespace lockstep::detail {
@@ -16,9 +17,6 @@ class RailCommunicator {
  public:
   /// A step of a collective, which blocks inside MPI until all of `rail` have come.
   RailCommunicator(MpiLink&, std::span<const int> rail);
-  RailCommunicator(const RailCommunicator&) = delete;
-  RailCommunicator& operator=(const RailCommunicator&) = delete;
-  ~RailCommunicator();
 
   /// Whether the slice is a sum that MPI can make, and is long enough to gain by it.
   static bool suits(const RailSlice&);
@@ -27,7 +25,7 @@ class RailCommunicator {
 
  private:
   MpiLink& link_;
-  MPI_Comm communicator_ = MPI_COMM_NULL;
+  Subcommunicator communicator_;
 };
 
 }  // namespace lockstep::detail

@@ -444,14 +444,17 @@ class MpiTransport final : public HostTransport {
 
 }  // namespace
 
-Group make_first_group(const std::shared_ptr<Network>& network, const GroupOptions& options) {
+Group make_group_on(const std::shared_ptr<Network>& network, std::shared_ptr<Channel> channel,
+                    const GroupOptions& options) {
+  std::vector<int> machines;
+  for (const Address& member : channel->members)
+    machines.push_back(network->topology().machines[member.rank]);
   // Setting up shared memory takes messages, so a group that shares none comes first.
-  std::vector<int> everyone_alone(network->size());
+  std::vector<int> everyone_alone(machines.size());
   std::iota(everyone_alone.begin(), everyone_alone.end(), 0);
   GroupOptions plain = options;
   plain.uses_mpi_collectives = false;
-  auto link = std::make_unique<MpiLink>(network, network->founding_channel(),
-                                        network->topology().machines, plain);
+  auto link = std::make_unique<MpiLink>(network, std::move(channel), std::move(machines), plain);
   GroupState bootstrap(MpiTransport::make_config(std::move(link), everyone_alone, nullptr));
   return bootstrap.split(Call::Kind::start, 0, options);
 }

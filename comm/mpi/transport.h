@@ -8,7 +8,7 @@
 
 namespace lockstep::detail {
 
-/// A collective of all the network's ranks, which makes their first group.
-Group make_first_group(const std::shared_ptr<Network>&, const GroupOptions&);
+/// A collective of the members of a connected channel, which makes a group of them.
+Group make_group_on(const std::shared_ptr<Network>&, std::shared_ptr<Channel>, const GroupOptions&);
 
 }  // namespace lockstep::detail

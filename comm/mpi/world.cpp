@@ -230,7 +230,7 @@ Group start_group(std::vector<int> members, const std::function<std::shared_ptr<
   const std::shared_ptr<Network> network = open();
   guard.reset();
   if (network->watch().has_all_ranks) options.timeout = 0;
-  return make_first_group(network, options);
+  return make_group_on(network, network->founding_channel(), options);
 }
 
 Group make_world() {
@@ -268,6 +268,21 @@ std::shared_ptr<Network> world_network() {
 std::shared_ptr<Network> world_network_if_open() {
   const std::scoped_lock lock(lifetime().mutex);
   return lifetime().world_network;
+}
+
+Group make_subgroup(const ExchangeAmongMembers& exchange) {
+  const Group world = Group::world();
+  const std::shared_ptr<Network> network = world_network_if_open();
+  if (!network) return world.duplicate();
+  std::shared_ptr<Channel> channel = network->open_channel();
+  std::vector<Address> members;
+  for (const std::string& text :
+       exchange(fmt::format("{} {} {}", network->rank(), channel->tag, channel->serial))) {
+    Address& member = members.emplace_back();
+    std::istringstream(text) >> member.rank >> member.tag >> member.serial;
+  }
+  network->connect(*channel, std::move(members));
+  return make_group_on(network, std::move(channel), GroupAccess::state(world).link->options());
 }
 
 bool mpi_allows_threads() {

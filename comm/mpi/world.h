@@ -1,9 +1,13 @@
 // What other code needs to know of MPI in this process, with no need to include its header.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
+#include <vector>
+
+#include <lockstep/comm/group.h>
 
 namespace lockstep::detail {
 
@@ -20,6 +24,12 @@ bool is_forked_from_rank();
 std::shared_ptr<Network> world_network();
 /// Null until world_network() has returned. It never blocks.
 std::shared_ptr<Network> world_network_if_open();
+
+/// Gives this rank's text to the other members by some outside means, and returns those of all
+/// members in their order.
+using ExchangeAmongMembers = std::function<std::vector<std::string>(const std::string&)>;
+/// A group of some ranks of the world. Unlike split(), only its members take part.
+Group make_subgroup(const ExchangeAmongMembers&);
 
 // Plain calls of MPI, for `lockstep doctor` and `lockstep bench`.
 /// As in "Open MPI v4.1.4" or "MPICH 4.0.2".

@@ -28,6 +28,9 @@ using FailureHandler = std::function<void(const Failure&)>;
 struct VerdictState {
   std::mutex mutex;
   FailureHandler handler;  ///< Empty for the default policy.
+  FailureHandler wait_to_unwind = [](const Failure&) {
+    std::this_thread::sleep_for(time_to_unwind);
+  };
   bool is_claimed = false;
 
   std::mutex final_mutex;  ///< Guards the next, and is held while they run.
@@ -59,11 +62,11 @@ VerdictState& verdict_state() {
 }
 
 void run_policy(const FailureHandler& handler) {
+  VerdictState& state = verdict_state();
   if (!handler) {
-    std::this_thread::sleep_for(time_to_unwind);
+    state.wait_to_unwind(state.failure);
     end_process();
   }
-  VerdictState& state = verdict_state();
   poll_for(time_to_unwind, [&] { return state.stands.load(); });
   try {
     handler(state.failure);
@@ -112,6 +115,12 @@ void pronounce_verdict(const Failure& failure) { give_verdict(failure, /*is_own_
 
 const Failure* standing_verdict() {
   return verdict_state().stands ? &verdict_state().failure : nullptr;
+}
+
+void set_wait_to_unwind(std::function<void(const Failure&)> wait) {
+  VerdictState& state = verdict_state();
+  const std::scoped_lock lock(state.mutex);
+  if (!state.is_claimed) state.wait_to_unwind = std::move(wait);
 }
 
 void apply_verdict_at_exit(int status) {

@@ -33,6 +33,9 @@ class FinalAction {
   std::function<void()> action_;
 };
 
+/// The default policy calls `wait` in place of its short sleep, before it ends the process.
+void set_wait_to_unwind(std::function<void(const Failure&)> wait);
+
 /// For the last exit handler. After a verdict, the default policy turns a status of 0 into 1, and a
 /// program's own failure handler gets time to finish.
 void apply_verdict_at_exit(int status);

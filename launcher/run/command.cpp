@@ -15,7 +15,6 @@
 #include <vector>
 
 #include <lockstep/array/error.h>
-#include <lockstep/array/gpu.h>
 #include <lockstep/base/environment.h>
 #include <lockstep/base/fail.h>
 #include <lockstep/base/launcher_environment.h>
@@ -23,6 +22,7 @@
 #include <lockstep/comm/control/network.h>
 #include <lockstep/launcher/commands.h>
 #include <lockstep/launcher/run/job/launcher.h>
+#include <lockstep/launcher/run/job/program.h>
 #include <lockstep/launcher/run/job/stand_ins.h>
 #include <lockstep/launcher/run/system/processes.h>
 #include <lockstep/launcher/run/system/text_files.h>
@@ -39,17 +39,13 @@ struct RunFlags {
   std::string endpoint;
   std::vector<std::string> rendezvous_options;
   std::string master_address;
-  int master_port = 29500;
+  std::optional<int> master_port;
+  ProgramKind program_kind = ProgramKind::by_name;
   std::optional<int> node_rank;
   bool standalone = false;
   std::string binding = "share";
   std::optional<std::string> log_folder;
   std::optional<std::string> stop_timeout;
-};
-
-struct CannotRun : Error {
-  CannotRun(int exit_code, const std::string& message) : Error(message), code(exit_code) {}
-  int code;
 };
 
 using detail::fail;
@@ -72,9 +68,9 @@ Seconds seconds_in(std::string_view flag, std::string_view text) {
   return Seconds(number_in(flag, text, 0.0, 1e9));
 }
 
-int count_ranks(const std::string& text) {
+int count_ranks(const std::string& text, const Program& program) {
   if (text == "gpu" || text == "auto") {
-    if (const int gpus = cuda_device_count(); gpus > 0) return gpus;
+    if (const int gpus = count_gpus(program); gpus > 0) return gpus;
     if (text == "gpu") fail("--nproc-per-node gpu: this machine has no usable GPU");
   }
   if (text == "cpu" || text == "auto") return detail::allowed_cores();
@@ -109,8 +105,9 @@ std::optional<Endpoint> choose_endpoint(const RunFlags& flags, int max_machines)
   if (flags.endpoint.empty() && flags.master_address.empty()) {
     fail("--nnodes {} needs --rdzv-endpoint HOST:PORT, the same on each machine", flags.machines);
   }
-  Endpoint endpoint = flags.endpoint.empty() ? Endpoint{flags.master_address, flags.master_port}
-                                             : read_endpoint(flags.endpoint);
+  Endpoint endpoint = flags.endpoint.empty()
+                          ? Endpoint{flags.master_address, flags.master_port.value_or(29500)}
+                          : read_endpoint(flags.endpoint);
   if (endpoint.port != 0) return endpoint;
   if (max_machines > 1) fail("--rdzv-endpoint: the other machines cannot find port 0");
   return std::nullopt;
@@ -165,30 +162,13 @@ void check_inherited_place(int ranks) {
   detail::warn(message);
 }
 
-std::vector<std::string> locate_program(std::vector<std::string> words) {
-  if (!words.empty() && words.front() == "--") {
-    words.erase(words.begin());
-  } else if (!words.empty() && words.front().starts_with('-')) {
-    fail("there is no flag {}; see lockstep run --help", words.front());
-  }
-  if (words.empty()) fail("name a program, as in: lockstep run -n 2 ./train");
-  const std::string& name = words.front();
-  auto path = find_program(name);
-  if (!path) path = find_program("./" + name);  // As mpirun does.
-  if (!path || name.empty()) {
-    throw CannotRun(exit_code::not_found, fmt::format("the program '{}' was not found", name));
-  }
-  if (std::filesystem::is_directory(*path) || access(path->c_str(), X_OK) != 0) {
-    throw CannotRun(exit_code::not_runnable, fmt::format("'{}' is not an executable file", name));
-  }
-  words.front() = *path;
-  return words;
-}
-
 /// `words` are those that no flag took: the program and its arguments.
 Settings interpret(const RunFlags& flags, std::vector<std::string> words) {
   Settings settings = flags.settings;
-  settings.ranks = count_ranks(flags.ranks);
+  const Program program = locate_program(std::move(words), flags.program_kind);
+  settings.program = program.words;
+  settings.is_python = program.is_python;
+  settings.ranks = count_ranks(flags.ranks, program);
   settings.bind = flags.binding != "none";
   if (flags.stop_timeout) settings.stop_timeout = seconds_in("--stop-timeout", *flags.stop_timeout);
   if (const auto seconds = detail::environment_number("LOCKSTEP_HEARTBEAT_TIMEOUT")) {
@@ -202,6 +182,7 @@ Settings interpret(const RunFlags& flags, std::vector<std::string> words) {
 
   read_machines(flags.machines, settings);
   settings.endpoint = choose_endpoint(flags, settings.max_machines);
+  if (!settings.endpoint) settings.master_port = flags.master_port;
   if (!flags.machines_were_chosen) check_inherited_place(settings.ranks);
   if (flags.node_rank) {
     settings.node_rank = *flags.node_rank;
@@ -215,7 +196,6 @@ Settings interpret(const RunFlags& flags, std::vector<std::string> words) {
     }
   }
 
-  settings.program = locate_program(std::move(words));
   if (flags.log_folder) {
     std::error_code problem;
     std::filesystem::create_directories(*flags.log_folder, problem);
@@ -265,6 +245,26 @@ void add_job_flags(CLI::App& run, RunFlags& flags) {
   run.add_flag("--standalone", flags.standalone, "Run on this machine alone, as by default");
 }
 
+void add_python_flags(CLI::App& run, RunFlags& flags) {
+  run.option_defaults()->group("Python (a program that ends in .py needs no flag)");
+  const auto add_kind = [&](const std::string& name, ProgramKind kind, const char* description) {
+    run.add_flag_callback(name, [&flags, kind] { flags.program_kind = kind; }, description);
+  };
+  add_kind("-m,--module", ProgramKind::python_module, "The program is a module, as for python -m");
+  add_kind(both_spellings("--run-path"), ProgramKind::python_script,
+           "It is a script, whatever its name");
+  add_kind(both_spellings("--no-python"), ProgramKind::executable,
+           "It is an executable, whatever its name");
+  run.add_option("--role", flags.settings.role, "The value of ROLE_NAME");
+  run.add_option(both_spellings("--local-ranks-filter"), flags.settings.shown_local_ranks,
+                 "Show only the output of these local ranks")
+      ->type_name("N,...")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->take_all()
+      ->default_str("");
+}
+
 void add_machine_flags(CLI::App& run, RunFlags& flags) {
   Settings& settings = flags.settings;
   run.option_defaults()->group("Several machines (set LOCKSTEP_TOKEN, and run this on each)");
@@ -292,12 +292,14 @@ void add_machine_flags(CLI::App& run, RunFlags& flags) {
   run.add_flag("--allow-different-builds", settings.builds_may_differ,
                "On the coordinator: admit machines whose program or libraries differ");
 
-  // These flags of torchrun are accepted and ignored: what they ask for is always so here.
+  // These flags of torchrun are accepted and ignored, since they change nothing for the program.
   run.option_defaults()->group("");
   run.add_option(both_spellings("--rdzv-backend"))->check(CLI::IsMember({"c10d", "static"}));
   run.add_option(both_spellings("--monitor-interval"));
-  run.add_option("--tee");
-  run.add_flag(both_spellings("--no-python"));
+  run.add_option("-t,--tee");
+  run.add_option("-r,--redirects");
+  run.add_option(both_spellings("--start-method"));
+  run.add_option(both_spellings("--local-addr"));
 }
 
 /// As in torchrun, the variable PET_<FLAG> stands for a flag that was not typed.
@@ -317,7 +319,8 @@ void take_default(CLI::App& run, const std::string& flag) {
 }
 
 void take_defaults_of_torchrun(CLI::App& run, RunFlags& flags) {
-  for (const char* flag : {"--nproc-per-node", "--max-restarts", "--log-dir"})
+  for (const char* flag :
+       {"--nproc-per-node", "--max-restarts", "--log-dir", "--role", "--local-ranks-filter"})
     take_default(run, flag);
   if (run.count("--nnodes") == 0) take_default(run, "--standalone");
   if (!flags.standalone) take_default(run, "--nnodes");
@@ -349,6 +352,7 @@ void add_run_command(CLI::App& app, Action& action) {
   CLI::App& run = add_wrapping_command(app, "run", "Start a job, on one machine or several");
   run.option_defaults()->always_capture_default()->take_last();
   add_job_flags(run, *flags);
+  add_python_flags(run, *flags);
   add_machine_flags(run, *flags);
   run.callback([&, flags] { action = [&run, flags] { return run_with(run, *flags); }; });
 

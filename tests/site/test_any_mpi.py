@@ -46,7 +46,9 @@ class AnyMpi(JobTest):
         done = self.succeed(*launcher(ranks), *COUNTING, MANY_GROUPS, "abort")
         self.assertEqual(done.stdout.count("rank 5 aborted: enough"), ranks - 1)
         counts = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
-        self.assertLessEqual(max(each["peers"] for each in counts), 2 * math.log2(ranks) + 2)
+        self.assertLessEqual(max(each["peers"] for each in counts), 2 * math.ceil(math.log2(ranks)) + 2)
+        if ON_MPICH:  # UCX opens descriptors for each peer, which hide ours.
+            return
         # Only the two relays of the watchdog have a connection to each rank.
         descriptors = sorted(each["descriptors"] for each in counts)
         self.assertLess(descriptors[-3], descriptors[-2] - (ranks - 2) / 2)

@@ -11,12 +11,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from jobs import BUILD, JobTest, launcher, run
+from jobs import BUILD, ON_MPICH, JobTest, launcher, run
 from on_hosts import Job
 
 PATIENT = BUILD / "tests/watchdog/patient"
 LOCKSTEP = BUILD / "bin/lockstep"
 ENDLESS = 10**9
+# MPICH's launcher kills all ranks the moment that one fails, where Open MPI's allows two seconds.
+# This shell allows them, as the stand-in of `lockstep run` does.
+WITH_GRACE = ("sh", "-c", '"$@" || { code=$?; sleep 2; exit $code; }', "sh") if ON_MPICH else ()
 
 
 def crowding():
@@ -77,11 +80,14 @@ class PatientTest(JobTest):
             # Probing for other fabrics takes most of the start, and mpiruns race for one folder.
             OMPI_MCA_pml="ob1",
             OMPI_MCA_btl="self,vader",
+            UCX_TLS="self,sm",
             OMPI_MCA_orte_tmpdir_base=session.name,
             **(variables or {}),
         )
         words = [f"{name}={value}" for name, value in (settings | {"folder": home / "s"}).items()]
-        job = Job(ThisMachine, home / "log", *launcher(ranks), PATIENT, *words, env=environment)
+        ends_at_once = settings.get("fault") in ("die", "throw") and settings.get("place") != "start"
+        command = (*launcher(ranks), *(WITH_GRACE if ends_at_once else ()), PATIENT, *words)
+        job = Job(ThisMachine, home / "log", *command, env=environment)
         job.runtime_dir = runtime_dir or home / "jobs"
         job.verdict_file = home / "verdict"
         job.failure_file = home / "failures"

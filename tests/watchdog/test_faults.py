@@ -7,7 +7,8 @@ import signal
 import socket
 import unittest
 
-from patients import ENDLESS, LIMIT, PatientTest, signal_all
+from jobs import ON_MPICH
+from patients import ENDLESS, LIMIT, PatientTest, descendants, signal_all
 
 # The others may have begun to wait a little before the fault.
 WAIT = LIMIT / 2
@@ -71,7 +72,8 @@ class Faults(PatientTest):
 
     def throws(self, place, culprit):
         with self.patient(3, fault="throw", place=place, culprit=culprit) as job:
-            self.assertEqual(job.finish(), 1, job.output())
+            # MPICH's launcher mixes in the signal by which it ended the others.
+            self.assertIn(job.finish(), (1, 9) if ON_MPICH else (1,), job.output())
         for text in [job.output(), job.verdict_file.read_text()]:
             self.assertIn(f"rank {culprit}: the sky has fallen\n", text)
             self.assertNotIn("has left the group", text)
@@ -135,13 +137,14 @@ class Faults(PatientTest):
         """A rank that prints to a frozen mpirun stalls once the pipe is full."""
         with self.patient(2, wait=600, silence=LIMIT, fault="stall") as job:
             self.struck(job)
-            signal_all([job.process.pid], signal.SIGSTOP)
+            parent = descendants(job.process.pid)[0] if ON_MPICH else job.process.pid
+            signal_all([parent], signal.SIGSTOP)
             try:
                 job.wait_until(lambda: job.verdict_file.exists() and job.verdict_file.read_text())
             finally:
-                signal_all([job.process.pid], signal.SIGCONT)
+                signal_all([parent], signal.SIGCONT)
             job.finish()
-        named = rf"^(mpi|prte|orte)\w+ is frozen.* \(host {HOST}, pid {job.process.pid}\)"
+        named = rf"^(mpi|prte|orte|hydra)\w+ is frozen.* \(host {HOST}, pid {parent}\)"
         self.assertRegex(job.verdict_file.read_text(), named)
 
     def test_blame_that_is_not_the_first_to_die(self):
@@ -156,6 +159,8 @@ class Faults(PatientTest):
 
     def test_faults(self):
         caught = itertools.product(["freeze", "stall", "leave"], ["hang", "succeed"])
+        # Of a rank that dies before MPI starts, MPICH's launcher leaves nobody time to tell.
+        early = ["leave"] if ON_MPICH else ["die", "leave"]
         self.side_by_side(
             (self.a_deadlock_needs_no_timeout,),
             (self.both_coordinators_freeze,),
@@ -168,8 +173,8 @@ class Faults(PatientTest):
             (self.does_not_join, "between", 1, "program"),
             *((self.catching_does_not_save_the_job, *case) for case in caught),
             *at_rank_0_and_elsewhere(self.throws, "start", "backward", "saving", "shutdown"),
-            *at_rank_0_and_elsewhere(self.goes_before_mpi_starts, "die", "leave"),
-            *at_rank_0_and_elsewhere(self.goes_unnoticed_by_mpirun, "die", "leave"),
+            *at_rank_0_and_elsewhere(self.goes_before_mpi_starts, *early),
+            *at_rank_0_and_elsewhere(self.goes_unnoticed_by_mpirun, *early),
             *at_rank_0_and_elsewhere(self.dies, "backward", "saving", "shutdown"),
             *at_rank_0_and_elsewhere(self.leaves_early, "between", "backward", "saving"),
         )

@@ -271,8 +271,13 @@ void Coordinator::open() {
         "starting {} rank{} on {} machine{}; each shows its own output{}", ranks,
         ranks == 1 ? "" : "s", machines.size(), machines.size() == 1 ? "" : "s", layout));
   }
+  world.set_master_port(context_.settings.master_port.value_or(control::free_port()));
   for (const MemberId id : machines) {
-    membership_.find(id)->connection.send(order);
+    Member& member = *membership_.find(id);
+    const std::string& address = member.join.address();
+    const bool is_here = address.empty() || control::is_loopback(address);
+    world.set_master_address(control::source_towards(is_here ? world.peer_address() : address));
+    member.connection.send(order);
     world.set_machine(world.machine() + 1);
   }
   world_ = World{std::move(machines), ExitAnalysis(ranks, world.ranks_size() > 1)};

@@ -37,6 +37,10 @@ inline constexpr Seconds default_heartbeat_timeout{20};
 struct Settings {
   std::vector<std::string> program;  ///< Its path, and then its arguments.
   int ranks = 1;                     ///< How many ranks run on this machine.
+  bool is_python = false;
+  std::string role = "default";
+  std::optional<int> master_port;  ///< For the program's own rendezvous. By default, a free one.
+  std::vector<int> shown_local_ranks;  ///< Empty to show the output of all.
   int max_restarts = 0;
   bool bind = true;
   bool labels = true;

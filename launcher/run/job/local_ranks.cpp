@@ -2,7 +2,7 @@
 
 #include <algorithm>
 #include <csignal>
-#include <functional>
+#include <numeric>
 #include <ranges>
 
 #include <lockstep/base/limits.h>
@@ -22,22 +22,18 @@ std::vector<pid_t> processes_of(pid_t rank) {
 }
 
 /// With an EXIT trap, bash handles every fatal signal, only to run the trap and die of it.
-bool saves_on_request(pid_t process) {
+bool acts_on(pid_t process, int signal) {
   std::error_code ignored;
   const auto program = std::filesystem::read_symlink(fmt::format("/proc/{}/exe", process), ignored);
   const bool handles_all = program.filename() == "bash" && has_handler(process, SIGXCPU);
-  return has_handler(process, SIGUSR1) && !handles_all;
+  return has_handler(process, signal) && !handles_all;
 }
 
-/// The rank's processes that handle SIGUSR1.
-std::vector<pid_t> savers_of(pid_t rank) {
-  std::vector<pid_t> savers = processes_of(rank);
-  std::erase_if(savers, std::not_fn(saves_on_request));
-  return savers;
-}
-
-void signal_rank(pid_t rank, int signal) {
-  for (const pid_t process : processes_of(rank)) kill(process, signal);
+/// The rank's processes that handle the signal.
+std::vector<pid_t> handlers_of(pid_t rank, int signal) {
+  std::vector<pid_t> handlers = processes_of(rank);
+  std::erase_if(handlers, [&](pid_t process) { return !acts_on(process, signal); });
+  return handlers;
 }
 
 constexpr Seconds time_to_start{60};
@@ -71,7 +67,11 @@ LocalRanks::LocalRanks(Context context, const launch::World& world,
   const launch::LaunchSpec spec =
       make_launch_spec(context.settings, world, context.scratch, *mpi_, user_environment);
   detail::write_all(open_file(files_.spec(), O_WRONLY | O_CREAT), spec.SerializeAsString());
-  for (const auto& entry : spec.ranks()) add_rank(entry.first);
+  const int first = std::reduce(world.ranks().begin(), world.ranks().begin() + world.machine());
+  const std::vector<int>& shown = context.settings.shown_local_ranks;
+  for (int local = 0; local < context.settings.ranks; ++local) {
+    add_rank(first + local, shown.empty() || std::ranges::count(shown, local) > 0);
+  }
   // Rank 0 gets the launcher's input, but must not take a terminal from the shell.
   if (runs_mpirun_) start(mpi_->mpirun(), /*with_input=*/isatty(STDIN_FILENO) == 0);
 }
@@ -84,10 +84,11 @@ LocalRanks::~LocalRanks() {
   }
 }
 
-void LocalRanks::add_rank(int number) {
+void LocalRanks::add_rank(int number, bool is_shown) {
   const Settings& settings = context_.settings;
   const auto forwarder = [&](int stream) {
-    OutputForwarder::Options options{.stream = stream, .as_terminal = stream == STDOUT_FILENO};
+    OutputForwarder::Options options{
+        .stream = stream, .as_terminal = stream == STDOUT_FILENO, .is_shown = is_shown};
     if (settings.labels) options.label = fmt::format("[rank {}] ", number);
     if (settings.log_folder)
       options.log = *settings.log_folder / fmt::format("rank-{}.log", number);
@@ -112,16 +113,34 @@ void LocalRanks::start(Command command, bool with_input) {
 void LocalRanks::stop(int signal) {
   if (std::exchange(stop_signal_, signal) != 0) return;
   read_messages();
-  kill_deadline_ = context_.loop.now() + time_to_end;
   // All ranks are examined before any is signalled, since one that stops may soon end them all.
-  std::map<int, std::vector<pid_t>> savers;
-  for (const auto& [number, rank] : ranks_) {
-    if (rank.is_running()) savers[number] = savers_of(rank.process);
-  }
+  std::vector<std::pair<pid_t, int>> signals;
+  bool may_be_saving = false;
   for (auto& [number, rank] : ranks_) {
-    rank.request = savers[number].empty() ? launch::RankEnded::TO_END : launch::RankEnded::TO_SAVE;
-    for (const pid_t process : savers[number]) kill(process, SIGUSR1);
-    if (rank.is_running() && savers[number].empty()) signal_rank(rank.process, signal);
+    rank.request = launch::RankEnded::TO_END;
+    if (!rank.is_running()) continue;
+    const std::vector<pid_t> savers = handlers_of(rank.process, SIGUSR1);
+    for (const pid_t process : savers) signals.emplace_back(process, SIGUSR1);
+    if (!savers.empty()) {
+      rank.request = launch::RankEnded::TO_SAVE;
+      continue;
+    }
+    may_be_saving = may_be_saving || !handlers_of(rank.process, signal).empty();
+    // The death of a DataLoader's worker would raise an error in a script that is saving.
+    const bool spares_children = context_.settings.is_python && acts_on(rank.process, signal);
+    for (const pid_t process :
+         spares_children ? std::vector{rank.process} : processes_of(rank.process)) {
+      signals.emplace_back(process, signal);
+    }
+  }
+  const Seconds limit = context_.settings.stop_timeout;
+  if (may_be_saving) {
+    saving_deadline_ = limit.count() > 0 ? context_.loop.now() + limit : Seconds::max();
+  } else {
+    kill_deadline_ = context_.loop.now() + time_to_end;
+  }
+  for (const auto& [process, number] : signals) kill(process, number);
+  for (const auto& [number, rank] : ranks_) {
     if (rank.process == 0) give_up_on(number);
   }
 }
@@ -132,6 +151,7 @@ bool LocalRanks::are_ready_to_end() {
     closing_since_ = context_.loop.now();
     control::touch(job.closing());
   }
+  if (context_.loop.now() < saving_deadline_ && !have_all_ended()) return false;
   const Seconds waited = context_.loop.now() - *closing_since_;
   const Seconds limit = context_.settings.stop_timeout;
   if (!control::is_locked(job.holding()) || std::filesystem::exists(job.saved())) return true;

@@ -23,8 +23,8 @@ class LocalRanks {
   ~LocalRanks();
 
   void start_daemon(const std::string& command);
-  /// Asks the ranks that handle SIGUSR1 to save and stop. The others get `signal`, and a moment to
-  /// end.
+  /// Asks the ranks that handle SIGUSR1 to save and stop. The others get `signal`, and unless one
+  /// handles it, only a moment to end.
   void stop(int signal);
   /// Asks the ranks for an emergency save, and says whether it is time to kill them.
   bool are_ready_to_end();
@@ -45,7 +45,7 @@ class LocalRanks {
     launch::RankEnded::Request request = launch::RankEnded::NONE;
   };
 
-  void add_rank(int number);
+  void add_rank(int number, bool is_shown);
   void start(Command, bool with_input);
   void read_messages();
   void end(launch::RankEnded);
@@ -69,6 +69,7 @@ class LocalRanks {
   pid_t mpi_process_ = 0;
   std::optional<Seconds> start_deadline_;
   std::optional<Seconds> kill_deadline_;
+  Seconds saving_deadline_{0};  ///< For ranks that handle the signal that asked them to end.
   std::optional<Seconds> closing_since_;
   bool has_trained_ = false;
   int stop_signal_ = 0;

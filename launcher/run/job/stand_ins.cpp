@@ -119,6 +119,26 @@ Environment shared_variables(const launch::World& world, const Scratch& scratch,
   return variables;
 }
 
+/// What torchrun sets beyond the ranks and sizes.
+Environment variables_of_torchrun(const Settings& settings, const launch::World& world,
+                                  const Environment& user_environment) {
+  Environment variables{
+      {"MASTER_ADDR", world.master_address()},
+      {"MASTER_PORT", std::to_string(world.master_port())},
+      {"ROLE_NAME", settings.role},
+      {"ROLE_WORLD_SIZE", std::to_string(first_rank(world, world.ranks_size()))},
+      {"TORCHELASTIC_MAX_RESTARTS", std::to_string(settings.max_restarts)},
+      {"TORCHELASTIC_RESTART_COUNT", std::to_string(world.restarts())},
+      {"TORCHELASTIC_RUN_ID", settings.job_name.empty() ? "none" : settings.job_name},
+      {"TORCHELASTIC_USE_AGENT_STORE", "False"}};
+  // Other programs may have a use of their own for these names.
+  if (!settings.is_python) {
+    std::erase_if(variables,
+                  [&](const auto& entry) { return user_environment.contains(entry.first); });
+  }
+  return variables;
+}
+
 WorldFiles files_from_agent() {
   const auto folder = detail::environment_text(WorldFiles::variable);
   if (!folder) detail::fail("only `lockstep run` starts this subcommand");
@@ -214,6 +234,7 @@ launch::LaunchSpec make_launch_spec(const Settings& settings, const launch::Worl
   }
 
   Environment variables = shared_variables(world, scratch, mpi, user_environment);
+  variables.merge(variables_of_torchrun(settings, world, user_environment));
   const int fair_share = std::max(1, detail::allowed_cores() / settings.ranks);
   const auto threads = detail::environment_text("OMP_NUM_THREADS");
   if (!threads) variables["OMP_NUM_THREADS"] = std::to_string(fair_share);
@@ -227,6 +248,7 @@ launch::LaunchSpec make_launch_spec(const Settings& settings, const launch::Worl
     const int number = first_rank(world, world.machine()) + local;
     launch::LaunchSpec::Rank& rank = (*spec.mutable_ranks())[number];
     rank.add_variables(fmt::format("RANK={}", number));
+    rank.add_variables(fmt::format("ROLE_RANK={}", number));
     rank.add_variables(fmt::format("LOCAL_RANK={}", local));
     if (bind && !shares.empty()) {
       rank.mutable_processors()->Add(shares[local].begin(), shares[local].end());

@@ -173,7 +173,7 @@ void OutputForwarder::remember(std::string_view line) {
 
 void OutputForwarder::release(std::size_t count) {
   const std::string_view text(held_.data(), count);
-  console_.write(options_.stream, options_.label, text);
+  if (options_.is_shown) console_.write(options_.stream, options_.label, text);
   for (std::size_t start = 0; start < count;) {
     const std::size_t end = std::min(text.find_first_of("\r\n", start), count);
     remember(text.substr(start, end - start));

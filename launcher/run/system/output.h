@@ -52,6 +52,7 @@ class OutputForwarder {
     /// C and Python hold back what they print, unless it goes to a terminal.
     bool as_terminal = false;
     std::optional<std::filesystem::path> log;
+    bool is_shown = true;
   };
 
   OutputForwarder(const std::filesystem::path&, Console&, Options);
