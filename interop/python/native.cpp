@@ -70,6 +70,7 @@ auto bind_class(const py::module_& module, const char* name) {
 }
 
 std::atomic<unsigned long> main_thread = 0;
+std::atomic<bool> has_raised_an_error = false;
 
 /// Whether Ctrl-C is pending and will raise KeyboardInterrupt. No handler may run here, in the
 /// middle of a collective, so the signal is left pending.
@@ -88,6 +89,7 @@ void bind_errors(py::module_& module) {
   py::register_local_exception<GroupError>(module, "GroupError", error);
   // This one is tried first. A wait that Ctrl-C has ended raises KeyboardInterrupt instead.
   py::register_local_exception_translator([](std::exception_ptr failure) {
+    has_raised_an_error = true;
     if (PyErr_CheckSignals() == 0) std::rethrow_exception(std::move(failure));
   });
 }
@@ -171,10 +173,10 @@ void bind_reducer(py::module_& module) {
       .def("set_local_gradient", &GradientReducer::set_local_gradient, WithoutGil());
 }
 
-void host_python(unsigned long thread, int rank, double seconds_to_unwind, int stack_signal) {
+void host_python(unsigned long thread, int rank, int stack_signal) {
   main_thread = thread;
   set_interruption_check(has_keyboard_interrupt);
-  watchdog::allow_slow_unwinding(rank, Seconds(seconds_to_unwind), stack_signal);
+  watchdog::allow_slow_unwinding(rank, stack_signal, [] { return has_raised_an_error.load(); });
 }
 
 }  // namespace

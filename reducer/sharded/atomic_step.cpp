@@ -68,13 +68,15 @@ SliceUpdate::State update_copies(const SliceUpdate& update, const Moved& weights
 
 }  // namespace
 
-SharedStateView::SharedStateView(bool are_alike, bool may_be_saved) : ranks_are_alike(are_alike), is_needed(may_be_saved) {
+SharedStateView::SharedStateView(bool are_alike, bool may_be_saved)
+    : ranks_are_alike(are_alike), is_needed(may_be_saved) {
   current_view = this;
 }
 SharedStateView::~SharedStateView() { current_view = nullptr; }
 SharedStateView* SharedStateView::current() { return current_view; }
 
-std::unique_ptr<AtomicStep> AtomicStep::make(const Group& group, const Tensors& parameters, StateSizes sizes) {
+std::unique_ptr<AtomicStep> AtomicStep::make(const Group& group, const Tensors& parameters,
+                                             StateSizes sizes) {
   // The thread of a "cpu:N" device might still be writing when its rank reached the barrier.
   bool suits =
       std::ranges::all_of(parameters, [](const Tensor& each) { return each.device() == Device(); });
@@ -246,7 +248,8 @@ void AtomicStep::step_unprotected(std::span<const Pending> all, std::uint64_t co
     weights[parameter] = whole.reshape({whole.numel()});
   }
   const auto flats = weights | std::views::values;
-  gather_in_place(group_, std::vector(flats.begin(), flats.end()), Call::Kind::sharded_step, contents);
+  gather_in_place(group_, std::vector(flats.begin(), flats.end()), Call::Kind::sharded_step,
+                  contents);
 }
 
 void AtomicStep::commit(std::uint64_t contents) {

@@ -76,8 +76,11 @@ class AtomicStep {
   void commit(std::uint64_t contents);
 
   AtomicStep(Group group, Tensors parameters, UndoLog undo_log, StateSizes sizes)
-      : group_(std::move(group)), parameters_(std::move(parameters)), staging_(parameters_.size()),
-        undo_log_(std::move(undo_log)), state_sizes_(std::move(sizes)) {}
+      : group_(std::move(group)),
+        parameters_(std::move(parameters)),
+        staging_(parameters_.size()),
+        undo_log_(std::move(undo_log)),
+        state_sizes_(std::move(sizes)) {}
 
  private:
   struct DoubleBuffer {

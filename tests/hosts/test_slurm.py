@@ -70,7 +70,7 @@ class Slurm(on_hosts.HostsTest):
     def test_srun_without_pmi_is_refused(self):
         done = self.slurm("srun", "--nodes", 3, example("mlp"), *self.flags, *self.outputs)
         self.assertEqual(done.returncode, 1, done.stderr)
-        self.assertIn("start it with mpirun or srun --mpi=pmix", done.stderr)
+        self.assertIn("start it with lockstep run, srun --mpi=pmix", done.stderr)
         self.assertFalse((self.folder / "report").exists())
 
     def test_the_script_saves_on_its_signal_and_queues_itself_again(self):

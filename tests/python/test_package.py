@@ -24,7 +24,13 @@ ENVIRONMENT = os.environ | {
 
 
 def start(*words, **variables):
-    return subprocess.Popen([str(word) for word in words], stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=ENVIRONMENT | variables)
+    return subprocess.Popen(
+        [str(word) for word in words],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        env=ENVIRONMENT | variables,
+    )
 
 
 def finish(job):
@@ -82,7 +88,8 @@ class Training(PackageTest):
 
 class Installation(PackageTest):
     def test_importing_starts_nothing_and_loads_only_mpi_from_the_system(self):
-        script = "import os, lockstep_ddp._native; print(os.listdir('/proc/self/task'), open('/proc/self/maps').read())"
+        script = "import os, lockstep_ddp._native; print(os.listdir('/proc/self/task'), end=' ')"
+        script += "; print(open('/proc/self/maps').read())"
         printed = self.succeed("python", "-c", script)
         self.assertRegex(printed, r"^\['\d+'\] ")
         clashing = set(re.findall(r"/\S*lib(?:grpc|protobuf|gomp|dnnl|absl)\S*", printed))
@@ -90,7 +97,13 @@ class Installation(PackageTest):
         self.assertEqual([path for path in clashing if not path.startswith(sys.prefix)], [])
 
     def test_torchrun_is_told_what_to_use(self):
-        torchrun = ("python", "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+        torchrun = (
+            "python",
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--local-addr=127.0.0.1",
+        )
         code, printed = finish(start(*torchrun, "--nproc-per-node=2", RANKS / "faults.py", "none"))
         self.assertNotEqual(code, 0)
         self.assertIn("start it with lockstep run", printed)
@@ -104,15 +117,17 @@ class Faults(PackageTest):
             self.assertRegex(printed, pattern)
 
     def test_a_frozen_rank_is_named_in_an_exception_through_either_wrapper(self):
-        for name in ("freeze", "freeze_in_ours"):
-            job = fault(name, LOCKSTEP_HEARTBEAT_TIMEOUT="4")
+        names = ("freeze", "freeze_in_ours")
+        for job in [fault(name, LOCKSTEP_HEARTBEAT_TIMEOUT="6") for name in names]:
             self.assert_unwinds(job, r"rank 0\] caught .*rank 1 is frozen")
 
     def test_a_stuck_rank_shows_in_status_and_prints_its_stack(self):
         with tempfile.TemporaryDirectory() as folder:
             job = fault("stall", LOCKSTEP_TIMEOUT="6", LOCKSTEP_RUNTIME_DIR=folder)
             read_until(job, "still waiting")
-            self.assertIn("all_reduce", finish(start("lockstep", "status", LOCKSTEP_RUNTIME_DIR=folder))[1])
+            self.assertIn(
+                "all_reduce", finish(start("lockstep", "status", LOCKSTEP_RUNTIME_DIR=folder))[1]
+            )
             self.assert_unwinds(job, r"caught .*rank 1 .*has not joined", r"rank 1\] .* in stall")
 
     def test_a_rank_that_dies_or_leaves_is_named(self):
@@ -120,8 +135,8 @@ class Faults(PackageTest):
         self.assert_unwinds(fault("leave_a_receiver"), r"caught .*recv: rank 1 has")
 
     def test_ctrl_c_ends_a_wait(self):
-        for name in ("interrupt", "interrupt_async", "interrupt_ours"):
-            self.assert_unwinds(fault(name), r"rank 0\] caught KeyboardInterrupt")
+        for job in [fault(name) for name in ("interrupt", "interrupt_async", "interrupt_ours")]:
+            self.assert_unwinds(job, r"rank 0\] caught KeyboardInterrupt")
 
 
 class Launcher(PackageTest):
@@ -132,17 +147,30 @@ class Launcher(PackageTest):
         self.assertIn("saved slowly", finish(job)[1])
 
     def test_the_stop_timeout_ends_one_that_takes_longer(self):
-        job = start("lockstep", "run", "-n", 2, "--stop-timeout", 1, RANKS / "faults.py", "save_on_sigterm")
+        job = start(
+            "lockstep", "run", "-n", 2, "--stop-timeout", 1, RANKS / "faults.py", "save_on_sigterm"
+        )
         read_until(job, "ready")
         job.send_signal(signal.SIGTERM)
         self.assertNotIn("saved slowly", finish(job)[1])
 
     def test_a_module_gets_the_variables_of_torchrun_and_restarts_over_gloo(self):
         flags = ("--nproc_per_node=2", "--role", "trainer", "--local-ranks-filter", "1", "-r", "0")
-        printed = self.succeed("lockstep", "run", *flags, "-m", "faults", "restart", PYTHONPATH=str(RANKS), PET_MAX_RESTARTS="1")
+        printed = self.succeed(
+            "lockstep",
+            "run",
+            *flags,
+            "-m",
+            "faults",
+            "restart",
+            PYTHONPATH=str(RANKS),
+            PET_MAX_RESTARTS="1",
+        )
         self.assertIn("[rank 1] trainer 1 2 1 1 sum 2.0", printed)
         self.assertNotIn("[rank 0]", printed)
 
     def test_a_missing_script_is_named(self):
         code, printed = finish(start("lockstep", "run", "absent.py"))
-        self.assertEqual((code, printed), (127, "lockstep: run: the script 'absent.py' was not found\n"))
+        self.assertEqual(
+            (code, printed), (127, "lockstep: run: the script 'absent.py' was not found\n")
+        )

@@ -46,7 +46,9 @@ class AnyMpi(JobTest):
         done = self.succeed(*launcher(ranks), *COUNTING, MANY_GROUPS, "abort")
         self.assertEqual(done.stdout.count("rank 5 aborted: enough"), ranks - 1)
         counts = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
-        self.assertLessEqual(max(each["peers"] for each in counts), 2 * math.ceil(math.log2(ranks)) + 2)
+        self.assertLessEqual(
+            max(each["peers"] for each in counts), 2 * math.ceil(math.log2(ranks)) + 2
+        )
         if ON_MPICH:  # UCX opens descriptors for each peer, which hide ours.
             return
         # Only the two relays of the watchdog have a connection to each rank.
@@ -56,7 +58,9 @@ class AnyMpi(JobTest):
     def test_ranks_that_stop_on_request_finalize_mpi(self):
         saving = ("--steps", 10**9, "--checkpoint-dir", self.scratch / "states")
         words = [str(word) for word in (LOCKSTEP, "run", "-n", 2, *STRICT, TINY, *saving)]
-        with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as job:
+        with subprocess.Popen(
+            words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+        ) as job:
             next(line for line in job.stdout if "step 1/" in line)
             job.send_signal(signal.SIGTERM)
             printed = job.stdout.read()

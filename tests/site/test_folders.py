@@ -9,14 +9,19 @@ from mocks import TINY, preloading
 
 class Folders(JobTest):
     def job(self, system, host, steps):
-        mocked = preloading("tests/site/libparallel_file_system.so", MOCK_SYSTEM=system, MOCK_HOST=host)
+        mocked = preloading(
+            "tests/site/libparallel_file_system.so", MOCK_SYSTEM=system, MOCK_HOST=host
+        )
         saving = ("--checkpoint-dir", self.scratch / system, "--checkpoint-every", 10**9)
         return [str(word) for word in (*mocked, TINY, "--steps", steps, *saving)]
 
     def test_a_live_job_keeps_its_folder_and_a_dead_one_does_not(self):
         for system in ("gpfs", "localflock", "dvs", "lockless"):
             endless = self.job(system, "one", 10**9)
-            with self.subTest(system), subprocess.Popen(endless, stderr=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+            with (
+                self.subTest(system),
+                subprocess.Popen(endless, stderr=subprocess.PIPE, stdout=subprocess.PIPE) as first,
+            ):
                 first.stdout.readline()
                 second = run(*self.job(system, "another", 1))
                 first.kill()

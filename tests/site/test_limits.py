@@ -25,7 +25,9 @@ class Limits(JobTest):
 
     def test_threads_follow_the_quota_of_the_cgroup(self):
         cores = len(os.sched_getaffinity(0))
-        self.assertEqual(self.threads(*with_files("/sys/fs/cgroup", "echo max 100000 >cpu.max")), cores)
+        self.assertEqual(
+            self.threads(*with_files("/sys/fs/cgroup", "echo max 100000 >cpu.max")), cores
+        )
         both = with_files("/sys/fs/cgroup", "; ".join(ONE_CORE.values()))
         for starter in ((), launcher(1), (LOCKSTEP, "run")):
             self.assertEqual(self.threads(*both, *starter), 1, starter)
@@ -41,7 +43,9 @@ class Limits(JobTest):
                 self.assertIn(f"out of memory: `ulimit -v` allows {mib} MiB", printed)
 
     def test_a_low_soft_limit_of_descriptors_is_raised(self):
-        done = self.succeed(*under("-Sn 40"), LOCKSTEP, "run", "-n", 24, *under("-Sn 40"), TINY, "--steps", 1)
+        done = self.succeed(
+            *under("-Sn 40"), LOCKSTEP, "run", "-n", 24, *under("-Sn 40"), TINY, "--steps", 1
+        )
         self.assertNotIn("watchdog", done.stdout + done.stderr)
 
     def test_the_kubernetes_job_succeeds_on_as_few_pods_as_may_train(self):

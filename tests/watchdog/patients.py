@@ -85,7 +85,9 @@ class PatientTest(JobTest):
             **(variables or {}),
         )
         words = [f"{name}={value}" for name, value in (settings | {"folder": home / "s"}).items()]
-        ends_at_once = settings.get("fault") in ("die", "throw") and settings.get("place") != "start"
+        ends_at_once = (
+            settings.get("fault") in ("die", "throw") and settings.get("place") != "start"
+        )
         command = (*launcher(ranks), *(WITH_GRACE if ends_at_once else ()), PATIENT, *words)
         job = Job(ThisMachine, home / "log", *command, env=environment)
         job.runtime_dir = runtime_dir or home / "jobs"

@@ -41,7 +41,9 @@ class OnHosts(on_hosts.HostsTest):
         for host in hosts:
             host.add_bridge("late0", f"10.88.{host.index}.1/24")
         chosen = ["LOCKSTEP_INTERFACE=late0", "LOCKSTEP_HEARTBEAT_TIMEOUT=3"]
-        job = self.start(hosts[0], *hosts.mpirun(export=chosen), PATIENT, f"steps={ENDLESS}", "drag=20")
+        job = self.start(
+            hosts[0], *hosts.mpirun(export=chosen), PATIENT, f"steps={ENDLESS}", "drag=20"
+        )
         job.wait_for("the watchdog keeps trying to connect")
         for host, other in [(hosts[0], hosts[1]), (hosts[1], hosts[0])]:
             host.check("ip", "route", "add", f"10.88.{other.index}.0/24", "via", other.address)
@@ -61,7 +63,10 @@ class OnHosts(on_hosts.HostsTest):
         for interface, warning in [
             ("eth0", None),
             ("docker0", "keeps trying to connect, since rank 0 cannot reach rank 1"),
-            ("absent", "without a watchdog, since rank 0 has no address on LOCKSTEP_INTERFACE 'absent'"),
+            (
+                "absent",
+                "without a watchdog, since rank 0 has no address on LOCKSTEP_INTERFACE 'absent'",
+            ),
         ]:
             mpirun = hosts.mpirun(export=[f"LOCKSTEP_INTERFACE={interface}"])
             job = self.start(hosts[0], *mpirun, PATIENT)

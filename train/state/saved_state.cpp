@@ -372,8 +372,8 @@ void SavedState::mark(std::int64_t step) {
   if (!detail::SavedStateAccess::takes_marks(*this)) return;
   if (!impl_->emergency)
     impl_->emergency.emplace(impl_->path, impl_->staging, impl_->latest_step, impl_->group);
-  impl_->emergency->set_mark(
-      impl_->marker.mark(step, impl_->parts, impl_->emergency->ranks_are_alike(), impl_->emergency->would_save(step)));
+  impl_->emergency->set_mark(impl_->marker.mark(
+      step, impl_->parts, impl_->emergency->ranks_are_alike(), impl_->emergency->would_save(step)));
 }
 
 void SavedState::save(std::int64_t step) {

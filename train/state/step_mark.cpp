@@ -98,7 +98,8 @@ std::int64_t StepMarker::digest_of(const NamedArrays& own) {
   return static_cast<std::int64_t>(digest >> 1);
 }
 
-StepMark StepMarker::mark(std::int64_t step, const StateParts& parts, bool ranks_are_alike, bool is_needed) {
+StepMark StepMarker::mark(std::int64_t step, const StateParts& parts, bool ranks_are_alike,
+                          bool is_needed) {
   StepMark mark{.divergences = divergences_found(), .rank = group_.rank()};
   {
     const SharedStateView without_gathering(ranks_are_alike, is_needed);

@@ -56,8 +56,8 @@ class StepMarker {
   /// For a value that is the same on all ranks, and whose array is never changed.
   void add_replicated_value(const std::string& name);
 
-  /// The first two calls are collectives, and so is one after an optimizer has got new kinds of state.
-  /// A mark that is not needed will never be saved.
+  /// The first two calls are collectives, and so is one after an optimizer has got new kinds of
+  /// state. A mark that is not needed will never be saved.
   StepMark mark(std::int64_t step, const StateParts&, bool ranks_are_alike, bool is_needed);
 
  private:

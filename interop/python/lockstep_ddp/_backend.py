@@ -45,15 +45,21 @@ class LockstepBackend(Backend):
         self._call.barrier()
 
     def broadcast(self, tensors: Tensors, opts: Options) -> Work:
-        return self._each(opts, tensors, self._call.broadcast, tensors, [opts.rootRank] * len(tensors))
+        return self._each(
+            opts, tensors, self._call.broadcast, tensors, [opts.rootRank] * len(tensors)
+        )
 
     def allreduce(self, tensors: Tensors, opts: Options) -> Work:
-        return self._each(opts, tensors, self._call.all_reduce, tensors, [opts.reduceOp.op] * len(tensors))
+        return self._each(
+            opts, tensors, self._call.all_reduce, tensors, [opts.reduceOp.op] * len(tensors)
+        )
 
     allreduce_coalesced = allreduce_sparse = allreduce
 
     def reduce(self, tensors: Tensors, opts: Options) -> Work:
-        return self._start(opts, tensors, self._call.reduce, *tensors, opts.rootRank, opts.reduceOp.op)
+        return self._start(
+            opts, tensors, self._call.reduce, *tensors, opts.rootRank, opts.reduceOp.op
+        )
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Options) -> Work:
         return self._each(opts, outputs[0], self._call.all_gather, outputs, inputs)
@@ -65,7 +71,9 @@ class LockstepBackend(Backend):
         return self._each(opts, [], self._call.all_gather, list(zip(*by_rank, strict=True)), inputs)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options) -> Work:
-        return self._each(opts, outputs, self._call.all_gather, [[each] for each in outputs], inputs)
+        return self._each(
+            opts, outputs, self._call.all_gather, [[each] for each in outputs], inputs
+        )
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Options) -> Work:
         parts = outputs[0] if outputs else []
@@ -82,13 +90,17 @@ class LockstepBackend(Backend):
     def reduce_scatter_single(self, output: Tensor, tensor: Tensor, opts: Options) -> Work:
         return self.reduce_scatter([output], [[tensor]], opts)
 
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Options) -> Work:
+    def reduce_scatter_single_coalesced(
+        self, outputs: Tensors, inputs: Tensors, opts: Options
+    ) -> Work:
         return self.reduce_scatter(outputs, [[each] for each in inputs], opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Options) -> Work:
         return self._start(opts, outputs, self._call.all_to_all, outputs, inputs)
 
-    def all_to_all_single(self, output: Tensor, tensor: Tensor, _: list[int], sizes: list[int], opts: Options) -> Work:
+    def all_to_all_single(
+        self, output: Tensor, tensor: Tensor, _: list[int], sizes: list[int], opts: Options
+    ) -> Work:
         parts = tensor.detach().split(sizes) if sizes else [tensor]
         return self._start(opts, [output], self._call.all_to_all, [output], parts)
 
@@ -124,7 +136,9 @@ class LockstepBackend(Backend):
             self.abort(f"it raised {sys.last_value!r}")
         self._last_job.wait()
 
-    def _each(self, opts: Options, result: Tensors, call: Callable[..., None], *lists: Sequence[Any]) -> Work:
+    def _each(
+        self, opts: Options, result: Tensors, call: Callable[..., None], *lists: Sequence[Any]
+    ) -> Work:
         """Makes one call for each position in the lists."""
 
         def calls() -> None:
@@ -133,7 +147,9 @@ class LockstepBackend(Backend):
 
         return self._start(opts, result, calls)
 
-    def _start(self, opts: Options, result: Tensors, call: Callable[..., None], *arguments: Any) -> Work:
+    def _start(
+        self, opts: Options, result: Tensors, call: Callable[..., None], *arguments: Any
+    ) -> Work:
         outcome = Outcome(functools.partial(call, *arguments), result)
         # A future's callback runs inside a job, and so cannot wait for a later one.
         if not opts.asyncOp or self._job_thread == threading.get_ident():

@@ -10,7 +10,16 @@ from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from lockstep_ddp import _native
 
-NATIVE_DTYPES = {torch.bool, torch.uint8, torch.int32, torch.int64, torch.float16, torch.bfloat16, torch.float32, torch.float64}
+NATIVE_DTYPES = {
+    torch.bool,
+    torch.uint8,
+    torch.int32,
+    torch.int64,
+    torch.float16,
+    torch.bfloat16,
+    torch.float32,
+    torch.float64,
+}
 NATIVE_OPS = {
     ReduceOp.SUM: _native.ReduceOp.sum,
     ReduceOp.AVG: _native.ReduceOp.mean,
@@ -50,7 +59,9 @@ def unpack(op: str, row: Tensor, outputs: Sequence[Tensor]) -> None:
     dtypes = {each.dtype if each.dtype in NATIVE_DTYPES else torch.uint8 for each in outputs}
     if sum(lengths) != len(row) or dtypes != {row.dtype}:
         wanted = ", ".join(f"{each.dtype} {list(each.shape)}" for each in outputs)
-        raise _native.Error(f"{op}: {len(row)} values of {row.dtype} came, which do not fit {wanted}")
+        raise _native.Error(
+            f"{op}: {len(row)} values of {row.dtype} came, which do not fit {wanted}"
+        )
     for output, part in zip(outputs, row.split(lengths), strict=True):
         if output.numel() > 0 and part.data_ptr() != output.data_ptr():
             output.copy_(part.view(output.dtype).view(output.shape))
@@ -91,7 +102,9 @@ class Collectives:
         if self.group.rank == root:
             unpack("reduce", row, [tensor])
 
-    def reduce_scatter(self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp.RedOpType) -> None:
+    def reduce_scatter(
+        self, output: Tensor, inputs: Sequence[Tensor], op: ReduceOp.RedOpType
+    ) -> None:
         sizes = self._sizes_of_parts("reduce_scatter", inputs)
         if op in NATIVE_OPS and inputs[0].dtype in NATIVE_DTYPES:
             whole = to_dlpack(joined(inputs))
@@ -102,7 +115,9 @@ class Collectives:
         unpack("reduce_scatter", own, [output])
 
     def all_gather(self, outputs: Sequence[Tensor], tensor: Tensor) -> None:
-        unpack("all_gather", from_dlpack(self.group.all_gather(to_dlpack(flat(tensor)), 0)), outputs)
+        unpack(
+            "all_gather", from_dlpack(self.group.all_gather(to_dlpack(flat(tensor)), 0)), outputs
+        )
 
     def gather(self, outputs: Sequence[Tensor], tensor: Tensor, root: int) -> None:
         whole = self.group.gather(to_dlpack(flat(tensor)), root, 0)

@@ -24,7 +24,7 @@ def node_of(root: Any) -> Any:
 
 
 def find_parameters(roots: Sequence[Any], only: Sequence[Any]) -> dict[Synchronizer, list[int]]:
-    """For each wrapper, its parameters that lie under `roots` and, unless it is empty, in `only`."""
+    """For each wrapper, its parameters under `roots` and, unless it is empty, in `only`."""
     wanted = {node_of(each) for each in only}
     seen = {node_of(root) for root in roots} | {None}
     unvisited = list(seen - {None})
@@ -63,7 +63,9 @@ class Pass:
     def run(self, backward: Callable[[], Any]) -> Any:
         """Ends every wrapper's pass, whatever happens. It raises the first failure."""
         if THIS_THREAD.current:
-            raise _native.Error("backward: a count belongs to a whole backward, so it cannot be given inside one")
+            raise _native.Error(
+                "backward: a count belongs to a whole backward, so it cannot be given inside one"
+            )
         THIS_THREAD.current = self
         result = self._attempt(backward)
         THIS_THREAD.current = None
@@ -77,7 +79,7 @@ class Pass:
         return result
 
     def meet(self, roots: Sequence[Any], only: Sequence[Any]) -> None:
-        """A backward is about to run. Nested ones come too late to tell buckets what to wait for."""
+        """Before a backward. A nested one comes too late to tell buckets what to wait for."""
         is_nested, self._has_met = self._has_met, True
         for synchronizer, coming in find_parameters(roots, only).items():
             self._join(synchronizer, [] if is_nested else coming)

@@ -14,7 +14,9 @@ class Placement:
 
     def __init__(self, tensor: Tensor) -> None:
         dims = range(tensor.dim())
-        self._order = None if tensor.is_contiguous() else sorted(dims, key=tensor.stride, reverse=True)
+        self._order = (
+            None if tensor.is_contiguous() else sorted(dims, key=tensor.stride, reverse=True)
+        )
         self._inverse = self._order and [self._order.index(dim) for dim in dims]
 
     def label(self, name: str) -> str:
@@ -56,7 +58,7 @@ class Gradient:
         Returns False for a change to both parts, since the settled one must not be averaged again.
         """
         is_understood = self._absorb(self._take())
-        storage = self._borrowed and self._borrowed()
+        storage = self._borrowed() if self._borrowed else None
         if storage is not None:  # The reducer will reuse this memory, so its users move to a copy.
             storage._swap_data_ptr_(storage.clone())
         self._borrowed = None
@@ -80,9 +82,11 @@ class Gradient:
         if local is None:
             self.parameter.grad, self._settled = self._settled, None
             return
-        total = self._borrow(local) if self._settled is None else self._settled + self._borrow(local)
+        total = (
+            self._borrow(local) if self._settled is None else self._settled + self._borrow(local)
+        )
         self.parameter.grad = self._shown = total.to(self.parameter.dtype)
-        self._shown_version = self._shown._version
+        self._shown_version = self.parameter.grad._version
 
     def _absorb(self, grad: Tensor | None) -> bool:
         shown, self._shown = self._shown, None

@@ -58,11 +58,14 @@ def require_no_problem(group: _native.Group, tensors: Iterable[tuple[str, Tensor
 
 
 class Buffers:
-    """The reducer works on copies of the buffers, since a module may bind a name to a new tensor."""
+    """The reducer has copies of the buffers, since a module may bind a name to a new tensor."""
 
     def __init__(self, module: nn.Module, named: dict[str, Tensor]) -> None:
         self._places = {name: module.get_submodule(name.rpartition(".")[0]) for name in named}
-        self.copies = {name: each.detach().clone(memory_format=torch.contiguous_format) for name, each in named.items()}
+        self.copies = {
+            name: each.detach().clone(memory_format=torch.contiguous_format)
+            for name, each in named.items()
+        }
 
     def copy_out(self) -> None:
         self._for_each(lambda buffer, copy: copy.copy_(buffer))
@@ -84,9 +87,20 @@ class Synchronizer:
     # Construction is a collective, so ranks number the Synchronizers that they share in one order.
     _numbers = itertools.count()
 
-    def __init__(self, module: nn.Module, group: _native.Group, local: Collection[str], shares_buffers: bool, bucket_bytes: int) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        group: _native.Group,
+        local: Collection[str],
+        shares_buffers: bool,
+        bucket_bytes: int,
+    ) -> None:
         parameters = {name: each for name, each in module.named_parameters() if name not in local}
-        buffers = {name: each for name, each in module.named_buffers() if shares_buffers and name not in local}
+        buffers = {
+            name: each
+            for name, each in module.named_buffers()
+            if shares_buffers and name not in local
+        }
         require_no_problem(group, [*parameters.items(), *buffers.items()])
         self.number = next(self._numbers)
         self.synchronises = True
@@ -94,7 +108,10 @@ class Synchronizer:
         self._buffers = Buffers(module, buffers)
         self._reducer = _native.GradientReducer(
             group,
-            [(Placement(each).label(name), Placement(each).array_of(each.detach())) for name, each in parameters.items()],
+            [
+                (Placement(each).label(name), Placement(each).array_of(each.detach()))
+                for name, each in parameters.items()
+            ],
             [(name, to_dlpack(copy)) for name, copy in self._buffers.copies.items()],
             bucket_bytes,
         )
@@ -109,8 +126,14 @@ class Synchronizer:
     def begin(self, count: float | None, coming: Iterable[int]) -> None:
         """`coming` lists the parameters that are known to get a gradient."""
         if self._pass_sends is not None:
-            raise _native.Error("backward: another thread's backward is using the same DistributedDataParallel")
-        changed = [name for name, each in zip(self._names, self._gradients, strict=True) if not each.withdraw()]
+            raise _native.Error(
+                "backward: another thread's backward is using the same DistributedDataParallel"
+            )
+        changed = [
+            name
+            for name, each in zip(self._names, self._gradients, strict=True)
+            if not each.withdraw()
+        ]
         self._pass_sends = self.synchronises
         (self._reducer.begin if self._pass_sends else self._reducer.begin_local)(count)
         if changed:

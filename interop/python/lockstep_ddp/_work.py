@@ -75,7 +75,9 @@ class CollectiveWork(Work):
 class TransferWork(Work):
     """A send or a receive. The future's last tensor is the peer."""
 
-    def __init__(self, transfer: _native.Transfer, tensor: Tensor, deliver: Callable[[], None]) -> None:
+    def __init__(
+        self, transfer: _native.Transfer, tensor: Tensor, deliver: Callable[[], None]
+    ) -> None:
         super().__init__()
         self._transfer = transfer
         self._tensor = tensor

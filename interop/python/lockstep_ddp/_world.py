@@ -12,7 +12,6 @@ from torch.utils.dlpack import to_dlpack
 
 from lockstep_ddp import _native
 
-SECONDS_TO_UNWIND = 60
 STACK_SIGNAL = signal.SIGRTMIN + 4
 
 
@@ -23,13 +22,15 @@ def world() -> _native.Group:
     # faulthandler needs no GIL, which a stuck rank may never give up.
     faulthandler.register(STACK_SIGNAL, file=2)
     main_thread = threading.main_thread().ident or 0
-    _native.host_python(main_thread, group.rank, SECONDS_TO_UNWIND, STACK_SIGNAL)
+    _native.host_python(main_thread, group.rank, STACK_SIGNAL)
     return group
 
 
 def lacks_variables_of_torchrun() -> bool:
     """Whether mpirun or srun has started this process, with nothing that PyTorch can read."""
-    return "RANK" not in os.environ and any(name in os.environ for name in ("PMIX_RANK", "PMI_RANK"))
+    return "RANK" not in os.environ and any(
+        name in os.environ for name in ("PMIX_RANK", "PMI_RANK")
+    )
 
 
 def set_variables_of_torchrun() -> None:

@@ -14,7 +14,14 @@ from lockstep_ddp._backend import LockstepBackend
 from lockstep_ddp._synchronizer import Synchronizer
 
 # Arguments of PyTorch's wrapper that ask for what is always so here, or that only tune it.
-NEEDLESS = {"check_reduction", "find_unused_parameters", "gradient_as_bucket_view", "init_sync", "skip_all_reduce_unused_params", "static_graph"}
+NEEDLESS = {
+    "check_reduction",
+    "find_unused_parameters",
+    "gradient_as_bucket_view",
+    "init_sync",
+    "skip_all_reduce_unused_params",
+    "static_graph",
+}
 
 
 def members_of(process_group: dist.ProcessGroup | None) -> _native.Group:
@@ -37,6 +44,12 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
     It derives from PyTorch's class only because trainers test for that, and uses none of its code.
     """
 
+    # Trainers read these.
+    static_graph = find_unused_parameters = False
+
+    def _get_ddp_logging_data(self) -> dict[str, Any]:
+        return {}
+
     def __init__(
         self,
         module: nn.Module,
@@ -55,15 +68,21 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         members = members_of(process_group)
         if dist.is_initialized() and members.size != dist.get_world_size(process_group):
             raise _native.Error(
-                f"DistributedDataParallel: the group has {dist.get_world_size(process_group)} ranks, "
-                f"but MPI has {members.size}; start the script with `lockstep run`"
+                f"DistributedDataParallel: the group has {dist.get_world_size(process_group)} "
+                f"ranks, but MPI has {members.size}; start the script with `lockstep run`"
             )
         self.module = module
         self.device_ids, self.output_device, self.dim = device_ids, output_device, dim
         self.broadcast_buffers = broadcast_buffers
         self.process_group = process_group or dist.group.WORLD
         self.parameters_to_ignore = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
-        self._synchronizer = Synchronizer(module, members, self.parameters_to_ignore, broadcast_buffers, int((bucket_cap_mb or 0) * 2**20))
+        self._synchronizer = Synchronizer(
+            module,
+            members,
+            self.parameters_to_ignore,
+            broadcast_buffers,
+            int((bucket_cap_mb or 0) * 2**20),
+        )
         _engine.install()
 
     def forward(self, *inputs: Any, **keywords: Any) -> Any:
@@ -78,7 +97,7 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         count = float(count)
         is_valid = math.isfinite(count) and count >= 0
 
-        # After a mistake in the arguments this rank still takes part, so that the others hear of it.
+        # After a mistake in the arguments this rank still takes part, to tell the others.
         def checked_backward() -> None:
             if not is_valid or (loss is None and count > 0):
                 raise ValueError(f"backward: the loss is {loss}, and its count is {count}")
@@ -109,12 +128,16 @@ class DistributedDataParallel(nn.parallel.DistributedDataParallel):
         return self
 
     def join(self, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError("join: a rank that has run out of data calls backward(None, 0) instead")
+        raise NotImplementedError(
+            "join: a rank that has run out of data calls backward(None, 0) instead"
+        )
 
     join_hook = join
 
     def register_comm_hook(self, *_: Any, **__: Any) -> NoReturn:
-        raise NotImplementedError("register_comm_hook: use PyTorch's wrapper, over the backend lockstep")
+        raise NotImplementedError(
+            "register_comm_hook: use PyTorch's wrapper, over the backend lockstep"
+        )
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("DistributedDataParallel: save or copy its `module`, or its state_dict()")

@@ -6,9 +6,8 @@ import unittest
 
 import torch
 import torch.distributed as dist
-from torch.distributed import ReduceOp
-
 from lockstep_ddp import GroupError
+from torch.distributed import ReduceOp
 
 dist.init_process_group("lockstep")
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
@@ -29,7 +28,9 @@ def several(shape, dtype):
 
 
 class Collectives(unittest.TestCase):
-    def compare(self, make, call, dtypes=FLOATS + INTEGERS, shapes=SHAPES, result=lambda made: made):
+    def compare(
+        self, make, call, dtypes=FLOATS + INTEGERS, shapes=SHAPES, result=lambda made: made
+    ):
         """`make` gives the tensors that `call` takes first."""
         for dtype, shape, is_async in itertools.product(dtypes, shapes, (False, True)):
             ours, theirs = make(shape, dtype), make(shape, dtype)
@@ -43,7 +44,11 @@ class Collectives(unittest.TestCase):
         one = lambda *kind: [values(*kind)]  # noqa: E731
         for op in (ReduceOp.SUM, ReduceOp.MIN, ReduceOp.MAX, ReduceOp.PRODUCT):
             self.compare(one, lambda x, op=op, **k: dist.all_reduce(x, op, **k))
-            self.compare(one, lambda x, op=op, **k: dist.reduce(x, LAST, op, **k), result=lambda x: x if RANK == LAST else [])
+            self.compare(
+                one,
+                lambda x, op=op, **k: dist.reduce(x, LAST, op, **k),
+                result=lambda x: x if RANK == LAST else [],
+            )
         for op in (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR):
             self.compare(one, lambda x, op=op, **k: dist.all_reduce(x, op, **k), INTEGERS)
         self.compare(one, dist.all_reduce, [torch.complex64])
@@ -58,7 +63,9 @@ class Collectives(unittest.TestCase):
 
     def test_broadcast(self):
         kinds = (*FLOATS, *INTEGERS, torch.bool, torch.complex64)
-        self.compare(lambda *kind: [values(*kind)], lambda x, **k: dist.broadcast(x, LAST, **k), kinds)
+        self.compare(
+            lambda *kind: [values(*kind)], lambda x, **k: dist.broadcast(x, LAST, **k), kinds
+        )
 
     def test_gathers_and_scatters(self):
         def make(*kind):
@@ -68,14 +75,21 @@ class Collectives(unittest.TestCase):
         self.compare(make, dist.all_gather)
         self.compare(make, lambda xs, x, **k: dist.gather(x, at_root(xs), LAST, **k))
         self.compare(make, lambda xs, x, **k: dist.scatter(x, at_root(xs), LAST, **k))
-        self.compare(make, lambda xs, x, **k: dist.reduce_scatter(x, xs, **k), result=lambda x: x[1])
+        self.compare(
+            make, lambda xs, x, **k: dist.reduce_scatter(x, xs, **k), result=lambda x: x[1]
+        )
 
     def test_those_of_one_tensor(self):
         def make(*kind):
             return torch.cat(several(*kind)), values(*kind, seed=7)
 
         self.compare(make, dist.all_gather_single, shapes=SHAPES[2:])
-        self.compare(make, lambda xs, x, **k: dist.reduce_scatter_single(x, xs, **k), shapes=SHAPES[2:], result=lambda x: x[1])
+        self.compare(
+            make,
+            lambda xs, x, **k: dist.reduce_scatter_single(x, xs, **k),
+            shapes=SHAPES[2:],
+            result=lambda x: x[1],
+        )
 
     def test_all_to_all(self):
         sending, receiving = list(range(SIZE)), [RANK] * SIZE
@@ -83,11 +97,21 @@ class Collectives(unittest.TestCase):
         def uneven(shape, dtype):
             return values((sum(receiving), *shape), dtype), values((sum(sending), *shape), dtype)
 
-        self.compare(uneven, lambda y, x, **k: dist.all_to_all_single(y, x, receiving, sending, **k), shapes=[(), (3,)])
-        self.compare(lambda shape, dtype: [values((SIZE, *shape), dtype, seed) for seed in (0, 1)], dist.all_to_all_single, shapes=SHAPES[2:])
+        self.compare(
+            uneven,
+            lambda y, x, **k: dist.all_to_all_single(y, x, receiving, sending, **k),
+            shapes=[(), (3,)],
+        )
+        self.compare(
+            lambda shape, dtype: [values((SIZE, *shape), dtype, seed) for seed in (0, 1)],
+            dist.all_to_all_single,
+            shapes=SHAPES[2:],
+        )
         outputs = [torch.zeros(2) for _ in range(SIZE)]
         dist.all_to_all(outputs, [torch.tensor([RANK, to + 0.0]) for to in range(SIZE)])
-        self.assertEqual([each.tolist() for each in outputs], [[rank, RANK] for rank in range(SIZE)])
+        self.assertEqual(
+            [each.tolist() for each in outputs], [[rank, RANK] for rank in range(SIZE)]
+        )
 
     def test_objects(self):
         gathered = [None] * SIZE
@@ -115,8 +139,12 @@ class Collectives(unittest.TestCase):
             columns = torch.zeros(2, 2)
             self.assertEqual(dist.recv(columns[:, 0]), LAST)
             self.assertEqual(columns.tolist(), [[1, 0], [1, 0]])
-            self.assertRaisesRegex(GroupError, "sent 4 bytes, but 8", dist.recv, torch.ones(2), LAST)
-            self.assertRaisesRegex(GroupError, "more than the 8 bytes", dist.recv, torch.ones(2), LAST)
+            self.assertRaisesRegex(
+                GroupError, "sent 4 bytes, but 8", dist.recv, torch.ones(2), LAST
+            )
+            self.assertRaisesRegex(
+                GroupError, "more than the 8 bytes", dist.recv, torch.ones(2), LAST
+            )
 
     def test_subgroups(self):
         ends, alone = dist.new_group([0, LAST]), dist.new_group([LAST])
@@ -145,7 +173,9 @@ class Collectives(unittest.TestCase):
             dist.all_reduce(torch.ones(1 + (RANK == 1)), group=group)
 
     def test_forked_workers_do_no_harm(self):
-        loader = torch.utils.data.DataLoader(torch.ones(4), num_workers=2, multiprocessing_context="fork")
+        loader = torch.utils.data.DataLoader(
+            torch.ones(4), num_workers=2, multiprocessing_context="fork"
+        )
         for batch in itertools.chain(loader, loader):
             dist.all_reduce(batch)
             self.assertEqual(batch, SIZE)

@@ -96,7 +96,13 @@ def save_on_sigterm():
 def restart():
     if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
         sys.exit(3)
-    names = ("ROLE_NAME", "ROLE_RANK", "ROLE_WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS")
+    names = (
+        "ROLE_NAME",
+        "ROLE_RANK",
+        "ROLE_WORLD_SIZE",
+        "TORCHELASTIC_RESTART_COUNT",
+        "TORCHELASTIC_MAX_RESTARTS",
+    )
     print(*(os.environ[name] for name in names), total())
 
 

@@ -87,7 +87,17 @@ class Others(unittest.TestCase):
         from transformers import Trainer, TrainingArguments
 
         dist.init_process_group("lockstep")
-        arguments = TrainingArguments(FOLDER, use_cpu=True, per_device_train_batch_size=4, max_steps=STEPS, optim="sgd", learning_rate=0.1, lr_scheduler_type="constant", max_grad_norm=0, report_to=[])
+        arguments = TrainingArguments(
+            FOLDER,
+            use_cpu=True,
+            per_device_train_batch_size=4,
+            max_steps=STEPS,
+            optim="sgd",
+            learning_rate=0.1,
+            lr_scheduler_type="constant",
+            max_grad_norm=0,
+            report_to=[],
+        )
         model = Model()
         Trainer(model, arguments, train_dataset=[{"x": x} for x in SAMPLES]).train()
         assert_trained(model.state_dict())
@@ -106,15 +116,23 @@ class Others(unittest.TestCase):
             def configure_optimizers(self):
                 return torch.optim.SGD(self.parameters(), 0.1)
 
-        strategy = (strategy or lightning.pytorch.strategies.DDPStrategy)(process_group_backend="lockstep")
-        trainer = lightning.Trainer(accelerator="cpu", devices=SIZE, strategy=strategy, max_steps=STEPS, logger=False, enable_checkpointing=False)
+        strategy = (strategy or lightning.pytorch.strategies.DDPStrategy)(
+            process_group_backend="lockstep"
+        )
+        trainer = lightning.Trainer(
+            accelerator="cpu",
+            devices=SIZE,
+            strategy=strategy,
+            max_steps=STEPS,
+            logger=False,
+            enable_checkpointing=False,
+        )
         module = Module()
         trainer.fit(module, torch.utils.data.DataLoader(SAMPLES, batch_size=4))
         assert_trained(module.model.state_dict())
 
     def test_lightning_with_our_wrapper(self):
         from lightning.pytorch.strategies import DDPStrategy
-
         from lockstep_ddp import DistributedDataParallel
 
         class Strategy(DDPStrategy):

@@ -7,10 +7,9 @@ import unittest
 
 import torch
 import torch.distributed as dist
+from lockstep_ddp import DistributedDataParallel, Error, GroupError
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-
-from lockstep_ddp import DistributedDataParallel, Error, GroupError
 
 dist.init_process_group("lockstep")
 RANK, SIZE = dist.get_rank(), dist.get_world_size()
@@ -29,7 +28,9 @@ class Routed(nn.Module):
         x = torch.randn(samples, 4, generator=torch.Generator().manual_seed(seed)).requires_grad_()
         for layer in [self.layers[1], *chance.choices(self.layers, k=chance.randrange(4))]:
             reentrant = chance.choice([None, True, False])
-            x = (layer(x) if reentrant is None else checkpoint(layer, x, use_reentrant=reentrant)).tanh()
+            x = (
+                layer(x) if reentrant is None else checkpoint(layer, x, use_reentrant=reentrant)
+            ).tanh()
         return x.square().mean()
 
 
@@ -104,7 +105,9 @@ class Wrapper(unittest.TestCase):
         loss = self.ddp(5)
         if RANK == 1:
             loss.register_hook(lambda _: 1 / 0)
-        with self.assertRaisesRegex(*((ZeroDivisionError, "") if RANK == 1 else (GroupError, "rank 1.*ZeroDivisionError"))):
+        with self.assertRaisesRegex(
+            *((ZeroDivisionError, "") if RANK == 1 else (GroupError, "rank 1.*ZeroDivisionError"))
+        ):
             loss.backward()
         self.backward(1)
         self.expect(0, 1)
@@ -120,9 +123,14 @@ class Wrapper(unittest.TestCase):
         self.expect()
 
     def test_channels_last_sparse_gradients_and_buffers(self):
-        module = nn.Sequential(nn.Embedding(9, 2, sparse=True), nn.Conv2d(3, 3, 2), nn.BatchNorm2d(3))
+        module = nn.Sequential(
+            nn.Embedding(9, 2, sparse=True), nn.Conv2d(3, 3, 2), nn.BatchNorm2d(3)
+        )
         self.wrap(module.to(memory_format=torch.channels_last))
-        ids = [torch.randint(9, (2, 3, 4), generator=torch.Generator().manual_seed(rank)) for rank in range(SIZE)]
+        ids = [
+            torch.randint(9, (2, 3, 4), generator=torch.Generator().manual_seed(rank))
+            for rank in range(SIZE)
+        ]
         self.ddp(ids[RANK]).sin().mean().backward()
         means = []
         for each in ids:
@@ -136,7 +144,9 @@ class Wrapper(unittest.TestCase):
 
     def test_what_one_rank_cannot_wrap_is_an_error_on_all(self):
         module = nn.Linear(2, 2, dtype=torch.complex64 if RANK == 1 else None)
-        self.assertRaisesRegex(Error, "complex64" if RANK == 1 else "rank 1", DistributedDataParallel, module)
+        self.assertRaisesRegex(
+            Error, "complex64" if RANK == 1 else "rank 1", DistributedDataParallel, module
+        )
         self.assertRaisesRegex(Error, "weight", DistributedDataParallel, nn.Linear(2, 2 + RANK))
 
     def test_a_wrapper_that_is_dropped_lets_go_of_its_module(self):
