@@ -3,7 +3,6 @@
 #include <vector>
 
 #include <lockstep/array/core/geometry.h>
-#include <lockstep/base/environment.h>
 #include <lockstep/comm/mpi/link.h>
 #include <lockstep/comm/mpi/rail_communicator.h>
 
@@ -24,19 +23,17 @@ bool RailCommunicator::suits(const RailSlice& slice) {
          slice.values.nbytes() >= shortest_for_mpi;
 }
 
-// The calls do not block, so that a wait can be aborted. Several chunks are in flight, since MPI's
-// nonblocking algorithms seldom keep a link busy in both directions.
+// The calls do not block, so that a wait can be aborted. Several messages are in flight, since
+// MPI's nonblocking algorithms seldom keep a link busy in both directions.
 void RailCommunicator::all_reduce(const RailSlice& slice) {
-  static const auto chunk_bytes = static_cast<std::int64_t>(environment_number("XC").value_or(512))
-                                  << 10;
-  static const auto ahead = static_cast<std::size_t>(environment_number("XA").value_or(4));
+  const auto chunk_bytes = static_cast<std::int64_t>(link_.message_bytes());
   const std::int64_t length = slice.values.numel();
   const std::int64_t step =
       divide_up(length, divide_up(static_cast<std::int64_t>(slice.values.nbytes()), chunk_bytes));
   Transfers transfers(link_);
   std::deque<std::pair<IndexRange, Array>> in_flight;
   for (std::int64_t begin = 0; begin < length || !in_flight.empty();) {
-    if (begin < length && in_flight.size() < ahead) {
+    if (begin < length && std::ssize(in_flight) < messages_ahead) {
       const IndexRange part{begin, std::min(begin + step, length)};
       if (slice.before_sending) slice.before_sending(part);
       in_flight.emplace_back(part, Array::empty({part.length()}, slice.values.dtype()));

@@ -83,7 +83,7 @@ class Training(PackageTest):
     def test_mpirun_and_a_world_of_one_need_no_variables(self):
         printed = self.succeed("mpirun", "-n", 2, "python", RANKS / "faults.py", "none")
         self.assertEqual(printed.count("sum 2.0"), 2, printed)
-        self.assertIn("sum 1.0", self.succeed("lockstep", "run", RANKS / "faults.py", "none"))
+        self.assertIn("sum 1.0", self.succeed("python", RANKS / "faults.py", "none"))
 
 
 class Installation(PackageTest):

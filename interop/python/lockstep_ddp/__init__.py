@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from lockstep_ddp._native import Error, GroupError
+    from lockstep_ddp._world import set_variables_from_mpi
     from lockstep_ddp._wrapper import DistributedDataParallel
 
-__all__ = ["DistributedDataParallel", "Error", "GroupError"]
+__all__ = ["DistributedDataParallel", "Error", "GroupError", "set_variables_from_mpi"]
 
-_MODULES = {"DistributedDataParallel": "_wrapper", "Error": "_native", "GroupError": "_native"}
+_MODULES = {"DistributedDataParallel": "_wrapper", "Error": "_native", "GroupError": "_native", "set_variables_from_mpi": "_world"}
 
 
 def __getattr__(name: str) -> object:

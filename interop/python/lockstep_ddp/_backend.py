@@ -2,7 +2,6 @@
 
 import atexit
 import functools
-import importlib
 import os
 import sys
 import threading
@@ -190,12 +189,3 @@ def register() -> None:
     """PyTorch calls this, through the package's entry point, when it first meets the name."""
     dist.Backend.register_backend(NAME, create, extended_api=True, devices="cpu")
     forward_queries_to_futures()
-    handlers = importlib.import_module("torch.distributed.rendezvous")._rendezvous_handlers
-    from_variables = handlers["env"]
-
-    def also_under_mpirun(*arguments: Any, **keywords: Any) -> Any:
-        if _world.lacks_variables_of_torchrun():
-            _world.set_variables_of_torchrun()
-        return from_variables(*arguments, **keywords)
-
-    handlers["env"] = also_under_mpirun

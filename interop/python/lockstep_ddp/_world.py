@@ -26,15 +26,10 @@ def world() -> _native.Group:
     return group
 
 
-def lacks_variables_of_torchrun() -> bool:
-    """Whether mpirun or srun has started this process, with nothing that PyTorch can read."""
-    return "RANK" not in os.environ and any(
-        name in os.environ for name in ("PMIX_RANK", "PMI_RANK")
-    )
-
-
-def set_variables_of_torchrun() -> None:
-    """A collective, after which PyTorch's env:// rendezvous works."""
+def set_variables_from_mpi() -> None:
+    """A collective: sets what torchrun would, for a script under mpirun, srun or no launcher."""
+    if "RANK" in os.environ:
+        return
     group = world()
     host = "127.0.0.1" if group.local_size == group.size else socket.gethostname()
     with socket.socket() as probe:

@@ -9,6 +9,8 @@ import time
 import torch
 import torch.distributed as dist
 
+import lockstep_ddp
+
 
 def total():
     one = torch.ones(1)
@@ -30,9 +32,7 @@ def train(wrapper, mishap):
 
 
 def ours(module):
-    from lockstep_ddp import DistributedDataParallel
-
-    return DistributedDataParallel(module)
+    return lockstep_ddp.DistributedDataParallel(module)
 
 
 def on_rank_1(number):
@@ -107,6 +107,7 @@ def restart():
 
 
 name = sys.argv[1]
+lockstep_ddp.set_variables_from_mpi()
 dist.init_process_group("gloo" if name in ("restart", "save_on_sigterm") else "lockstep")
 try:
     globals()[name]()
