@@ -10,7 +10,12 @@ if TYPE_CHECKING:
 
 __all__ = ["DistributedDataParallel", "Error", "GroupError", "set_variables_from_mpi"]
 
-_MODULES = {"DistributedDataParallel": "_wrapper", "Error": "_native", "GroupError": "_native", "set_variables_from_mpi": "_world"}
+_MODULES = {
+    "DistributedDataParallel": "_wrapper",
+    "Error": "_native",
+    "GroupError": "_native",
+    "set_variables_from_mpi": "_world",
+}
 
 
 def __getattr__(name: str) -> object:

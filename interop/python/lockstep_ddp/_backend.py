@@ -173,8 +173,10 @@ def create(options: Any, _: Any) -> LockstepBackend:
     if dist.is_initialized():
 
         def exchange(own: str) -> list[str]:
-            store.set(f"address {rank}", own)
-            return [store.get(f"address {member}").decode() for member in range(size)]
+            # A group may have the name, and so the keys, of one that was destroyed.
+            key = f"address {store.add(f'groups of {rank}', 1)} of"
+            store.set(f"{key} {rank}", own)
+            return [store.get(f"{key} {member}").decode() for member in range(size)]
 
         return LockstepBackend(_native.Group.subgroup(exchange))
     if (rank, size) != (world.rank, world.size):

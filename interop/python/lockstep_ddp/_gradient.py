@@ -85,8 +85,9 @@ class Gradient:
         total = (
             self._borrow(local) if self._settled is None else self._settled + self._borrow(local)
         )
-        self.parameter.grad = self._shown = total.to(self.parameter.dtype)
-        self._shown_version = self.parameter.grad._version
+        shown: Tensor = total.to(self.parameter.dtype)
+        self.parameter.grad = self._shown = shown
+        self._shown_version = shown._version
 
     def _absorb(self, grad: Tensor | None) -> bool:
         shown, self._shown = self._shown, None

@@ -1,5 +1,6 @@
 """Hands the gradients of one module to a GradientReducer, in each backward that reaches it."""
 
+import gc
 import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterable
@@ -42,6 +43,8 @@ def problem_with(name: str, tensor: Tensor) -> str | None:
         return f"'{name}' is on {tensor.device}; for GPUs, use PyTorch's wrapper with NCCL"
     if tensor.dtype not in NATIVE_DTYPES or tensor.layout != torch.strided:
         return f"'{name}' is {tensor.dtype} and {tensor.layout}, which is unsupported"
+    if id(tensor) in HOOKS:
+        gc.collect()  # The earlier wrapper may be garbage.
     if id(tensor) in HOOKS:
         return f"'{name}' is wrapped already"
     return None

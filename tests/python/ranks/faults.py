@@ -6,10 +6,9 @@ import sys
 import threading
 import time
 
+import lockstep_ddp
 import torch
 import torch.distributed as dist
-
-import lockstep_ddp
 
 
 def total():
