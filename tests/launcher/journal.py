@@ -14,7 +14,7 @@ class Journalled:
         outputs = ("--save", self.scratch / "weights", "--report", self.scratch / "report")
         saving = ("--checkpoint-dir", self.scratch / "states", "--checkpoint-every", 10**9)
         journal = ("--journal", self.scratch / "journal")
-        return (FRAGILE, "--steps", steps, *flags, *outputs, *saving, *journal)
+        return (FRAGILE, "--steps", steps, *outputs, *saving, *journal, *flags)
 
     def steps_by_world(self):
         worlds = {}

@@ -93,7 +93,7 @@ class Gradient:
         shown, self._shown = self._shown, None
         if shown is None:
             self._settled = grad
-        elif grad is shown and shown._version == self._shown_version:
+        elif shown._version == self._shown_version and grad is shown:
             pass
         elif grad is None or not grad.any():  # This is zero_grad(), with set_to_none or without.
             self._settled = grad

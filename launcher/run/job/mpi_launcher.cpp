@@ -88,7 +88,7 @@ std::optional<std::filesystem::path> look_for_mpirun() {
   if (!found) return found;
   std::filesystem::path own = *found;
   own += detail::is_open_mpi() ? ".openmpi" : ".mpich";
-  return std::filesystem::exists(own) ? own : found;
+  return std::filesystem::exists(own) && !std::filesystem::equivalent(own, *found) ? own : found;
 }
 
 std::filesystem::path find_mpirun() {
