@@ -56,12 +56,21 @@ void sort_first(const T* row, Order order, std::int64_t count, std::span<KeyedPl
   }
   std::ranges::make_heap(first);
   T last = row[first.front().second];
-  for (std::int64_t i = count; i < length; ++i) {
-    if ((ascends ? row[i] >= last : row[i] <= last) || keyed_place(i) > first.front()) continue;
-    std::ranges::pop_heap(first);
-    first.back() = keyed_place(i);
-    std::ranges::push_heap(first);
-    last = row[first.front().second];
+  const auto stays_out = [&](T value) { return ascends ? value >= last : value <= last; };
+  // Most blocks have nothing for the heap, which a loop with no branch finds out sooner.
+  constexpr std::int64_t block = 32;
+  for (std::int64_t begin = count; begin < length; begin += block) {
+    const std::int64_t end = std::min(begin + block, length);
+    int outside = 0;
+    for (std::int64_t i = begin; i < end; ++i) outside += stays_out(row[i]) ? 1 : 0;
+    if (outside == end - begin) continue;
+    for (std::int64_t i = begin; i < end; ++i) {
+      if (stays_out(row[i]) || keyed_place(i) > first.front()) continue;
+      std::ranges::pop_heap(first);
+      first.back() = keyed_place(i);
+      std::ranges::push_heap(first);
+      last = row[first.front().second];
+    }
   }
   std::ranges::sort_heap(first);
 }

@@ -31,13 +31,13 @@ std::vector<Tap> by_destination(const std::vector<Tap>& taps, std::int64_t size)
 Array apply_taps(const char* op, const Array& x, int dim, std::int64_t size,
                  const std::vector<Tap>& unsorted) {
   const std::vector<Tap> taps = by_destination(unsorted, size);
-  const Dtype dtype =
-      most_terms(taps, x.size(dim), size) > longest_float32_sum ? Dtype::float64 : x.dtype();
+  const bool has_long_sum = std::ssize(taps) > longest_float32_sum &&
+                            most_terms(taps, x.size(dim), size) > longest_float32_sum;
+  const Dtype dtype = has_long_sum ? Dtype::float64 : x.dtype();
   const auto listed = [&]<class T>(T Tap::* field) {
-    std::vector<T> values;
-    values.reserve(taps.size());
-    for (const Tap& tap : taps) values.push_back(tap.*field);
-    return Array::from_vector(values, {std::ssize(values)}).to(x.device());
+    const Array values = Array::empty({std::ssize(taps)}, dtype_of<T>());
+    std::ranges::transform(taps, values.data<T>(), field);
+    return values.to(x.device());
   };
   const Shape order = memory_order(x.strides());
   const Shape back = inverse_permutation(order);

@@ -23,12 +23,17 @@ from patients import (
 )
 
 
-def listening_hosts(pid):
-    """As /proc spells them."""
-    own = set()
+def open_files(pid):
+    files = set()
     for descriptor in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(OSError):
-            own.add(str(descriptor.readlink()))
+            files.add(str(descriptor.readlink()))
+    return files
+
+
+def listening_hosts(pid, launcher):
+    """As /proc spells them. MPICH's launcher leaves its own socket open in the ranks."""
+    own = open_files(pid) - open_files(launcher)
     tables = [Path(f"/proc/{pid}/net/{name}") for name in ["tcp", "tcp6"]]
     lines = [line for table in tables if table.exists() for line in table.read_text().splitlines()]
     rows = [line.split() for line in lines]
@@ -112,7 +117,7 @@ class Status(PatientTest):
             self.assertEqual(stat.S_IMODE(secret_file.stat().st_mode), 0o600)
             loopback = {"0100007F", "0000000000000000FFFF00000100007F"}
             for rank in seen["ranks"]:
-                hosts = listening_hosts(rank["pid"])
+                hosts = listening_hosts(rank["pid"], job.process.pid)
                 self.assertTrue(hosts and hosts <= loopback, hosts)
 
             self.assert_strangers_are_refused(address)
