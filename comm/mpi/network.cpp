@@ -164,7 +164,7 @@ std::shared_ptr<Channel> Network::open_channel() {
 // Tags are taken in rotation, so that one is used again as late as can be. By then the peers have
 // long known that its last group has ended, and send it nothing more.
 int Network::free_tag() {
-  const auto tags = static_cast<std::uint64_t>(last_tag_ - first_channel_tag + 1);
+  const auto tags = static_cast<std::uint64_t>(last_tag_) - first_channel_tag + 1;
   if (tags_taken_ < tags) return first_channel_tag + static_cast<int>(tags_taken_++);
   std::set<int> in_use;
   for (const auto& [serial, entry] : channels_) {
