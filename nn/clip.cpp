@@ -22,7 +22,7 @@ constexpr const char* clip_op = "clip_grad_norm_";
 /// Readies the arrays of a multi-tensor kernel, which are all on the device of `beside`. `Use` is
 /// Array for a kernel that reads them, and Output for one that writes.
 template <class Use>
-const std::vector<Array>& prepared(const std::vector<Array>& arrays, const Array& beside) {
+std::vector<Array> prepared(std::vector<Array> arrays, const Array& beside) {
   for (const Array& array : arrays) detail::prepare_launch(clip_op, Use(array), beside);
   return arrays;
 }

@@ -8,11 +8,11 @@ namespace lockstep::detail {
 /// save can write each rank's slices, and need not gather them all first.
 class SlicedStateView {
  public:
-  static bool is_active() { return is_active_; }
+  static bool is_active() { return active_on_this_thread; }
 
  private:
-  static inline thread_local bool is_active_ = false;
-  Scoped<bool> active_{is_active_, true};
+  static inline thread_local bool active_on_this_thread = false;
+  Scoped<bool> active_{active_on_this_thread, true};
 };
 
 }  // namespace lockstep::detail

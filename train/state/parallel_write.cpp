@@ -221,6 +221,7 @@ FinishWriting write_in_parallel(const Group& group, const Snapshot& own,
                                 const std::filesystem::path& folder, bool all_see_folder) {
   const std::map<std::string, NamedArrays> contents = files_of(own);
   std::vector<std::string> names;
+  names.reserve(contents.size());
   for (const auto& [name, arrays] : contents) names.push_back(name);
   const auto files = std::make_shared<StateFiles>(folder, names);
   WriteQueue queue = plan_writes(group, contents, *files);
