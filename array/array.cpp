@@ -125,10 +125,13 @@ Array Array::contiguous() const {
 Array Array::to(Dtype dtype) const {
   if (dtype == dtype_) return *this;
   Array result = detail::empty_like(*this, dtype);
-  result.copy_(*this);
+  // The mark comes before the copy, since a device's thread reads the storage while it copies.
+  std::shared_ptr<detail::Conversion> conversion;
   if (detail::has_sharded_storage(*this)) {
-    result.storage_->source = std::make_shared<detail::Conversion>(*this, result.version());
+    result.storage_->source = conversion = std::make_shared<detail::Conversion>(*this, 0);
   }
+  result.copy_(*this);
+  if (conversion) conversion->copy_version = result.version();
   return result;
 }
 
