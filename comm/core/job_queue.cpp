@@ -121,13 +121,13 @@ void JobQueue::close() {
 }
 
 void JobQueue::block_until(Lock& lock, const std::function<bool()>& ready) {
+  const auto must_run_a_job = [&] { return !use_thread_ && idle() && !jobs_.empty(); };
+  const auto can_go_on = [&] { return ready() || must_run_a_job(); };
   ++waiters_;
   while (!ready()) {
-    if (!use_thread_ && idle() && !jobs_.empty()) {
+    if (must_run_a_job()) {
       run_next(lock);
-    } else if (!call_ended_.wait_for(lock, between_interruption_checks, [&] {
-                 return ready() || (!use_thread_ && idle() && !jobs_.empty());
-               })) {
+    } else if (!call_ended_.wait_for(lock, between_interruption_checks, can_go_on)) {
       lock.unlock();
       const bool must_end = is_interrupted();
       lock.lock();

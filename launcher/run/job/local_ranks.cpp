@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <csignal>
-#include <numeric>
 #include <ranges>
 
 #include <lockstep/base/limits.h>
@@ -67,7 +66,7 @@ LocalRanks::LocalRanks(Context context, const launch::World& world,
   const launch::LaunchSpec spec =
       make_launch_spec(context.settings, world, context.scratch, *mpi_, user_environment);
   detail::write_all(open_file(files_.spec(), O_WRONLY | O_CREAT), spec.SerializeAsString());
-  const int first = std::reduce(world.ranks().begin(), world.ranks().begin() + world.machine());
+  const int first = first_rank(world, world.machine());
   const std::vector<int>& shown = context.settings.shown_local_ranks;
   for (int local = 0; local < context.settings.ranks; ++local) {
     add_rank(first + local, shown.empty() || std::ranges::count(shown, local) > 0);

@@ -83,11 +83,6 @@ void bind_to(const std::vector<int>& processors) {
   sched_setaffinity(0, sizeof chosen, &chosen);  // Where that is denied, the rank runs unbound.
 }
 
-/// The number of ranks on all machines before `machine`.
-int first_rank(const launch::World& world, int machine) {
-  return std::reduce(world.ranks().begin(), world.ranks().begin() + machine);
-}
-
 /// Whether the variable may not reach a rank through mpirun, which overwrites some with the values
 /// of its own machine. A shell also drops those with odd names.
 bool may_be_lost_on_the_way(const std::string& name) {
@@ -201,6 +196,10 @@ void run_rank(const WorldFiles& files, const launch::LaunchSpec& spec, launch::R
 }
 
 }  // namespace
+
+int first_rank(const launch::World& world, int machine) {
+  return std::reduce(world.ranks().begin(), world.ranks().begin() + machine);
+}
 
 detail::Descriptor WorldFiles::open_mailbox() const {
   return mailbox_socket(folder, SOCK_NONBLOCK, ::bind);

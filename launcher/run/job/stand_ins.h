@@ -53,4 +53,7 @@ int stand_in_for_rank();
 /// Hands HOST COMMAND... to the agent, which has it run on that machine.
 int stand_in_for_ssh(const std::vector<std::string>& words);
 
+/// The number of ranks on all machines before `machine`.
+int first_rank(const launch::World&, int machine);
+
 }  // namespace lockstep::launcher
