@@ -72,7 +72,7 @@ std::uint64_t handshake_count(const Group&);
 /// A rank's part of so many elements. It starts at a multiple of 64, so a kernel meets the same
 /// vectors in it as in the whole.
 IndexRange range_of_rank(std::int64_t elements, int ranks, int rank);
-/// That part of a one-dimensional array.
+/// The elements of a one-dimensional array that range_of_rank() gives to a rank.
 Array slice_of_rank(const Array& flat, int ranks, int rank);
 
 /// A coalesced all-gather in place: each array is up to date only in this rank's slice_of_rank(),

@@ -100,7 +100,7 @@ std::optional<Failure> FailureDetector::find_frozen(double now) const {
   Failure failure{.kind = Failure::Kind::frozen};
   std::vector<std::string> sentences;
   for (const Roster::Entry& entry : roster_.entries()) {
-    if (entry.report.number == 0) continue;  // Its relays are still trying to connect.
+    if (entry.report.number == 0) continue;  // The rank's relays are still connecting.
     // It may have run for up to one period after its last heartbeat.
     if (entry.hung_up || now - entry.heard < limits_.silence + limits_.heartbeat_period()) continue;
     if (sentences.empty()) failure.rank = entry.report.rank;

@@ -9,7 +9,7 @@ namespace lockstep::detail::watchdog {
 void Relay::take_call(const std::shared_ptr<control::Stream>& stream) {
   struct Caller {
     bool has_key = false;
-    std::optional<int> rank;  ///< Its first heartbeat says which it is.
+    std::optional<int> rank;  ///< The first heartbeat on the connection names the rank.
   };
   const auto caller = std::make_shared<Caller>();
   const auto on_message = [this, caller, weak = std::weak_ptr(stream)](const std::string& text) {

@@ -227,7 +227,7 @@ struct Watchdogs {
   std::vector<std::unique_ptr<Watchdog>> all;
   std::list<control::Registration> registrations;
   bool is_closed = false;
-  std::atomic<bool> has_all_ranks = false;  ///< Of the latest.
+  std::atomic<bool> has_all_ranks = false;  ///< Whether the latest watchdog reached all ranks.
 };
 
 Watchdogs& watchdogs() {

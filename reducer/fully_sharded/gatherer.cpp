@@ -120,7 +120,7 @@ class Gatherer::Member final : public Shard {
   std::shared_ptr<const LocalSlice> local_;
   std::uint64_t first_version_;
   Array whole_;
-  std::uint64_t slice_version_ = 0;  ///< That of the slice which `whole_` holds.
+  std::uint64_t slice_version_ = 0;  ///< The version of the slice which `whole_` holds.
   std::uint64_t version_when_gathered_ = 0;
 };
 

@@ -188,7 +188,7 @@ class ShardedParameters::Sink final : public GradientSink {
   std::string name_;
   Tensor parameter_;
   Tensor empty_;
-  std::size_t position_;  ///< Of its stand-in, among the Synchronizer's parameters.
+  std::size_t position_;  ///< The stand-in's index among the Synchronizer's parameters.
   Synchronizer* synchronizer_ = nullptr;
 
   Tensor shown_;  ///< The `.grad` that the last local pass left.

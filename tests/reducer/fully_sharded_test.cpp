@@ -141,7 +141,7 @@ TEST_F(ReducerSharding, NoRankEverHoldsTheWholeModel) {
   constexpr std::int64_t width = 128;
   constexpr int depth = 64;
   constexpr std::size_t weight_bytes = width * width * sizeof(float);
-  constexpr std::size_t share = depth * weight_bytes / 2;  // Of two ranks. More have less.
+  constexpr std::size_t share = depth * weight_bytes / 2;  // A rank's most, with two ranks.
   const auto peak_of = [](const std::function<void()>& work) {
     const std::size_t before = memory_stats().live_bytes;
     reset_peak_memory();
