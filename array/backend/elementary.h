@@ -150,6 +150,12 @@ ANY_DEVICE T log1p(T x) {
   return sum == 1 ? x : log(sum) + (sum > 0 && sum < Format<T>::infinity ? lost : 0);
 }
 
+template <class T>
+ANY_DEVICE T atanh(T x) {
+  const T size = std::fabs(x);
+  return std::copysign(log1p(2 * size / (1 - size)) / 2, x);
+}
+
 ANY_DEVICE inline double normal_cdf(double x) { return 0.5 * std::erfc(-x / std::numbers::sqrt2); }
 
 /// Formula 26.2.17 of Abramowitz and Stegun. Its error is absolute: below 1e-7, plus rounding.

@@ -76,7 +76,7 @@ struct Sinh  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::sinh(x)
 struct Cosh  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::cosh(x); } };
 struct Asinh : Real<1> { ANY_DEVICE static auto of(auto x) { return std::asinh(x); } };
 struct Acosh : Real<1> { ANY_DEVICE static auto of(auto x) { return std::acosh(x); } };
-struct Atanh : Real<1> { ANY_DEVICE static auto of(auto x) { return std::atanh(x); } };
+struct Atanh : Real<1> { ANY_DEVICE static auto of(auto x) { return math::atanh(x); } };
 struct Atan2 : Real<2> { ANY_DEVICE static auto of(auto y, auto x) { return std::atan2(y, x); } };
 struct Hypot : Real<2> { ANY_DEVICE static auto of(auto a, auto b) { return std::hypot(a, b); } };
 struct Tanh  : Real<1> { ANY_DEVICE static auto of(auto x) { return math::tanh(x); } };
@@ -147,6 +147,10 @@ struct Pow : Takes<2> {
     }
     return static_cast<std::int64_t>(result);
   }
+};
+
+struct DivisorGrad : Real<3> {
+  ANY_DEVICE static auto of(auto grad, auto a, auto b) { return -grad * (a / b / b); }
 };
 
 /// For the base.
@@ -414,11 +418,11 @@ using All =
          Remainder, FloorDivide, LogAddExp, XLogY, MulThree, IfGreater, IsWithin, PowGrad, Huber,
          HuberGrad, LogitEntropy, LogitEntropyGrad, Hardsigmoid, HardsigmoidGrad, SoftplusGrad,
          LeakyRelu, LeakyReluGrad, Elu, EluGrad, Hardswish, HardswishGrad, TanhGradGrad, LogSigmoid,
-         LogSigmoidGrad, Relu6Grad, HardtanhGrad, IsExtreme>;
+         LogSigmoidGrad, Relu6Grad, HardtanhGrad, IsExtreme, DivisorGrad>;
 
 /// Those that call functions of the maths library that may have vector versions.
 using WithLibm = List<Pow, PowGrad, Expm1, Sin, Cos, Tan, Atan, Erf, Erfc, Exp2, Log2, Log10, Asin,
-                      Acos, Sinh, Cosh, Asinh, Acosh, Atanh, Atan2, Hypot>;
+                      Acos, Sinh, Cosh, Asinh, Acosh, Atan2, Hypot>;
 using WithLibmInDouble = List<Gelu, GeluGrad>;
 /// Those that can compute with<SmallFmod>().
 using WithModulo = List<Fmod, Remainder, FloorDivide>;

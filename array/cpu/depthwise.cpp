@@ -70,12 +70,12 @@ struct ChannelBlock {
 };
 
 /// Calls visit(zeros, first) for blocks that cover the channels from `first` on, the widest first.
-template <class T, int lanes, int count = 4, class Visit>
+template <class T, int lanes, int count = 3, class Visit>
 void for_each_channel_block(std::int64_t first, std::int64_t channels, const Visit& visit) {
   using Zeros = ChannelBlock<T, lanes, count>;
   for (; first + Zeros::width <= channels; first += Zeros::width) visit(Zeros(), first);
   if constexpr (count > 1) {
-    for_each_channel_block<T, lanes, count / 2>(first, channels, visit);
+    for_each_channel_block<T, lanes, count - 1>(first, channels, visit);
   } else if constexpr (lanes > 1) {
     for_each_channel_block<T, lanes / 2, 1>(first, channels, visit);
   }
@@ -96,29 +96,64 @@ void for_each_item_in_vectors(std::int64_t count, std::int64_t elements, const B
   });
 }
 
+/// Adjacent pixels of the result that have the same taps share the loads of the filters.
+constexpr int pixels_together = 4;
+
+/// For each column of the result, whether it is the first of that many with the same taps.
+std::vector<bool> leaders_of(const AxisLinks& columns) {
+  std::vector<bool> leads(columns.size());
+  for (std::size_t column = 0, alike = 0; column < columns.size(); ++column) {
+    const bool goes_on = column > 0 && std::ranges::equal(columns[column], columns[column - 1], {},
+                                                          &TapLink::tap, &TapLink::tap);
+    alike = goes_on ? alike + 1 : 1;
+    if (alike >= pixels_together) leads[column + 1 - pixels_together] = true;
+  }
+  return leads;
+}
+
+/// Sums `count` pixels of one line of the result, from `pixels` on. `columns` has their links.
+template <int count, int lanes, class T>
+void sum_pixels(const T* image, const T* taps, std::span<const TapLink> rows,
+                const std::vector<TapLink>* columns, std::int64_t channels, T* pixels) {
+  for_each_channel_block<T, lanes>(0, channels, [=](auto zeros, std::int64_t first) {
+    std::array<decltype(zeros), count> blocks{};
+    const T* latest = image;
+    for (std::size_t link = 0; link < columns[0].size(); ++link) {
+      for (const TapLink row : rows) {
+        const T* filters = taps + row.tap + columns[0][link].tap + first;
+#pragma GCC unroll 4
+        for (int i = 0; i < count; ++i) {
+          latest = image + row.pixel + columns[i][link].pixel + first;
+          blocks[i].add_products(latest, filters);
+        }
+      }
+    }
+#pragma GCC unroll 4
+    for (int i = 0; i < count; ++i) {
+      zeros.prefetch_beyond(latest + i * channels);
+      zeros.prefetch_beyond(pixels + i * channels + first);
+      blocks[i].store(pixels + i * channels + first);
+    }
+  });
+}
+
 template <class T>
 void sum_linked(const std::array<AxisLinks, 2>& links, const Array& source, const Array& filters,
                 const Output& result) {
   const Images<T> from(source);
   const Images<T> to(result);
-  const auto sum_line = [=, &links, taps = filters.data<T>()]<int lanes>(std::int64_t line) {
+  const std::vector<bool> leads = leaders_of(links[1]);
+  const auto sum_line = [=, &links, &leads,
+                         taps = filters.data<T>()]<int lanes>(std::int64_t line) {
     const T* image = from.pixel(line / to.height, 0, 0);
     const std::span rows(links[0][line % to.height]);
-    T* pixel = to.first + line * to.width * to.channels;
-    for (const std::span<const TapLink> columns : links[1]) {
-      for_each_channel_block<T, lanes>(0, to.channels, [=](auto block, std::int64_t first) {
-        const T* latest = image;
-        for (const TapLink row : rows) {
-          for (const TapLink column : columns) {
-            latest = image + row.pixel + column.pixel + first;
-            block.add_products(latest, taps + row.tap + column.tap + first);
-          }
-        }
-        block.prefetch_beyond(latest);
-        block.prefetch_beyond(pixel + first);
-        block.store(pixel + first);
-      });
-      pixel += to.channels;
+    for (std::int64_t x = 0; x < to.width; x += leads[x] ? pixels_together : 1) {
+      T* pixels = to.first + (line * to.width + x) * to.channels;
+      if (leads[x]) {
+        sum_pixels<pixels_together, lanes>(image, taps, rows, &links[1][x], to.channels, pixels);
+      } else {
+        sum_pixels<1, lanes>(image, taps, rows, &links[1][x], to.channels, pixels);
+      }
     }
   };
   for_each_item_in_vectors<T>(to.count * to.height, to.width * to.channels, sum_line);

@@ -16,7 +16,7 @@
 // clang-format off
 WITH_VECTORS(sin,); WITH_VECTORS(cos,); WITH_VECTORS(tan,); WITH_VECTORS(asin,); WITH_VECTORS(acos,);
 WITH_VECTORS(atan,); WITH_VECTORS(sinh,); WITH_VECTORS(cosh,); WITH_VECTORS(asinh,); WITH_VECTORS(acosh,);
-WITH_VECTORS(atanh,); WITH_VECTORS(exp2,); WITH_VECTORS(expm1,); WITH_VECTORS(log2,); WITH_VECTORS(log10,);
+WITH_VECTORS(exp2,); WITH_VECTORS(expm1,); WITH_VECTORS(log2,); WITH_VECTORS(log10,);
 WITH_VECTORS(erf,); WITH_VECTORS(erfc,); WITH_VECTORS(pow, 2); WITH_VECTORS(atan2, 2); WITH_VECTORS(hypot, 2);
 // clang-format on
 // NOLINTEND(readability-redundant-declaration,bugprone-macro-parentheses)
@@ -31,6 +31,8 @@ namespace {
 
 constexpr std::size_t loop_arrays = 4;  // The output, and up to three operands.
 constexpr std::int64_t buffer_elements = 2048;
+/// A scalar operand is repeated this often in its buffer. More would crowd the L1 cache.
+constexpr std::int64_t scalar_repeats = 128;
 
 /// Their strides are 1.
 using LoopBlocks = std::array<Block, loop_arrays>;
@@ -130,6 +132,17 @@ Loop find_loop(functor::List<Members...> /*all*/, Functor chosen, Dtype compute)
   });
 }
 
+/// Cuts one long row that has a scalar operand into short ones, which all read the same repeats.
+void fold_row(LoopBlocks& blocks, int arity, BlockShape& shape) {
+  const auto is_scalar = [](const Block& block) { return block.stride == 0; };
+  if (shape.rows > 1 || shape.length % scalar_repeats != 0 ||
+      std::none_of(&blocks[1], &blocks[1] + arity, is_scalar)) {
+    return;
+  }
+  for (Block& block : blocks) block.row_stride = block.stride * scalar_repeats;
+  shape = {shape.length / scalar_repeats, scalar_repeats};
+}
+
 /// Presents the blocks of one array to a loop as contiguous rows of the compute dtype.
 class BufferedOperand {
  public:
@@ -184,7 +197,8 @@ void CpuKernels::map(Functor chosen, Dtype compute, const Array& a, const Array&
          {a, compute},
          {b, compute},
          {c, compute}}};
-    walk.for_each_block(begin, end, [&](const auto& blocks, BlockShape shape) {
+    walk.for_each_block(begin, end, [&](LoopBlocks blocks, BlockShape shape) {
+      fold_row(blocks, chosen.arity, shape);
       LoopBlocks ready{buffered[0].begin_write(blocks[0], shape)};
       for (int i = 1; i <= chosen.arity; ++i) ready[i] = buffered[i].read(blocks[i], shape);
       apply(ready, BufferedOperand::has_short_rows(shape) ? BlockShape{1, shape.rows * shape.length}

@@ -35,6 +35,7 @@ template <class Visit>
 void for_each_group(std::int64_t channels, Visit visit) {
   std::int64_t first = 0;
   for (; first + 32 <= channels; first += 32) visit(first, std::integral_constant<int, 32>());
+  for (; first + 16 <= channels; first += 16) visit(first, std::integral_constant<int, 16>());
   for (; first + 8 <= channels; first += 8) visit(first, std::integral_constant<int, 8>());
   for (; first < channels; ++first) visit(first, std::integral_constant<int, 1>());
 }

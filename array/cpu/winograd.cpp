@@ -111,7 +111,7 @@ class Squares {
     const Shape shape = volumes.shape();
     const Shape strides = volumes.strides();
     auto* const first = volumes.data<float>();
-    for (std::int64_t row = begin; row < end; ++row) {
+    const auto pixels_of = [&](std::int64_t row) {
       const std::int64_t site = run.first_site + row % run.sites;
       const std::int64_t line = site / across_;
       const std::int64_t plane = run.first_plane + row / run.sites - window[0].padding;
@@ -134,7 +134,20 @@ class Squares {
                                        : outside;
         }
       }
-      visit(row, [&](std::size_t place) { return pointers[place]; });
+      return pointers;
+    };
+    // A square's pixels lie too far apart for the processor to foresee, so the next square's are
+    // prefetched while this one is transformed.
+    std::array squares{pixels_of(begin), decltype(pixels_of(0))()};
+    for (std::int64_t row = begin; row < end; ++row) {
+      const auto& current = squares[(row - begin) % 2];
+      auto& next = squares[(row - begin + 1) % 2];
+      next = pixels_of(std::min(row + 1, end - 1));
+      for (std::int64_t channel = 0; channel < std::min(shape[4], widest_strip); channel += 16) {
+#pragma GCC unroll 36
+        for (const float* pixel : next) __builtin_prefetch(pixel + channel);
+      }
+      visit(row, [&](std::size_t place) { return current[place]; });
     }
   }
 

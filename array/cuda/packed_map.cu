@@ -80,7 +80,7 @@ MapKernel kernel_for(Functor chosen) {
   using namespace functor;
   return kernel_among<Add, Sub, Mul, Div, Neg, AddScaled, Lerp, Relu, ReluGrad, Gelu, GeluGrad,
                       GeluTanh, GeluTanhGrad, Silu, SiluGrad, Sigmoid, SigmoidGrad, Tanh, TanhGrad,
-                      MulThree>(chosen);
+                      MulThree, DivisorGrad>(chosen);
 }
 
 bool is_in_memory(const Array& array) { return array.defined() && !is_host_number(array); }

@@ -128,8 +128,12 @@ Tensor operator*(const Tensor& a, const Tensor& b) {
 
 Tensor operator/(const Tensor& a, const Tensor& b) {
   constexpr Partial by_a{reads_b, [](const At& at) { return at.grad / at.b; }};
-  constexpr Partial by_b{reads_a | reads_b,
-                         [](const At& at) { return -at.grad * (at.a / at.b / at.b); }};
+  constexpr Partial by_b{reads_a | reads_b, [](const At& at) {
+                           // In 16 bits each step rounds, as in PyTorch.
+                           if (is_grad_enabled() || size_of(at.grad.dtype()) == 2)
+                             return -at.grad * (at.a / at.b / at.b);
+                           return fused_slope(functor::DivisorGrad{}, at, at.a, at.b);
+                         }};
   return pointwise({"div", functor::Div{}, by_a, by_b}, {a, b});
 }
 

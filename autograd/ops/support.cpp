@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include <lockstep/array/backend/backend.h>
+#include <lockstep/array/core/access.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/autograd/grad.h>
 #include <lockstep/autograd/ops/support.h>
@@ -100,6 +101,13 @@ Tensor per_channel(const Tensor& values, const Tensor& like) {
 
 Array contiguous_array(const Tensor& tensor) {
   return tensor.defined() ? array_of(tensor).contiguous() : Array();
+}
+
+Array empty_in_order_of(const Array& model, const Shape& shape) {
+  const Shape strides = model.strides();
+  Array memory = empty_beside(model, shape);
+  if (shape.size() < 4 || repeats_elements(model.shape(), strides)) return memory;
+  return ArrayAccess::view(memory, shape, dense_strides_like(shape, strides), 0);
 }
 
 Tensor as_indices(std::string_view op, const Tensor& indices) {

@@ -93,6 +93,9 @@ Dtype autocast_up_dtype(const Tensor&);
 Tensor per_channel(const Tensor& values, const Tensor& like);
 /// The tensor's values in row-major order. Undefined stays undefined.
 Array contiguous_array(const Tensor&);
+/// New memory like the model's. Images and volumes keep its order in memory, such as channels last,
+/// as in PyTorch.
+Array empty_in_order_of(const Array& model, const Shape&);
 
 /// A number as a scalar tensor to combine with `other`, promoted as a Python number would be.
 Tensor constant(std::string_view op, const Tensor& other, args::Number);

@@ -52,6 +52,37 @@ TEST(ComposedOps, RefuseByNameAndValue) {
   EXPECT_ERROR(arange(0, 3, -1), "arange", "-1");
 }
 
+TEST(ComposedOps, PaddingShowsTheListedElementsInEitherLayout) {
+  struct Case {
+    PaddingMode mode;
+    std::vector<std::int64_t> widths;
+    std::vector<double> columns;
+    std::vector<double> rows;
+  };
+  using enum PaddingMode;
+  const Tensor planes = randn({2, 5, 3, 4}, {Dtype::float64}).requires_grad_();
+  const Tensor pixels = planes.permute({0, 2, 3, 1}).contiguous().permute({0, 3, 1, 2});
+  for (const auto& [mode, widths, columns, rows] : std::vector<Case>{
+           {reflect, {3, 2, 2, 2}, {3, 2, 1, 0, 1, 2, 3, 2, 1}, {2, 1, 0, 1, 2, 1, 0}},
+           {reflect, {-3, 2, 1, -1}, {3, 2, 1}, {1, 0, 1}},
+           {replicate, {2, 1, -4, 3}, {0, 0, 0, 1, 2, 3, 3}, {2, 2}},
+           {circular, {4, 1, 1, 2}, {0, 1, 2, 3, 0, 1, 2, 3, 0}, {2, 0, 1, 2, 0, 1}},
+           {circular, {-1, 2, 2, -1}, {1, 2, 3, 1, 2}, {0, 1, 0, 1}}}) {
+    const Tensor expected =
+        index_select(index_select(planes, 3, whole_numbers(columns)), 2, whole_numbers(rows));
+    const Tensor weights = randn(expected.shape(), {Dtype::float64});
+    const auto slope = [&](const Tensor& padded) {
+      return grad({(padded * weights).sum()}, {planes}, {.retain_graph = true})[0];
+    };
+    for (const Tensor& images : {planes, pixels}) {
+      const Tensor found = pad(images, widths, mode);
+      ASSERT_EQ(found.shape(), expected.shape());
+      EXPECT_TRUE(allclose(found, expected, {.rtol = 0, .atol = 0}));
+      EXPECT_TRUE(allclose(slope(found), slope(expected), {.rtol = 0, .atol = 1e-12}));
+    }
+  }
+}
+
 TEST(ComposedOps, TheLastOfRepeatedIndicesIsKeptAndGetsTheGradient) {
   const Tensor values = tensor({1, 2, 3}, {3}).requires_grad_();
   const Tensor result = zeros({3}).index_put_({whole_numbers({1, 0, 1})}, values);

@@ -86,6 +86,17 @@ TEST_F(CpuOpKernels, ConvolveImagesWithAnyWindow) {
   }
 }
 
+TEST_F(CpuOpKernels, ConvolveAnyNumberOfChannelsDepthwise) {
+  for (std::int64_t channels = 9; channels < 170; channels += 16) {
+    SCOPED_TRACE(channels);
+    expect_like_composites(
+        [=](const Tensors& in) {
+          return conv2d(in[0], in[1], {}, {.padding = 1, .groups = channels});
+        },
+        {fields({2, channels, 4, 5}), fields({channels, 1, 3, 3})});
+  }
+}
+
 TEST_F(CpuOpKernels, ConvolveByWinogradsAlgorithm) {
   for (int round = 0; round < 12; ++round) {
     const Tensor weight = round == 0 ? fields({72, 264, 3, 3})
