@@ -112,6 +112,12 @@ ANY_DEVICE T expm1_to_zero(T x) {
   return parts.rest * scale + (scale - 1);
 }
 
+/// expm1_to_zero() also serves while 2^n is in range. Beyond, the 1 is lost in rounding.
+template <class T>
+ANY_DEVICE T expm1(T x) {
+  return x > 64 ? exp(x) : std::copysign(expm1_to_zero(x), x);
+}
+
 template <class T>
 ANY_DEVICE T tanh(T x) {
   const T less_one = expm1_to_zero(-2 * std::fabs(x));

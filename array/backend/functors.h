@@ -57,7 +57,7 @@ struct Round : Real<1> { ANY_DEVICE static auto of(auto x) { return std::nearbyi
 struct Sqrt  : Real<1> { ANY_DEVICE static auto of(auto x) { return std::sqrt(x); } };
 struct Rsqrt : Real<1> { ANY_DEVICE static auto of(auto x) { return 1 / std::sqrt(x); } };
 struct Exp   : Real<1> { ANY_DEVICE static auto of(auto x) { return math::exp(x); } };
-struct Expm1 : Real<1> { ANY_DEVICE static auto of(auto x) { return std::expm1(x); } };
+struct Expm1 : Real<1> { ANY_DEVICE static auto of(auto x) { return math::expm1(x); } };
 struct Log   : Real<1> { ANY_DEVICE static auto of(auto x) { return math::log(x); } };
 struct Log1p : Real<1> { ANY_DEVICE static auto of(auto x) { return math::log1p(x); } };
 struct Sin   : Real<1> { ANY_DEVICE static auto of(auto x) { return std::sin(x); } };
@@ -421,8 +421,8 @@ using All =
          LogSigmoidGrad, Relu6Grad, HardtanhGrad, IsExtreme, DivisorGrad>;
 
 /// Those that call functions of the maths library that may have vector versions.
-using WithLibm = List<Pow, PowGrad, Expm1, Sin, Cos, Tan, Atan, Erf, Erfc, Exp2, Log2, Log10, Asin,
-                      Acos, Sinh, Cosh, Asinh, Acosh, Atan2, Hypot>;
+using WithLibm = List<Pow, PowGrad, Sin, Cos, Tan, Atan, Erf, Erfc, Exp2, Log2, Log10, Asin, Acos,
+                      Sinh, Cosh, Asinh, Acosh, Atan2, Hypot>;
 using WithLibmInDouble = List<Gelu, GeluGrad>;
 /// Those that can compute with<SmallFmod>().
 using WithModulo = List<Fmod, Remainder, FloorDivide>;

@@ -16,7 +16,7 @@
 // clang-format off
 WITH_VECTORS(sin,); WITH_VECTORS(cos,); WITH_VECTORS(tan,); WITH_VECTORS(asin,); WITH_VECTORS(acos,);
 WITH_VECTORS(atan,); WITH_VECTORS(sinh,); WITH_VECTORS(cosh,); WITH_VECTORS(asinh,); WITH_VECTORS(acosh,);
-WITH_VECTORS(exp2,); WITH_VECTORS(expm1,); WITH_VECTORS(log2,); WITH_VECTORS(log10,);
+WITH_VECTORS(exp2,); WITH_VECTORS(log2,); WITH_VECTORS(log10,);
 WITH_VECTORS(erf,); WITH_VECTORS(erfc,); WITH_VECTORS(pow, 2); WITH_VECTORS(atan2, 2); WITH_VECTORS(hypot, 2);
 // clang-format on
 // NOLINTEND(readability-redundant-declaration,bugprone-macro-parentheses)
@@ -34,7 +34,15 @@ constexpr std::int64_t buffer_elements = 2048;
 /// A scalar operand is repeated this often in its buffer. More would crowd the L1 cache.
 constexpr std::int64_t scalar_repeats = 128;
 
-/// Their strides are 1.
+/// These also have a loop for a second operand that is one number in each row, as in x * scale.
+using WithScalarLoop = functor::List<functor::Add, functor::Sub, functor::Mul, functor::Div>;
+
+template <class... Members>
+bool is_among(functor::List<Members...> /*list*/, Functor chosen) {
+  return ((chosen.index == Functor(Members{}).index) || ...);
+}
+
+/// Their strides are 1, or 0 for such an operand.
 using LoopBlocks = std::array<Block, loop_arrays>;
 using Loop = void (*)(const LoopBlocks&, BlockShape);
 
@@ -47,6 +55,14 @@ void apply_to_rows(const LoopBlocks& given, BlockShape shape) {
     const T* a = blocks[1].row<T>(row);
     const T* b = blocks[2].row<T>(row);
     const T* c = blocks[3].row<T>(row);
+    if constexpr (WithScalarLoop::has<Chosen>) {
+      if (blocks[2].stride == 0) {
+        const T number = *b;
+#pragma omp simd
+        for (std::int64_t i = 0; i < shape.length; ++i) out[i] = Chosen::of(a[i], number);
+        continue;
+      }
+    }
 #pragma omp simd
     for (std::int64_t i = 0; i < shape.length; ++i) {
       if constexpr (Chosen::arity == 1) out[i] = static_cast<Result>(Chosen::of(a[i]));
@@ -146,7 +162,8 @@ void fold_row(LoopBlocks& blocks, int arity, BlockShape& shape) {
 /// Presents the blocks of one array to a loop as contiguous rows of the compute dtype.
 class BufferedOperand {
  public:
-  BufferedOperand(const Array& array, Dtype compute) : dtype_(array.dtype()), compute_(compute) {}
+  BufferedOperand(const Array& array, Dtype compute, bool allows_scalars = false)
+      : dtype_(array.dtype()), compute_(compute), allows_scalars_(allows_scalars) {}
 
   Block read(Block block, BlockShape shape) {
     if (is_direct(block, shape)) return block;
@@ -174,12 +191,14 @@ class BufferedOperand {
 
  private:
   bool is_direct(Block block, BlockShape shape) const {
+    if (allows_scalars_ && block.stride == 0) return dtype_ == compute_ && !has_short_rows(shape);
     return dtype_ == compute_ && block.stride == 1 &&
            (!has_short_rows(shape) || block.row_stride == shape.length);
   }
 
   Dtype dtype_;
   Dtype compute_;
+  bool allows_scalars_;
   const std::byte* buffered_from_ = nullptr;
   BlockShape buffered_shape_{};
   alignas(64) std::array<std::byte, buffer_elements * sizeof(double)> buffer_;
@@ -195,7 +214,7 @@ void CpuKernels::map(Functor chosen, Dtype compute, const Array& a, const Array&
     std::array<BufferedOperand, loop_arrays> buffered{
         {{output, chosen.domain == Domain::predicate ? Dtype::boolean : compute},
          {a, compute},
-         {b, compute},
+         {b, compute, is_among(WithScalarLoop{}, chosen)},
          {c, compute}}};
     walk.for_each_block(begin, end, [&](LoopBlocks blocks, BlockShape shape) {
       fold_row(blocks, chosen.arity, shape);

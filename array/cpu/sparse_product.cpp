@@ -148,8 +148,10 @@ void multiply_sparse(const Array& rows, const Array& columns, const Array& weigh
                   const T* source = from + item * length * width;
                   T* sums = to + item * height * width;
                   if (width == 1) {
+                    const T* last = source + matrix.columns[0];
+#pragma omp simd
                     for (std::int64_t row = 0; row < height; ++row)
-                      sums[row] = source[matrix.columns[0] - row] * matrix.weights[row];
+                      sums[row] = last[-row] * matrix.weights[row];
                     return;
                   }
                   for (std::int64_t row = 0; row < height; ++row) {

@@ -20,6 +20,7 @@ std::int64_t most_terms(const std::vector<Tap>& taps, std::int64_t from, std::in
 
 /// A stable counting sort, since a comparison sort can take as long as the product itself.
 std::vector<Tap> by_destination(const std::vector<Tap>& taps, std::int64_t size) {
+  if (std::ranges::is_sorted(taps, {}, &Tap::to)) return taps;
   std::vector<std::size_t> starts(size + 1);
   for (const Tap& tap : taps) ++starts[tap.to + 1];
   std::partial_sum(starts.begin(), starts.end(), starts.begin());

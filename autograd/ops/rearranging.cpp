@@ -29,6 +29,18 @@ Tensor repeat_dim(const Tensor& x, int dim, std::int64_t count, bool interleave)
   return x.unsqueeze(added).expand(x.shape().inserted(added, count)).flatten(dim, dim + 1);
 }
 
+/// A reversal is its own transpose, so its backward keeps no list of places.
+Tensor reversed_along(const Tensor& input, int axis) {
+  const auto reverse = [axis](const Array& x) {
+    std::vector<std::int64_t> places(x.size(axis));
+    std::iota(places.rbegin(), places.rend(), 0);
+    return array_of(select_places("flip", Tensor(x), axis, places));
+  };
+  return linear_map("flip", input, reverse, [axis](const Tensor& grad, const Spec& /*input*/) {
+    return reversed_along(grad, axis);
+  });
+}
+
 }  // namespace
 
 Tensor Tensor::flip(const Dims& dims) const {
@@ -38,9 +50,7 @@ Tensor Tensor::flip(const Dims& dims) const {
     const int axis = wrap_dim("flip", named, shape());
     if (std::ranges::count(flipped, axis) > 0) fail("flip: {} repeats a dimension", dims.list);
     flipped.push_back(axis);
-    std::vector<std::int64_t> places(size(axis));
-    std::iota(places.rbegin(), places.rend(), 0);
-    result = select_places("flip", result, axis, places);
+    result = reversed_along(result, axis);
   }
   return unshared(result, *this);
 }

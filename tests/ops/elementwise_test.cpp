@@ -50,6 +50,8 @@ void expect_accurate_functions() {
   expect_within_four_ulps<T>("log", lockstep::log, logl);
   expect_within_four_ulps<T>("log1p", lockstep::log1p, log1pl);
   expect_within_four_ulps<T>("tanh", lockstep::tanh, tanhl);
+  expect_within_four_ulps<T>("expm1", lockstep::expm1, expm1l);
+  expect_within_four_ulps<T>("atanh", [](const Tensor& x) { return atanh(x); }, atanhl);
   expect_within_four_ulps<T>("sin", lockstep::sin, sinl);
   expect_within_four_ulps<T>("erf", lockstep::erf, erfl);
   expect_within_four_ulps<T>("sigmoid", sigmoid, [](long double x) { return 1 / (1 + expl(-x)); });
