@@ -38,6 +38,7 @@ struct SliceUpdate {
   double lr;
   std::int64_t step;
   bool allows_chunks;  ///< Whether `apply` may be called for each of several parts of a slice.
+  bool is_one_kernel;  ///< Whether the optimizer's own update is a single fused kernel.
 };
 
 /// This rank's slice of each parameter that is worth dividing.
@@ -112,10 +113,11 @@ class Sharded final : public Base {
       Base::update_through_master({parameter, grad, group, lr, step, state});
     };
     // A user's own optimizer may count its calls.
-    constexpr bool is_built_in = std::is_same_v<Base, Sgd> || std::is_same_v<Base, Adam> ||
-                                 std::is_same_v<Base, AdamW> || std::is_same_v<Base, RMSprop>;
+    constexpr bool is_fused =
+        std::is_same_v<Base, Sgd> || std::is_same_v<Base, Adam> || std::is_same_v<Base, AdamW>;
+    constexpr bool is_built_in = is_fused || std::is_same_v<Base, RMSprop>;
     slices_.update(whole.parameter, whole.grad,
-                   {apply, whole.state, whole.lr, whole.step, is_built_in});
+                   {apply, whole.state, whole.lr, whole.step, is_built_in, is_fused});
   }
   bool takes_parameter_slices() const override { return true; }
   void finish_step() override {

@@ -4,16 +4,52 @@
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cpu/kernels.h>
 #include <lockstep/array/cpu/parallel.h>
+#include <lockstep/array/cpu/update_observer.h>
 
 namespace lockstep::detail::cpu {
+
+thread_local UpdateObserver* UpdateObserver::current = nullptr;
+
+namespace {
+
+/// An update waits on memory, and the processor's own prefetching stops at the end of each page.
+template <class T>
+void prefetch_after(const T* values, std::int64_t begin, std::int64_t end) {
+  constexpr std::int64_t distance = 4096 / sizeof(T);
+  for (std::int64_t i = begin; i < end; i += 64 / sizeof(T))
+    __builtin_prefetch(values + i + distance, 0, 2);
+}
+
+/// `arrays` are all that the update reads.
+template <class T, class Update, class... Arrays>
+void update_in_blocks(const Update& update, const Output& weight, const Arrays&... arrays) {
+  const auto update_piece = [&update, observer = UpdateObserver::current,
+                             streams = std::array{weight.data<T>(), arrays.template data<T>()...}](
+                                std::int64_t first, std::int64_t last) {
+    const Update local = update;  // No store can change a local copy.
+    for (std::int64_t begin = first; begin < last; begin += UpdateObserver::block_elements) {
+      const std::int64_t end = std::min(begin + UpdateObserver::block_elements, last);
+      for (const T* values : streams) prefetch_after(values, begin, end);
+      if (observer != nullptr) observer->before_update(begin, end);
+#pragma omp simd
+      for (std::int64_t i = begin; i < end; ++i) local(i);
+      if (observer != nullptr) observer->after_update(begin, end);
+    }
+  };
+  parallel_for(weight.numel(), grain_elements, [&](std::int64_t first, std::int64_t last) {
+    vectorized([&] { update_piece(first, last); });
+  });
+}
+
+}  // namespace
 
 void CpuKernels::sgd(const SgdStep& step, const Array& grad, const Output& velocity,
                      const Output& weight) const {
   for_real(weight.dtype(), [&]<class T>() {
     if (velocity.defined()) {
-      for_each_item(weight.numel(), 1, SgdUpdate<T, true>(step, grad, velocity, weight));
+      update_in_blocks<T>(SgdUpdate<T, true>(step, grad, velocity, weight), weight, grad, velocity);
     } else {
-      for_each_item(weight.numel(), 1, SgdUpdate<T, false>(step, grad, velocity, weight));
+      update_in_blocks<T>(SgdUpdate<T, false>(step, grad, velocity, weight), weight, grad);
     }
   });
 }
@@ -21,7 +57,8 @@ void CpuKernels::sgd(const SgdStep& step, const Array& grad, const Output& veloc
 void CpuKernels::adam(const AdamStep& step, const Array& grad, const Output& mean,
                       const Output& square, const Output& weight) const {
   for_real(weight.dtype(), [&]<class T>() {
-    for_each_item(weight.numel(), 1, AdamUpdate<T>(step, grad, mean, square, weight));
+    update_in_blocks<T>(AdamUpdate<T>(step, grad, mean, square, weight), weight, grad, mean,
+                        square);
   });
 }
 

@@ -1,24 +1,80 @@
 #include <algorithm>
+#include <cstring>
 #include <utility>
 
+#include <lockstep/array/core/dispatch.h>
+#include <lockstep/array/cpu/parallel.h>
+#include <lockstep/array/cpu/update_observer.h>
 #include <lockstep/array/threads.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
+#include <lockstep/base/fail.h>
+#include <lockstep/base/scoped.h>
 #include <lockstep/comm/core/segments.h>
 #include <lockstep/reducer/sharded/undo_log.h>
 
 namespace lockstep::detail {
 namespace {
 
-/// A thread's share of a chunk, which stays in its L2 cache from the logging to the posting.
-constexpr std::int64_t elements_of_a_thread = 1 << 15;
-/// Each rank's counter has a cache line of its own, before its log.
+/// A thread's share of a chunk.
+constexpr std::int64_t piece_elements = cpu::grain_elements;
+constexpr std::int64_t piece_bytes = piece_elements * sizeof(double);
+/// Each thread's counter has a cache line of its own, before its log.
 constexpr std::int64_t counter_bytes = 64;
-constexpr std::uint64_t counts_of_a_step = 1 << 26;
-constexpr std::int64_t widest_element = sizeof(double);
+/// The gaps keep the entries out of each other's cache sets.
+constexpr std::int64_t entry_bytes = piece_bytes + 2048;
+constexpr std::int64_t log_bytes =
+    counter_bytes + std::int64_t{UndoLog::most_entries} * entry_bytes;
 
-constexpr std::int64_t bytes_of_a_rank(std::int64_t chunk_elements) {
-  return counter_bytes + std::int64_t{UndoLog::most_entries + 2} * chunk_elements * widest_element;
+/// The threads' logs, and then the two places for posted weights.
+constexpr std::int64_t bytes_of_a_rank(int threads) {
+  return threads * (log_bytes + 2 * piece_bytes);
 }
+
+/// Whether one kernel writes the weights and all the state in place. Weights of 16 bits are instead
+/// rounded from their master copy afterwards.
+bool is_observable(const SharedUpdate& update) {
+  return update.how->is_one_kernel &&
+         compute_dtype(update.weights.dtype()) == update.weights.dtype();
+}
+
+std::int64_t block_elements(const SharedUpdate& update) {
+  return is_observable(update) ? cpu::UpdateObserver::block_elements : piece_elements;
+}
+
+/// One thread's piece of a chunk, as its counter shows it. Places count from the chunk's start.
+struct Piece {
+  Piece(std::int64_t chunk_elements, std::size_t round, std::int64_t thread, std::uint64_t progress)
+      : begin(std::min(thread * piece_elements, chunk_elements)),
+        end(std::min(begin + piece_elements, chunk_elements)) {
+    const auto done = static_cast<std::int64_t>(progress / 2 - round * piece_elements);
+    undone = std::clamp(begin + done, begin, end);
+    is_torn = progress % 2 == 1 && done >= 0 && undone < end;
+  }
+
+  std::int64_t begin;
+  std::int64_t end;
+  std::int64_t undone;  ///< The first element that is not yet updated and posted.
+  bool is_torn;         ///< Whether the block that begins there may be half written.
+};
+
+/// The elements of an array from one on, for copies too small to repay an Array of their own.
+class Elements {
+ public:
+  Elements(const Array& array, std::int64_t first)
+      : bytes_(size_of(array.dtype())), first_(array.data<std::byte>() + first * bytes_) {}
+
+  void copy_to(std::byte* to, IndexRange range) const {
+    std::memcpy(to, first_ + offset_of(range), range.length() * bytes_);
+  }
+  void copy_from(const std::byte* from, IndexRange range) const {
+    std::memcpy(first_ + offset_of(range), from, range.length() * bytes_);
+  }
+  std::size_t offset_of(IndexRange range) const { return range.begin * bytes_; }
+
+ private:
+  std::size_t bytes_;
+  std::byte* first_;
+};
 
 void update_in_place(const SharedUpdate& update, std::int64_t begin, std::int64_t end) {
   SliceUpdate::State state;
@@ -33,55 +89,119 @@ void update_in_place(const SharedUpdate& update, std::int64_t begin, std::int64_
 
 }  // namespace
 
-UndoLog::UndoLog(const Group& group, Array memory, std::int64_t chunk_elements)
+/// The new weights of one chunk, in shared memory. Ranges count from the chunk's start.
+class UndoLog::Post {
+ public:
+  Post(Elements weights, std::byte* memory) : weights_(weights), memory_(memory) {}
+
+  void give(IndexRange range) const {
+    weights_.copy_to(memory_ + weights_.offset_of(range), range);
+  }
+  void take(IndexRange range) const {
+    cpu::parallel_for(range.length(), piece_elements, [&](std::int64_t begin, std::int64_t end) {
+      const IndexRange part{range.begin + begin, range.begin + end};
+      weights_.copy_from(memory_ + weights_.offset_of(part), part);
+    });
+  }
+
+ private:
+  Elements weights_;
+  std::byte* memory_;
+};
+
+/// Logs and posts the blocks of this rank's chunk of one round.
+class UndoLog::Writer final : public cpu::UpdateObserver {
+ public:
+  Writer(const UndoLog& log, const SharedUpdate& update, const Chunk& chunk, std::size_t round)
+      : log_(log),
+        first_count_(log.start_of_step_ + 2 * round * piece_elements),
+        own_(log.post_of(log.rank_, update, chunk, round)) {
+    state_.reserve(update.state.size());
+    for (const auto& [name, whole] : update.state) state_.emplace_back(whole, chunk.begin);
+  }
+
+  void before_update(std::int64_t begin, std::int64_t end) override {
+    for (std::size_t entry = 0; entry < state_.size(); ++entry)
+      state_[entry].copy_to(log_.logged(log_.rank_, begin / piece_elements, entry), {begin, end});
+    report(begin / piece_elements, 2 * (begin % piece_elements) + 1);
+  }
+
+  void after_update(std::int64_t begin, std::int64_t end) override {
+    own_.give({begin, end});
+    report(begin / piece_elements, 2 * (begin % piece_elements + end - begin));
+  }
+
+  bool has_begun() const { return log_.counter_of(log_.rank_, 0).load() > first_count_; }
+
+ private:
+  void report(std::int64_t thread, std::uint64_t in_round) const {
+    log_.counter_of(log_.rank_, thread).store(first_count_ + in_round, std::memory_order_release);
+    std::atomic_thread_fence(std::memory_order_release);
+  }
+
+  const UndoLog& log_;
+  std::uint64_t first_count_;
+  Post own_;
+  std::vector<Elements> state_;
+};
+
+UndoLog::UndoLog(const Group& group, Array memory, int threads)
     : group_(group),
       rank_(group.rank()),
       ranks_(group.size()),
       memory_(std::move(memory)),
-      chunk_elements_(chunk_elements) {}
+      first_byte_(memory_.data<std::byte>()),
+      threads_(threads) {}
 
 std::optional<UndoLog> UndoLog::make(const Group& group) {
-  std::int64_t chunk_elements = elements_of_a_thread * num_threads();
-  group.all_reduce(Array::wrap(&chunk_elements, {}, Dtype::int64), ReduceOp::max);
-  Array memory = allocate_common(group, group.size() * bytes_of_a_rank(chunk_elements));
+  std::int32_t threads = num_threads();
+  group.all_reduce(Array::wrap(&threads, {}, Dtype::int32), ReduceOp::max);
+  Array memory = allocate_common(group, group.size() * bytes_of_a_rank(threads));
   if (!memory.defined()) return std::nullopt;
-  return UndoLog(group, std::move(memory), chunk_elements);
+  return UndoLog(group, std::move(memory), threads);
 }
 
-std::atomic_ref<std::uint64_t> UndoLog::counter_of(int rank) const {
-  const std::int64_t first_byte = rank * bytes_of_a_rank(chunk_elements_);
-  return std::atomic_ref(memory_.data<std::uint64_t>()[first_byte / sizeof(std::uint64_t)]);
+std::byte* UndoLog::memory_of(int rank) const {
+  return first_byte_ + rank * bytes_of_a_rank(threads_);
 }
 
-std::uint64_t UndoLog::progress_of(int rank) const {
-  return std::max(counter_of(rank).load(), start_of_step_) - start_of_step_;
+std::atomic_ref<std::uint64_t> UndoLog::counter_of(int rank, std::int64_t thread) const {
+  return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(memory_of(rank) + thread * log_bytes));
 }
 
-Array UndoLog::logged(int rank, std::size_t entry, const Array& values) const {
-  std::byte* log = memory_.data<std::byte>() + rank * bytes_of_a_rank(chunk_elements_);
-  return Array::wrap(log + counter_bytes + entry * chunk_elements_ * widest_element, values.shape(),
-                     values.dtype());
+UndoLog::Progress UndoLog::progress_of(int rank) const {
+  Progress progress(threads_);
+  for (int thread = 0; thread < threads_; ++thread)
+    progress[thread] = std::max(counter_of(rank, thread).load(), start_of_step_) - start_of_step_;
+  return progress;
 }
 
-Array UndoLog::posted(int rank, std::size_t round, const Array& weights) const {
-  return logged(rank, most_entries + (round % 2), weights);
+std::byte* UndoLog::logged(int rank, std::int64_t thread, std::size_t entry) const {
+  return memory_of(rank) + thread * log_bytes + counter_bytes + entry * entry_bytes;
+}
+
+UndoLog::Post UndoLog::post_of(int rank, const SharedUpdate& update, const Chunk& chunk,
+                               std::size_t round) const {
+  return {Elements(update.weights, chunk.begin),
+          memory_of(rank) + threads_ * (log_bytes + round % 2 * piece_bytes)};
 }
 
 std::vector<UndoLog::Chunk> UndoLog::chunks_of(int rank,
                                                std::span<const SharedUpdate> updates) const {
+  const std::int64_t length = threads_ * piece_elements;
   std::vector<Chunk> chunks;
   for (std::size_t index = 0; index < updates.size(); ++index) {
     const IndexRange slice = range_of_rank(updates[index].weights.numel(), ranks_, rank);
-    for (std::int64_t begin = slice.begin; begin < slice.end; begin += chunk_elements_)
-      chunks.push_back({index, begin, std::min(begin + chunk_elements_, slice.end)});
+    for (std::int64_t begin = slice.begin; begin < slice.end; begin += length)
+      chunks.push_back({index, begin, std::min(begin + length, slice.end)});
   }
   return chunks;
 }
 
 void UndoLog::step(std::span<SharedUpdate> updates) {
-  start_of_step_ += counts_of_a_step;
   // This rank's mark of the last step must be invalid before any other rank writes.
   for (const SharedUpdate& update : updates) {
+    update.weights.mark_changed();
     for (const auto& [name, whole] : update.state) whole.mark_changed();
   }
   std::vector<std::vector<Chunk>> chunks(ranks_);
@@ -95,56 +215,57 @@ void UndoLog::step(std::span<SharedUpdate> updates) {
       }
       group_.barrier();
       for (int rank = 0; rank < ranks_; ++rank) {
-        if (round >= chunks[rank].size()) continue;
-        take_chunk(rank, updates[chunks[rank][round].update], chunks[rank][round], round);
+        if (rank == rank_ || round >= chunks[rank].size()) continue;
+        const Chunk& chunk = chunks[rank][round];
+        post_of(rank, updates[chunk.update], chunk, round).take({0, chunk.length()});
       }
     }
   } catch (const GroupError&) {
     finish_alone(updates, round);
   }
+  start_of_step_ += 2 * chunks[0].size() * piece_elements;
 }
 
 void UndoLog::update_own_chunk(const SharedUpdate& update, const Chunk& chunk,
                                std::size_t round) const {
-  const auto report = [&](std::uint64_t progress) {
-    counter_of(rank_) = start_of_step_ + progress;
-    std::atomic_thread_fence(std::memory_order_release);
-  };
-  std::size_t entry = 0;
-  for (const auto& [name, whole] : update.state) {
-    const Array values = whole.slice(0, chunk.begin, chunk.end);
-    logged(rank_, entry++, values).copy_(values);
+  Writer writer(*this, update, chunk, round);
+  if (is_observable(update)) {
+    const Scoped<cpu::UpdateObserver*> observing(cpu::UpdateObserver::current, &writer);
+    update_in_place(update, chunk.begin, chunk.end);
+    if (!writer.has_begun()) fail("Sharded: the optimizer's kernel did not report its update");
+    return;
   }
-  report(2 * round + 1);
+  cpu::parallel_for(chunk.length(), piece_elements, [&](std::int64_t begin, std::int64_t end) {
+    writer.before_update(begin, end);
+  });
   update_in_place(update, chunk.begin, chunk.end);
-  const Array weights = update.weights.slice(0, chunk.begin, chunk.end);
-  posted(rank_, round, weights).copy_(weights);
-  report(2 * round + 2);
+  cpu::parallel_for(chunk.length(), piece_elements,
+                    [&](std::int64_t begin, std::int64_t end) { writer.after_update(begin, end); });
 }
 
-void UndoLog::take_chunk(int rank, const SharedUpdate& update, const Chunk& chunk,
-                         std::size_t round) const {
-  const Array weights = update.weights.slice(0, chunk.begin, chunk.end);
-  if (rank != rank_) weights.copy_(posted(rank, round, weights));
-}
-
-std::size_t UndoLog::copy_state_of(int rank, std::span<const SharedUpdate> from,
-                                   std::span<const SharedUpdate> to) const {
+UndoLog::Progress UndoLog::copy_state_of(int rank, std::span<const SharedUpdate> from,
+                                         std::span<const SharedUpdate> to) const {
   const std::vector<Chunk> chunks = chunks_of(rank, from);
   while (true) {
-    const std::uint64_t progress = progress_of(rank);
-    for (std::size_t number = 0; number < chunks.size(); ++number) {
-      const auto& [index, begin, end] = chunks[number];
-      const bool is_torn = progress == 2 * number + 1;
+    Progress progress = progress_of(rank);
+    for (std::size_t round = 0; round < chunks.size(); ++round) {
+      const auto& [index, begin, end] = chunks[round];
       std::size_t entry = 0;
       for (const auto& [name, whole] : from[index].state) {
-        const Array values = whole.slice(0, begin, end);
-        const Array copy = to[index].state.at(name).slice(0, begin, end);
-        copy.copy_(is_torn ? logged(rank, entry++, values) : values);
+        const Array& copy = to[index].state.at(name);
+        copy.slice(0, begin, end).copy_(whole.slice(0, begin, end));
+        for (int thread = 0; thread < threads_; ++thread) {
+          const Piece piece(end - begin, round, thread, progress[thread]);
+          if (!piece.is_torn) continue;
+          const std::int64_t after =
+              std::min(piece.undone + block_elements(from[index]), piece.end);
+          Elements(copy, begin).copy_from(logged(rank, thread, entry), {piece.undone, after});
+        }
+        ++entry;
       }
     }
     std::atomic_thread_fence(std::memory_order_acquire);
-    if (progress_of(rank) == progress) return progress / 2;
+    if (progress_of(rank) == progress) return progress;
   }
 }
 
@@ -154,14 +275,16 @@ void UndoLog::finish_alone(std::span<SharedUpdate> updates, std::size_t rounds) 
     for (auto& [name, whole] : update.state) whole = Array::empty(whole.shape(), whole.dtype());
   }
   for (int rank = 0; rank < ranks_; ++rank) {
-    const std::size_t done = copy_state_of(rank, shared, updates);
+    const Progress progress = copy_state_of(rank, shared, updates);
     const std::vector<Chunk> chunks = chunks_of(rank, updates);
     for (std::size_t round = rounds; round < chunks.size(); ++round) {
-      const auto& [index, begin, end] = chunks[round];
-      if (round < done) {
-        take_chunk(rank, updates[index], chunks[round], round);
-      } else {
-        update_in_place(updates[index], begin, end);
+      const Chunk& chunk = chunks[round];
+      const SharedUpdate& update = updates[chunk.update];
+      for (int thread = 0; thread < threads_; ++thread) {
+        const Piece piece(chunk.length(), round, thread, progress[thread]);
+        if (rank != rank_) post_of(rank, update, chunk, round).take({piece.begin, piece.undone});
+        if (piece.undone < piece.end)
+          update_in_place(update, chunk.begin + piece.undone, chunk.begin + piece.end);
       }
     }
   }

@@ -1,11 +1,11 @@
 // Updates a rank's slices of shared optimizer state in place, in such a way that any other rank of
 // the machine can finish the work if this one dies.
 //
-// The work goes in rounds of one chunk for each rank. A rank copies a chunk's state to its undo
-// log, updates the chunk, and posts its new weights, which the others take after a barrier, while
-// they are still in the cache. A counter in shared memory says how far a rank has come, and serves
-// as a seqlock. Every rank has the gradients, and the old weights of what it has not taken, so that
-// is all that a survivor needs.
+// The work goes in rounds of one chunk for each rank, and a chunk has a piece for each thread. A
+// thread copies a block of its piece's state to its log, updates the block, and posts its new
+// weights, which the other ranks take after a barrier, while they are still in the cache. A counter
+// in shared memory says how far a thread has come, and serves as a seqlock. Every rank has the
+// gradients, and the old weights of what it has not taken, so that is all that a survivor needs.
 #pragma once
 
 #include <atomic>
@@ -44,38 +44,46 @@ class UndoLog {
  private:
   /// Elements `begin` to `end` of one update.
   struct Chunk {
+    std::int64_t length() const { return end - begin; }
+
     std::size_t update;
     std::int64_t begin;
     std::int64_t end;
   };
 
-  UndoLog(const Group&, Array memory, std::int64_t chunk_elements);
+  class Post;
+  class Writer;
+  /// The counter of each of a rank's threads, from the start of this step.
+  using Progress = std::vector<std::uint64_t>;
 
-  std::atomic_ref<std::uint64_t> counter_of(int rank) const;
-  /// Twice the number of chunks that a rank has done in this step, plus 1 while it changes the
-  /// next.
-  std::uint64_t progress_of(int rank) const;
-  /// The place in a rank's log for one entry of a chunk's state.
-  Array logged(int rank, std::size_t entry, const Array& values) const;
+  UndoLog(const Group&, Array memory, int threads);
+
+  std::byte* memory_of(int rank) const;
+  /// Twice the number of elements that a thread has done, plus 1 while it changes the next block.
+  /// Each earlier round counts as a whole piece.
+  std::atomic_ref<std::uint64_t> counter_of(int rank, std::int64_t thread) const;
+  Progress progress_of(int rank) const;
+  /// The place in a thread's log for one entry of a block's state.
+  std::byte* logged(int rank, std::int64_t thread, std::size_t entry) const;
   /// Where a rank posts the new weights of a round. No rank is more than one round ahead of
   /// another, so two places are enough.
-  Array posted(int rank, std::size_t round, const Array& weights) const;
+  Post post_of(int rank, const SharedUpdate&, const Chunk&, std::size_t round) const;
   std::vector<Chunk> chunks_of(int rank, std::span<const SharedUpdate>) const;
 
   void update_own_chunk(const SharedUpdate&, const Chunk&, std::size_t round) const;
-  void take_chunk(int rank, const SharedUpdate&, const Chunk&, std::size_t round) const;
   /// Does what the other ranks have left undone, after that many whole rounds.
   void finish_alone(std::span<SharedUpdate>, std::size_t rounds) const;
-  /// Copies a rank's slices of the state as they were after some chunk, and returns how many chunks
+  /// Copies a rank's slices of the state as they were after some whole blocks, and returns how far
   /// that is.
-  std::size_t copy_state_of(int rank, std::span<const SharedUpdate> from,
-                            std::span<const SharedUpdate> to) const;
+  Progress copy_state_of(int rank, std::span<const SharedUpdate> from,
+                         std::span<const SharedUpdate> to) const;
 
   Group group_;
   int rank_;
   int ranks_;
   Array memory_;
-  std::int64_t chunk_elements_;
+  std::byte* first_byte_;
+  int threads_;                      ///< The most that any rank has.
   std::uint64_t start_of_step_ = 0;  ///< The counters go on from here, so none needs a reset.
 };
 

@@ -1,3 +1,6 @@
+#include <lockstep/array/cpu/kernels.h>
+#include <lockstep/array/cpu/update_observer.h>
+#include <lockstep/base/scoped.h>
 #include <lockstep/comm/core/segments.h>
 #include <lockstep/reducer/sharded/atomic_step.h>
 
@@ -8,6 +11,27 @@ namespace {
 
 using detail::AtomicStep;
 using detail::SliceUpdate;
+
+using detail::cpu::UpdateObserver;
+
+/// Stops a kernel after it has written the block that holds an element, and before that is posted.
+class Interrupter final : public UpdateObserver {
+ public:
+  explicit Interrupter(std::int64_t element) : element_(element) {}
+
+  void before_update(std::int64_t begin, std::int64_t end) override {
+    log_->before_update(begin, end);
+  }
+  void after_update(std::int64_t begin, std::int64_t end) override {
+    if (begin <= element_ && element_ < end) throw Error("it dies");
+    log_->after_update(begin, end);
+  }
+
+ private:
+  UpdateObserver* log_ = current;
+  std::int64_t element_;
+  detail::Scoped<UpdateObserver*> observing_{current, this};
+};
 
 /// One weight of several chunks, under momentum, whose update can stop halfway.
 class Momentum {
@@ -31,8 +55,25 @@ class Momentum {
       }
       values.sub_(velocity.add_(grad));
     };
-    step_->update(0, grad(number), {apply, state_, 1, number + 1, true});
+    step_->update(0, grad(number), {apply, state_, 1, number + 1, true, false});
     step_->commit(0);
+  }
+
+  /// The same by the fused kernel, which fails at that element of that call.
+  void fused_step(int number, int failing_call = -1, std::int64_t element = 0) {
+    const auto apply = [&](const Tensor& values, const Tensor& grad, SliceUpdate::State& state) {
+      std::optional<Interrupter> interrupter;
+      if (failing_call-- == 0) interrupter.emplace(element);
+      detail::cpu::CpuKernels().sgd({1, 0.5, 0, false}, grad, detail::Output(state.at("velocity")),
+                                    detail::Output(values));
+    };
+    step_->update(0, grad(number), {apply, state_, 1, number + 1, true, true});
+    try {
+      step_->commit(0);
+    } catch (const Error&) {
+      group_.abort("it dies");
+      throw;
+    }
   }
 
   /// As a mark sees it.
@@ -85,6 +126,34 @@ TEST_F(ReducerAtomicStep, SurvivorsFinishTheStepOfARankThatDiesInIt) {
         EXPECT_ERROR(trainee.step(2, call), "it dies");
       } else {
         trainee.step(2);
+        expect_state_after(3, trainee.weight, trainee.whole_velocity(true));
+      }
+      world.barrier();
+    }
+  }
+}
+
+TEST_F(ReducerAtomicStep, SurvivorsFinishAFusedKernelThatStoppedInAnyBlock) {
+  struct Death {
+    int threads;
+    int call;
+    std::int64_t element;
+  };
+  const detail::OnExit restore([threads = num_threads()] { set_num_threads(threads); });
+  for (const int victim : {0, last}) {
+    for (const auto [threads, call, element] :
+         {Death{1, 0, 0}, {1, 1, 700}, {1, 2, 32'767}, {2, 0, 300}, {2, 1, 33'100}}) {
+      set_num_threads(threads);
+      Momentum trainee(world.duplicate());
+      trainee.step(0);
+      trainee.whole_velocity(true);
+      trainee.fused_step(1);
+      expect_state_after(2, trainee.weight, trainee.whole_velocity(true));
+      world.barrier();
+      if (rank == victim) {
+        EXPECT_ERROR(trainee.fused_step(2, call, element), "it dies");
+      } else {
+        trainee.fused_step(2);
         expect_state_after(3, trainee.weight, trainee.whole_velocity(true));
       }
       world.barrier();

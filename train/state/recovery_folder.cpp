@@ -1,4 +1,5 @@
-#include <unistd.h>
+#include <fcntl.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstring>
@@ -24,6 +25,18 @@ struct RecordHeader {
 };
 
 }  // namespace
+
+void RecordFile::overwrite(std::string_view bytes) {
+  if (const std::size_t size = bytes.size(); size > mapped_bytes_) {
+    // On a full disk, a write to a page that has no block yet would raise SIGBUS.
+    if (posix_fallocate(file_.number(), 0, static_cast<off_t>(size)) != 0) return;
+    void* address = mmap(nullptr, size, PROT_WRITE, MAP_SHARED, file_.number(), 0);
+    if (address == MAP_FAILED) return;
+    mapping_.reset(address, [size](void* start) { munmap(start, size); });
+    mapped_bytes_ = size;
+  }
+  std::memcpy(mapping_.get(), bytes.data(), bytes.size());
+}
 
 std::optional<RecoveryFolder> RecoveryFolder::of(const fs::path& folder) {
   const auto job = control::JobFolder::from_environment();
@@ -66,16 +79,15 @@ fs::path RecoveryFolder::record_file(std::int64_t world, int rank, std::size_t s
 
 void RecoveryFolder::write_record(const StepMark& mark) {
   const std::size_t slot = records_written_++ % records_.size();
-  if (!records_[slot].is_open()) {
+  if (!records_[slot]) {
     const fs::path file = record_file(control::world_number(), mark.rank, slot);
     std::error_code ignored;
     fs::create_directories(file.parent_path(), ignored);
-    records_[slot] = control::touch(file);
+    records_[slot].emplace(control::touch(file));
   }
   const RecordHeader header{mark.replicated.step, mark.own.size(), crc32_of(mark.own)};
-  const std::string bytes =
-      std::string(reinterpret_cast<const char*>(&header), sizeof header) + mark.own;
-  std::ignore = pwrite(records_[slot].number(), bytes.data(), bytes.size(), 0);
+  records_[slot]->overwrite(std::string(reinterpret_cast<const char*>(&header), sizeof header) +
+                            mark.own);
 }
 
 std::optional<NamedArrays> RecoveryFolder::read_record(const Rescued& rescued, int rank) const {

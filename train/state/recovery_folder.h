@@ -5,7 +5,9 @@
 #include <array>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <optional>
+#include <string_view>
 
 #include <lockstep/base/file.h>
 #include <lockstep/train/state/step_mark.h>
@@ -21,6 +23,20 @@ struct Rescued {
   std::int64_t ranks = 0;
   std::int64_t needs_records =
       0;  ///< 1 if the ranks differed in more than their generators' streams.
+};
+
+/// A file that is overwritten at every step, through a mapping, which spares a system call.
+class RecordFile {
+ public:
+  explicit RecordFile(Descriptor file) : file_(std::move(file)) {}
+
+  /// Does nothing if there is no room.
+  void overwrite(std::string_view bytes);
+
+ private:
+  Descriptor file_;
+  std::shared_ptr<void> mapping_;
+  std::size_t mapped_bytes_ = 0;
 };
 
 class RecoveryFolder {
@@ -51,7 +67,7 @@ class RecoveryFolder {
   Rescued newest_of(std::int64_t world) const;
 
   std::filesystem::path path_;
-  std::array<Descriptor, 2> records_;
+  std::array<std::optional<RecordFile>, 2> records_;
   std::size_t records_written_ = 0;
 };
 
