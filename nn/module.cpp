@@ -116,6 +116,16 @@ void copy_by_name(const std::map<std::string, Array>& sources,
   }
 }
 
+template <class Value>
+std::map<std::string, Value> by_name(std::vector<NamedTensor> state, auto value_of) {
+  std::map<std::string, Value> values;
+  for (auto& [name, tensor] : state) {
+    const auto [entry, is_new] = values.try_emplace(std::move(name), value_of(tensor));
+    if (!is_new) fail("state_dict: two tensors are named '{}'", entry->first);
+  }
+  return values;
+}
+
 }  // namespace
 
 Module::Module() = default;
@@ -238,25 +248,19 @@ std::vector<NamedModule> Module::named_modules() {
   return found;
 }
 
-std::map<std::string, Tensor> Module::state() const {
+std::vector<NamedTensor> Module::state() const {
   std::vector<NamedTensor> found;
   collect(&Module::parameters_, "", found);
   collect(&Module::buffers_, "", found);
-  std::map<std::string, Tensor> by_name;
-  for (const auto& [name, tensor] : found) {
-    if (!by_name.emplace(name, tensor).second) fail("state_dict: two tensors are named '{}'", name);
-  }
-  return by_name;
+  return found;
 }
 
 std::map<std::string, Array> Module::state_dict() const {
-  std::map<std::string, Array> arrays;
-  for (const auto& [name, tensor] : state()) arrays.emplace(name, detail::array_of(tensor));
-  return arrays;
+  return by_name<Array>(state(), [](const Tensor& tensor) { return detail::array_of(tensor); });
 }
 
 IncompatibleKeys Module::copy_in(const std::map<std::string, Array>& arrays, bool strict) {
-  const std::map<std::string, Tensor> tensors = state();
+  const std::map<std::string, Tensor> tensors = by_name<Tensor>(state(), std::identity());
   IncompatibleKeys skipped;
   std::vector<std::string> differences;
   // For each tensor, the first of its names that was given. One is enough for tied tensors.

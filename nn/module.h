@@ -114,7 +114,7 @@ class Module {
   std::vector<NamedTensor> own(Registry) const;
   void collect(Registry, const std::string& prefix, std::vector<NamedTensor>&) const;
   std::vector<NamedTensor> distinct(Registry) const;
-  std::map<std::string, Tensor> state() const;
+  std::vector<NamedTensor> state() const;
   IncompatibleKeys copy_in(const std::map<std::string, Array>&, bool strict);
 
   std::vector<NamedTensor> parameters_;

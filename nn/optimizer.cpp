@@ -237,15 +237,18 @@ std::map<std::string, Array> Optimizer::state_dict() const {
   for (std::size_t index = 0; index < members_.size(); ++index) {
     const Member& member = members_[index];
     steps.push_back(member.steps);
-    arrays[fmt::format("{}.shape", index)] = list_of<std::int64_t>(member.parameter.shape());
+    arrays.emplace(std::to_string(index) + ".shape",
+                   list_of<std::int64_t>(member.parameter.shape()));
     detail::Shard* const shard = shard_to_update(member);
+    const std::string prefix = detail::state_prefix(index);
     for (const auto& [name, tensor] : member.state) {
       if (!tensor.defined()) continue;
-      const bool is_slice = shard != nullptr && tensor.shape() == Shape{shard->own_run().count};
+      if (shard == nullptr || tensor.shape() != Shape{shard->own_run().count}) {
+        arrays.emplace(prefix + name, Array(tensor));
+        continue;
+      }
       const std::uint64_t role = detail::digest_with(std::hash<std::string>()(name), member.steps);
-      arrays.emplace(
-          detail::state_prefix(index) + name,
-          is_slice ? shard->sibling(tensor, member.parameter.shape(), role) : Array(tensor));
+      arrays.emplace(prefix + name, shard->sibling(tensor, member.parameter.shape(), role));
     }
   }
   arrays["steps"] = list_of<std::int64_t>(steps);

@@ -1,10 +1,24 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include <lockstep/array/cpu/product.h>
 
 namespace lockstep::detail::cpu {
+
+/// Asks for the sole ownership of cache lines that another core has read, which takes long between
+/// dies.
+inline void prefetch_for_writing(const std::byte* first, std::size_t bytes) {
+  for (std::size_t offset = 0; offset < bytes; offset += 64) {
+#if defined(__x86_64__)
+    // For baseline x86-64, GCC's built-in asks only to read.
+    asm volatile("prefetchw (%0)" : : "r"(first + offset));
+#else
+    __builtin_prefetch(first + offset, 1);
+#endif
+  }
+}
 
 /// Prefetches the cache lines of a matrix a few at a time, so that they arrive during other work.
 class Prefetcher {

@@ -4,6 +4,7 @@
 
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cpu/parallel.h>
+#include <lockstep/array/cpu/prefetcher.h>
 #include <lockstep/array/cpu/update_observer.h>
 #include <lockstep/array/threads.h>
 #include <lockstep/autograd/engine/tensor_impl.h>
@@ -64,11 +65,12 @@ class Elements {
       : bytes_(size_of(array.dtype())), first_(array.data<std::byte>() + first * bytes_) {}
 
   void copy_to(std::byte* to, IndexRange range) const {
-    std::memcpy(to, first_ + offset_of(range), range.length() * bytes_);
+    std::memcpy(to, first_ + offset_of(range), bytes_in(range));
   }
   void copy_from(const std::byte* from, IndexRange range) const {
-    std::memcpy(first_ + offset_of(range), from, range.length() * bytes_);
+    std::memcpy(first_ + offset_of(range), from, bytes_in(range));
   }
+  std::size_t bytes_in(IndexRange range) const { return range.length() * bytes_; }
   std::size_t offset_of(IndexRange range) const { return range.begin * bytes_; }
 
  private:
@@ -95,7 +97,12 @@ class UndoLog::Post {
   Post(Elements weights, std::byte* memory) : weights_(weights), memory_(memory) {}
 
   void give(IndexRange range) const {
-    weights_.copy_to(memory_ + weights_.offset_of(range), range);
+    std::byte* const place = memory_ + weights_.offset_of(range);
+    if (range.length() == cpu::UpdateObserver::block_elements) {
+      const std::size_t bytes = weights_.bytes_in(range);
+      cpu::prefetch_for_writing(place + 2 * bytes, bytes);
+    }
+    weights_.copy_to(place, range);
   }
   void take(IndexRange range) const {
     cpu::parallel_for(range.length(), piece_elements, [&](std::int64_t begin, std::int64_t end) {

@@ -82,7 +82,7 @@ void EmergencySave::set_mark(StepMark mark) {
   }
   // Ranks that can still reach each other would otherwise train on past their emergency save.
   // This one waits to be killed, since an error of its own would be taken for the first cause.
-  if (watchdog::standing_verdict() == nullptr && is_due()) {
+  if (watchdog::standing_verdict() == nullptr && has_become_due_) {
     std::this_thread::sleep_for(time_to_be_killed);
     fail("the launcher asked for an emergency save, but has not ended this rank since");
   }
@@ -105,7 +105,8 @@ void EmergencySave::watch() {
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, between_looks, [this] { return is_closed_; })) {
     lock.unlock();
-    if (is_due()) return save_once();
+    has_become_due_ = is_due();
+    if (has_become_due_) return save_once();
     lock.lock();
   }
 }

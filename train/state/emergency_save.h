@@ -70,6 +70,7 @@ class EmergencySave {
   std::condition_variable changed_;
   std::atomic<Ranks> ranks_ = Ranks::unknown;
   std::atomic<bool> is_cancelled_ = false;
+  std::atomic<bool> has_become_due_ = false;  ///< As the watching thread last saw it.
   std::once_flag saved_;
   watchdog::FinalAction before_exit_{[this] { save_once(); }};
   std::thread thread_;
