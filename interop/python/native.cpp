@@ -14,6 +14,7 @@
 #include <memory>
 #include <utility>
 
+#include <lockstep/array/threads.h>
 #include <lockstep/comm/core/interruption.h>
 #include <lockstep/comm/core/options.h>
 #include <lockstep/comm/mpi/point_to_point.h>
@@ -175,6 +176,8 @@ void bind_reducer(py::module_& module) {
 
 void host_python(unsigned long thread, int rank, int stack_signal) {
   main_thread = thread;
+  // Our OpenMP workers would spin after each copy, on the cores that PyTorch's threads need.
+  set_num_threads(1);
   set_interruption_check(has_keyboard_interrupt);
   watchdog::allow_slow_unwinding(rank, stack_signal, [] { return has_raised_an_error.load(); });
 }
