@@ -98,6 +98,7 @@ class UndoLog::Post {
 
   void give(IndexRange range) const {
     std::byte* const place = memory_ + weights_.offset_of(range);
+    // The other ranks have read these lines, and small copies would wait for each in turn.
     if (range.length() == cpu::UpdateObserver::block_elements) {
       const std::size_t bytes = weights_.bytes_in(range);
       cpu::prefetch_for_writing(place + 2 * bytes, bytes);

@@ -72,6 +72,9 @@ class Training(PackageTest):
     def test_the_wrapper_gives_the_gradients_of_one_process(self):
         self.passes(3, "wrapper.py")
 
+    def test_the_wrapper_leaves_the_cores_to_pytorch(self):
+        self.succeed("lockstep", "run", "-n", 2, RANKS / "threads.py", OMP_NUM_THREADS="24")
+
     def test_pytorchs_own_wrappers_and_checkpoints(self):
         self.passes(2, "trainers.py", "PyTorch")
 
