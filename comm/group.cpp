@@ -44,6 +44,12 @@ GroupState::~GroupState() {
 void GroupState::run(CallDescriptor descriptor, const std::function<void(const Agreement&)>& body,
                      std::span<const Segment> reduced) {
   const Span span(SpanKind::blocked, "collective", name_of(descriptor.call.kind));
+  run_untimed(descriptor, body, reduced);
+}
+
+void GroupState::run_untimed(CallDescriptor descriptor,
+                             const std::function<void(const Agreement&)>& body,
+                             std::span<const Segment> reduced) {
   const watchdog::BusyScope waiting(watchdog::BusyScope::By::waiting_for_a_group);
   queue->run_in_order([&] {
     // This cannot be done sooner, since a job ahead of this call may yet allocate shared memory.

@@ -25,6 +25,9 @@ struct GroupState {
   /// segments that `body` will reduce, whose whereabouts the handshake compares.
   void run(CallDescriptor, const std::function<void(const Agreement&)>& body,
            std::span<const Segment> reduced = {});
+  /// As run(), but it does not count in time_blocked().
+  void run_untimed(CallDescriptor, const std::function<void(const Agreement&)>& body,
+                   std::span<const Segment> reduced = {});
   /// The transport that carries a collective. All ranks get the same kind. It may connect NCCL, so
   /// it is a step of that collective.
   Transport& transport_for(const Agreement&);

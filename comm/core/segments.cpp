@@ -5,6 +5,7 @@
 #include <lockstep/array/core/access.h>
 #include <lockstep/array/core/format.h>
 #include <lockstep/base/hash.h>
+#include <lockstep/base/timeline.h>
 #include <lockstep/comm/core/group_state.h>
 #include <lockstep/comm/core/segments.h>
 #include <lockstep/comm/section.h>
@@ -184,6 +185,17 @@ Array allocate_common(const Group& group, std::size_t bytes) {
   const Array own = group.allocate_shared(
       {divide_up(static_cast<std::int64_t>(bytes), group.size())}, Dtype::uint8);
   return GroupAccess::state(group).host->all_parts_of(own);
+}
+
+void run_on_common_memory(const Group& group, Call::Kind kind,
+                          const std::function<void(const WaitForPeers&)>& work) {
+  GroupState& state = GroupAccess::state(group);
+  const WaitForPeers wait_for_peers = [&](const std::function<bool()>& condition) {
+    if (condition()) return;
+    const Span span(SpanKind::blocked, "collective", name_of(kind));
+    state.link->wait_until(condition);
+  };
+  state.run_untimed({Call{kind}}, [&](const Agreement&) { work(wait_for_peers); });
 }
 
 std::string name_in_group(const Group& group, int rank) {

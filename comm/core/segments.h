@@ -90,6 +90,13 @@ double reduce_scatter_slices(const Group&, std::span<const Array> flats,
 /// group is not one node, or there is no room.
 Array allocate_common(const Group&, std::size_t bytes);
 
+/// Returns once other ranks have made the condition true, and throws if the group breaks first.
+using WaitForPeers = std::function<void(const std::function<bool()>& condition)>;
+/// A collective in which the ranks compute, and synchronise through common memory. No rank starts
+/// `work` before all have called. Only the waits count as time blocked.
+void run_on_common_memory(const Group&, Call::Kind,
+                          const std::function<void(const WaitForPeers&)>& work);
+
 /// As in "rank 1", or "rank 1 (rank 3 of the job)".
 std::string name_in_group(const Group&, int rank);
 

@@ -10,7 +10,6 @@
 #include <lockstep/autograd/engine/tensor_impl.h>
 #include <lockstep/base/fail.h>
 #include <lockstep/base/scoped.h>
-#include <lockstep/comm/core/segments.h>
 #include <lockstep/reducer/sharded/undo_log.h>
 
 namespace lockstep::detail {
@@ -19,16 +18,23 @@ namespace {
 /// A thread's share of a chunk.
 constexpr std::int64_t piece_elements = cpu::grain_elements;
 constexpr std::int64_t piece_bytes = piece_elements * sizeof(double);
-/// Each thread's counter has a cache line of its own, before its log.
+/// Each counter has a cache line of its own. A thread's comes before its log.
 constexpr std::int64_t counter_bytes = 64;
 /// The gaps keep the entries out of each other's cache sets.
 constexpr std::int64_t entry_bytes = piece_bytes + 2048;
 constexpr std::int64_t log_bytes =
     counter_bytes + std::int64_t{UndoLog::most_entries} * entry_bytes;
 
-/// The threads' logs, and then the two places for posted weights.
+/// A rank updates round R once all have posted round R - 2, and so have taken round R - 4.
+constexpr std::int64_t places_for_posts = 4;
+
+/// The threads' logs, the places for posted weights, and the counter of rounds.
 constexpr std::int64_t bytes_of_a_rank(int threads) {
-  return threads * (log_bytes + 2 * piece_bytes);
+  return threads * (log_bytes + places_for_posts * piece_bytes) + counter_bytes;
+}
+
+std::atomic_ref<std::uint64_t> counter_at(std::byte* place) {
+  return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(place));
 }
 
 /// Whether one kernel writes the weights and all the state in place. Weights of 16 bits are instead
@@ -122,7 +128,7 @@ class UndoLog::Writer final : public cpu::UpdateObserver {
  public:
   Writer(const UndoLog& log, const SharedUpdate& update, const Chunk& chunk, std::size_t round)
       : log_(log),
-        first_count_(log.start_of_step_ + 2 * round * piece_elements),
+        first_count_(log.count_before(round)),
         own_(log.post_of(log.rank_, update, chunk, round)) {
     state_.reserve(update.state.size());
     for (const auto& [name, whole] : update.state) state_.emplace_back(whole, chunk.begin);
@@ -174,13 +180,18 @@ std::byte* UndoLog::memory_of(int rank) const {
 }
 
 std::atomic_ref<std::uint64_t> UndoLog::counter_of(int rank, std::int64_t thread) const {
-  return std::atomic_ref(*reinterpret_cast<std::uint64_t*>(memory_of(rank) + thread * log_bytes));
+  return counter_at(memory_of(rank) + thread * log_bytes);
+}
+
+std::uint64_t UndoLog::count_before(std::size_t round) const {
+  return 2 * (earlier_rounds_ + round) * piece_elements;
 }
 
 UndoLog::Progress UndoLog::progress_of(int rank) const {
+  const std::uint64_t start = count_before(0);
   Progress progress(threads_);
   for (int thread = 0; thread < threads_; ++thread)
-    progress[thread] = std::max(counter_of(rank, thread).load(), start_of_step_) - start_of_step_;
+    progress[thread] = std::max(counter_of(rank, thread).load(), start) - start;
   return progress;
 }
 
@@ -188,10 +199,14 @@ std::byte* UndoLog::logged(int rank, std::int64_t thread, std::size_t entry) con
   return memory_of(rank) + thread * log_bytes + counter_bytes + entry * entry_bytes;
 }
 
+std::atomic_ref<std::uint64_t> UndoLog::rounds_posted_by(int rank) const {
+  return counter_at(memory_of(rank + 1) - counter_bytes);
+}
+
 UndoLog::Post UndoLog::post_of(int rank, const SharedUpdate& update, const Chunk& chunk,
                                std::size_t round) const {
   return {Elements(update.weights, chunk.begin),
-          memory_of(rank) + threads_ * (log_bytes + round % 2 * piece_bytes)};
+          memory_of(rank) + threads_ * (log_bytes + round % places_for_posts * piece_bytes)};
 }
 
 std::vector<UndoLog::Chunk> UndoLog::chunks_of(int rank,
@@ -214,24 +229,37 @@ void UndoLog::step(std::span<SharedUpdate> updates) {
   }
   std::vector<std::vector<Chunk>> chunks(ranks_);
   for (int rank = 0; rank < ranks_; ++rank) chunks[rank] = chunks_of(rank, updates);
-  std::size_t round = 0;
+  const std::vector<Chunk>& own = chunks[rank_];
+  const std::size_t rounds = chunks[0].size();  // Rank 0's slices are the longest.
+  std::size_t taken = 0;
+  const auto post = [&](std::size_t round) {
+    if (round < own.size()) update_own_chunk(updates[own[round].update], own[round], round);
+    rounds_posted_by(rank_).store(earlier_rounds_ + round + 1, std::memory_order_release);
+  };
   try {
-    group_.barrier();
-    for (; round < chunks[0].size(); ++round) {  // Rank 0's slices are the longest.
-      if (round < chunks[rank_].size()) {
-        update_own_chunk(updates[chunks[rank_][round].update], chunks[rank_][round], round);
+    run_on_common_memory(group_, Call::Kind::sharded_step, [&](const WaitForPeers& wait) {
+      for (post(0); taken < rounds; ++taken) {
+        if (taken + 1 < rounds) post(taken + 1);
+        take_posts(updates, chunks, taken, wait);
       }
-      group_.barrier();
-      for (int rank = 0; rank < ranks_; ++rank) {
-        if (rank == rank_ || round >= chunks[rank].size()) continue;
-        const Chunk& chunk = chunks[rank][round];
-        post_of(rank, updates[chunk.update], chunk, round).take({0, chunk.length()});
-      }
-    }
+    });
   } catch (const GroupError&) {
-    finish_alone(updates, round);
+    finish_alone(updates, taken);
   }
-  start_of_step_ += 2 * chunks[0].size() * piece_elements;
+  earlier_rounds_ += rounds;
+}
+
+void UndoLog::take_posts(std::span<const SharedUpdate> updates,
+                         std::span<const std::vector<Chunk>> chunks, std::size_t round,
+                         const WaitForPeers& wait) const {
+  // A rank with no chunk in this round is awaited too, since it may not have taken earlier posts.
+  for (int rank = 0; rank < ranks_; ++rank)
+    wait([&] { return rounds_posted_by(rank).load() > earlier_rounds_ + round; });
+  for (int rank = 0; rank < ranks_; ++rank) {
+    if (rank == rank_ || round >= chunks[rank].size()) continue;
+    const Chunk& chunk = chunks[rank][round];
+    post_of(rank, updates[chunk.update], chunk, round).take({0, chunk.length()});
+  }
 }
 
 void UndoLog::update_own_chunk(const SharedUpdate& update, const Chunk& chunk,

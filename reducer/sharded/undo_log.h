@@ -3,9 +3,12 @@
 //
 // The work goes in rounds of one chunk for each rank, and a chunk has a piece for each thread. A
 // thread copies a block of its piece's state to its log, updates the block, and posts its new
-// weights, which the other ranks take after a barrier, while they are still in the cache. A counter
-// in shared memory says how far a thread has come, and serves as a seqlock. Every rank has the
-// gradients, and the old weights of what it has not taken, so that is all that a survivor needs.
+// weights. A counter in shared memory says how far the thread has come, and serves as a seqlock.
+// Every rank has the gradients, and the old weights of what it has not taken, so that is all that a
+// survivor needs.
+//
+// A rank takes the other ranks' posts one round late. They are still in the cache then, and it
+// seldom has to wait for them.
 #pragma once
 
 #include <atomic>
@@ -16,6 +19,7 @@
 #include <string>
 #include <vector>
 
+#include <lockstep/comm/core/segments.h>
 #include <lockstep/comm/group.h>
 #include <lockstep/reducer/sharded_optimizer.h>
 
@@ -62,16 +66,22 @@ class UndoLog {
   /// Twice the number of elements that a thread has done, plus 1 while it changes the next block.
   /// Each earlier round counts as a whole piece.
   std::atomic_ref<std::uint64_t> counter_of(int rank, std::int64_t thread) const;
+  /// The value of those counters at the start of a round of this step.
+  std::uint64_t count_before(std::size_t round) const;
   Progress progress_of(int rank) const;
   /// The place in a thread's log for one entry of a block's state.
   std::byte* logged(int rank, std::int64_t thread, std::size_t entry) const;
-  /// Where a rank posts the new weights of a round. No rank is more than one round ahead of
-  /// another, so two places are enough.
+  /// How many rounds a rank has posted, in all steps.
+  std::atomic_ref<std::uint64_t> rounds_posted_by(int rank) const;
+  /// Where a rank posts the new weights of a round.
   Post post_of(int rank, const SharedUpdate&, const Chunk&, std::size_t round) const;
   std::vector<Chunk> chunks_of(int rank, std::span<const SharedUpdate>) const;
 
   void update_own_chunk(const SharedUpdate&, const Chunk&, std::size_t round) const;
-  /// Does what the other ranks have left undone, after that many whole rounds.
+  /// Waits for each other rank's post of that round. `chunks` has a list for each rank.
+  void take_posts(std::span<const SharedUpdate>, std::span<const std::vector<Chunk>> chunks,
+                  std::size_t round, const WaitForPeers&) const;
+  /// Does what the other ranks have left undone, after taking their posts of that many rounds.
   void finish_alone(std::span<SharedUpdate>, std::size_t rounds) const;
   /// Copies a rank's slices of the state as they were after some whole blocks, and returns how far
   /// that is.
@@ -83,8 +93,8 @@ class UndoLog {
   int ranks_;
   Array memory_;
   std::byte* first_byte_;
-  int threads_;                      ///< The most that any rank has.
-  std::uint64_t start_of_step_ = 0;  ///< The counters go on from here, so none needs a reset.
+  int threads_;                       ///< The most that any rank has.
+  std::uint64_t earlier_rounds_ = 0;  ///< The counters go on from there, so none needs a reset.
 };
 
 }  // namespace lockstep::detail

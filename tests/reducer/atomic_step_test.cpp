@@ -1,3 +1,6 @@
+#include <chrono>
+#include <thread>
+
 #include <lockstep/array/cpu/kernels.h>
 #include <lockstep/array/cpu/update_observer.h>
 #include <lockstep/base/scoped.h>
@@ -49,6 +52,7 @@ class Momentum {
       Tensor& velocity = state["velocity"];
       if (!velocity.defined()) velocity = zeros(values.shape());
       velocity.mul_(0.5);
+      std::this_thread::sleep_for(delay);
       if (failing_call-- == 0) {
         group_.abort("it dies");
         throw Error("it dies");
@@ -85,6 +89,7 @@ class Momentum {
   }
 
   Tensor weight = zeros({length}).requires_grad_();
+  std::chrono::milliseconds delay{0};  ///< Of each call of the update in step().
 
  private:
   Group group_;
@@ -131,6 +136,25 @@ TEST_F(ReducerAtomicStep, SurvivorsFinishTheStepOfARankThatDiesInIt) {
       world.barrier();
     }
   }
+}
+
+TEST_F(ReducerAtomicStep, ASlowRankMissesNoPostOfRanksThatAreAhead) {
+  const detail::OnExit restore([threads = num_threads()] { set_num_threads(threads); });
+  set_num_threads(1);
+  Momentum trainee(world.duplicate());
+  if (rank == last) trainee.delay = std::chrono::milliseconds(30);
+  for (int step = 0; step < 3; ++step) {
+    trainee.step(step);
+    expect_state_after(step + 1, trainee.weight, trainee.whole_velocity(true));
+  }
+  world.barrier();
+  if (rank == 0) {
+    EXPECT_ERROR(trainee.step(3, 3), "it dies");
+  } else {
+    trainee.step(3);
+    expect_state_after(4, trainee.weight, trainee.whole_velocity(true));
+  }
+  world.barrier();
 }
 
 TEST_F(ReducerAtomicStep, SurvivorsFinishAFusedKernelThatStoppedInAnyBlock) {
