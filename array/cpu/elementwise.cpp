@@ -13,11 +13,18 @@ thread_local UpdateObserver* UpdateObserver::current = nullptr;
 namespace {
 
 /// An update waits on memory, and the processor's own prefetching stops at the end of each page.
-template <class T>
-void prefetch_after(const T* values, std::int64_t begin, std::int64_t end) {
-  constexpr std::int64_t distance = 4096 / sizeof(T);
-  for (std::int64_t i = begin; i < end; i += 64 / sizeof(T))
-    __builtin_prefetch(values + i + distance, 0, 2);
+/// Prefetches that are spread over the loop overlap its arithmetic, where a burst would stall it.
+template <class T, std::size_t count, class Update>
+void update_block(const Update& update, const std::array<T*, count>& streams, std::int64_t begin,
+                  std::int64_t end) {
+  constexpr std::int64_t line = 64 / sizeof(T);
+  constexpr std::int64_t distance = 32 * line;
+  for (; begin + line <= end; begin += line) {
+    for (const T* values : streams) __builtin_prefetch(values + begin + distance);
+#pragma omp simd
+    for (std::int64_t i = 0; i < line; ++i) update(begin + i);
+  }
+  for (; begin < end; ++begin) update(begin);
 }
 
 /// `arrays` are all that the update reads.
@@ -29,10 +36,8 @@ void update_in_blocks(const Update& update, const Output& weight, const Arrays&.
     const Update local = update;  // No store can change a local copy.
     for (std::int64_t begin = first; begin < last; begin += UpdateObserver::block_elements) {
       const std::int64_t end = std::min(begin + UpdateObserver::block_elements, last);
-      for (const T* values : streams) prefetch_after(values, begin, end);
       if (observer != nullptr) observer->before_update(begin, end);
-#pragma omp simd
-      for (std::int64_t i = begin; i < end; ++i) local(i);
+      update_block(local, streams, begin, end);
       if (observer != nullptr) observer->after_update(begin, end);
     }
   };
