@@ -1,4 +1,5 @@
 // Copies between any strides and dtypes.
+#include <cstdint>
 #include <cstring>
 #include <utility>
 
@@ -14,9 +15,19 @@ namespace {
 template <class T>
 using Loaded = std::conditional_t<std::is_same_v<T, bool>, std::uint8_t, T>;
 
+/// Whether each row starts at the same place in a cache line in both blocks. If not, the `rep
+/// movsb` of the C library can take five times as long as a loop, as it does on Zen 3.
+template <class T>
+bool are_aligned_alike(Block from, Block to) {
+  const std::uintptr_t distance =
+      reinterpret_cast<std::uintptr_t>(to.first) - reinterpret_cast<std::uintptr_t>(from.first);
+  return distance % 64 == 0 && (to.row_stride - from.row_stride) * sizeof(T) % 64 == 0;
+}
+
 template <class From, class To>
 void copy_contiguous_rows(Block from, Block to, BlockShape shape) {
-  if (std::is_same_v<From, To> && shape.length * sizeof(To) >= 1024) {
+  if (std::is_same_v<From, To> && shape.length * sizeof(To) >= 1024 &&
+      are_aligned_alike<To>(from, to)) {
     for (std::int64_t row = 0; row < shape.rows; ++row) {
       std::memmove(to.row<std::byte>(row * sizeof(To)), from.row<From>(row),
                    shape.length * sizeof(To));
