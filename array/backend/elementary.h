@@ -104,23 +104,23 @@ ANY_DEVICE T exp_to_zero(T x) {
   return x < Format<T>::exp_underflow ? 0 : result;
 }
 
-/// exp(x) - 1, for an x that is at most 0, or NaN.
+/// exp(x) - 1, for an x that is at most 64, or NaN.
 template <class T>
-ANY_DEVICE T expm1_to_zero(T x) {
+ANY_DEVICE T expm1_to_64(T x) {
   const ExpParts parts(x < -64 ? T{-64} : x);
   const T scale = power_of_two(parts.rounded);
   return parts.rest * scale + (scale - 1);
 }
 
-/// expm1_to_zero() also serves while 2^n is in range. Beyond, the 1 is lost in rounding.
+/// Above 64, exp(x) - 1 rounds to exp(x).
 template <class T>
 ANY_DEVICE T expm1(T x) {
-  return x > 64 ? exp(x) : std::copysign(expm1_to_zero(x), x);
+  return x > 64 ? exp(x) : std::copysign(expm1_to_64(x), x);
 }
 
 template <class T>
 ANY_DEVICE T tanh(T x) {
-  const T less_one = expm1_to_zero(-2 * std::fabs(x));
+  const T less_one = expm1_to_64(-2 * std::fabs(x));
   return std::copysign(less_one / (less_one + 2), x);
 }
 

@@ -288,7 +288,7 @@ struct LeakyReluGrad : Real<3> {
 
 struct Elu : Real<2> {
   ANY_DEVICE static auto of(auto x, auto alpha) {
-    return x > 0 ? x : alpha * std::copysign(math::expm1_to_zero(x), x);
+    return x > 0 ? x : alpha * std::copysign(math::expm1_to_64(x), x);
   }
 };
 
