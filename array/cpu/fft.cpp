@@ -28,11 +28,9 @@ std::vector<std::int64_t> radices_of(std::int64_t length) {
   return length == 1 ? radices : std::vector<std::int64_t>();
 }
 
-/// One element of each of the signals that fill a cache line.
-template <class T>
+/// One element of each of the signals that fill a register. GCC keeps a wider vector in memory.
+template <class T, int lanes>
 struct Points {
-  static constexpr int lanes = 64 / sizeof(T);
-
   Points operator+(const Points& other) const {
     return {real + other.real, imaginary + other.imaginary};
   }
@@ -43,13 +41,15 @@ struct Points {
     return {real * by.real() - imaginary * by.imag(), imaginary * by.real() + real * by.imag()};
   }
 
-  alignas(64) Vector<T, lanes> real;
+  alignas(lanes * sizeof(T)) Vector<T, lanes> real;
   Vector<T, lanes> imaginary;
 };
 
-template <class T>
+template <class T, int lanes>
 class Stockham {
  public:
+  using Point = Points<T, lanes>;
+
   Stockham(std::int64_t length, Direction direction)
       : radices_(radices_of(length)), is_forward_(direction == Direction::forward) {
     const double turn = (is_forward_ ? -2 : 2) * std::numbers::pi / static_cast<double>(length);
@@ -58,10 +58,10 @@ class Stockham {
   }
 
   /// Returns whichever of the two buffers ends with the spectrum.
-  Points<T>* transform(Points<T>* signal, Points<T>* spare) const {
+  Point* transform(Point* signal, Point* spare) const {
     std::int64_t done = 1;
     for (const std::int64_t radix : radices_) {
-      vectorized([=, this] { pass(radix, done, signal, spare); });
+      vectorized_for<lanes * sizeof(T)>([=, this] { pass(radix, done, signal, spare); });
       std::swap(signal, spare);
       done *= radix;
     }
@@ -70,13 +70,13 @@ class Stockham {
 
  private:
   /// Splits each of `count` interleaved transforms into `radix` shorter ones.
-  void pass(std::int64_t radix, std::int64_t count, const Points<T>* from, Points<T>* to) const {
+  void pass(std::int64_t radix, std::int64_t count, const Point* from, Point* to) const {
     const std::int64_t apart = std::ssize(roots_) / radix;
     const std::complex<T>* const roots = roots_.data();
     for (std::int64_t first = 0; first < apart; first += count) {
       for (std::int64_t which = 0; which < count; ++which) {
         const auto term = [=](std::int64_t j) { return from[first + which + j * apart]; };
-        const auto put = [=](std::int64_t k, const Points<T>& sum) {
+        const auto put = [=](std::int64_t k, const Point& sum) {
           to[first * radix + which + k * count] =
               k == 0 || first == 0 ? sum : sum * roots[first * k];
         };
@@ -93,11 +93,11 @@ class Stockham {
   }
 
   void butterfly_of_four(auto term, auto put) const {
-    const Points<T> even_sum = term(0) + term(2);
-    const Points<T> even_difference = term(0) - term(2);
-    const Points<T> odd_sum = term(1) + term(3);
-    const Points<T> odd_difference = is_forward_ ? term(3) - term(1) : term(1) - term(3);
-    const Points<T> turned{-odd_difference.imaginary, odd_difference.real};
+    const Point even_sum = term(0) + term(2);
+    const Point even_difference = term(0) - term(2);
+    const Point odd_sum = term(1) + term(3);
+    const Point odd_difference = is_forward_ ? term(3) - term(1) : term(1) - term(3);
+    const Point turned{-odd_difference.imaginary, odd_difference.real};
     put(0, even_sum + odd_sum);
     put(1, even_difference + turned);
     put(2, even_sum - odd_sum);
@@ -106,7 +106,7 @@ class Stockham {
 
   void odd_butterfly(std::int64_t radix, std::int64_t apart, auto term, auto put) const {
     for (std::int64_t k = 0; k < radix; ++k) {
-      Points<T> sum = term(0);
+      Point sum = term(0);
       for (std::int64_t j = 1, power = k; j < radix;
            ++j, power += power + k < radix ? k : k - radix) {
         sum = sum + term(j) * roots_[power * apart];
@@ -121,7 +121,7 @@ class Stockham {
 };
 
 /// Moves a row of signals between an array and the lanes of a buffer.
-template <class T>
+template <class T, int lanes>
 class Signals {
  public:
   Signals(const Array& array, int dim, bool is_real)
@@ -132,7 +132,6 @@ class Signals {
         part_stride_(is_real ? 0 : array.stride(-1)) {}
 
   void move(Block signals, std::int64_t count, T* buffer, bool is_load) const {
-    constexpr std::int64_t lanes = Points<T>::lanes;
     // Interleaved real and imaginary parts are one sequence, which a transpose moves faster.
     const bool is_one_sequence = parts_ == 2 && stride_ == 2 * part_stride_;
     for (std::int64_t part = 0; part < (is_one_sequence ? 1 : parts_); ++part) {
@@ -154,13 +153,14 @@ class Signals {
   std::int64_t part_stride_;
 };
 
-template <class T>
-void transform_signals(const FftParams& params, const Array& input, const Array& output) {
-  const Stockham<T> plan(params.length, params.direction);
-  const Signals<T> from(input, params.dim, params.is_input_real);
-  const Signals<T> to(output, params.dim, params.is_output_real);
-  const auto scale = [&](Points<T>* values, std::int64_t count) {
-    vectorized([=] {
+template <class T, int lanes>
+void transform_in_lanes(const FftParams& params, const Array& input, const Array& output) {
+  using Point = Points<T, lanes>;
+  const Stockham<T, lanes> plan(params.length, params.direction);
+  const Signals<T, lanes> from(input, params.dim, params.is_input_real);
+  const Signals<T, lanes> to(output, params.dim, params.is_output_real);
+  const auto scale = [&](Point* values, std::int64_t count) {
+    vectorized_for<lanes * sizeof(T)>([=] {
       for (std::int64_t i = 0; i < count; ++i) {
         const auto factor = static_cast<T>(params.factor(i));
         values[i] = {values[i].real * factor, values[i].imaginary * factor};
@@ -168,15 +168,14 @@ void transform_signals(const FftParams& params, const Array& input, const Array&
     });
   };
   const bool is_scaled = params.scale != 1 || params.counts_mirror_images;
-  const BlockedWalk<2> walk({&from.starts, &to.starts}, Points<T>::lanes);
+  const BlockedWalk<2> walk({&from.starts, &to.starts}, lanes);
   parallel_for(
-      walk.blocks(), grain_for(params.length * Points<T>::lanes),
-      [&](std::int64_t begin, std::int64_t end) {
-        const Array memory = Array::empty({2, params.length, 2, Points<T>::lanes}, input.dtype());
-        auto* const buffer = memory.data<Points<T>>();
+      walk.blocks(), grain_for(params.length * lanes), [&](std::int64_t begin, std::int64_t end) {
+        const Array memory = Array::empty({2, params.length, 2, lanes}, input.dtype());
+        auto* const buffer = memory.data<Point>();
         walk.for_each_block(begin, end, [&](const auto& blocks, BlockShape shape) {
-          std::fill_n(buffer, params.length, Points<T>{});
-          const auto move = [&](const Signals<T>& signals, Block block, Points<T>* points,
+          std::fill_n(buffer, params.length, Point{});
+          const auto move = [&](const Signals<T, lanes>& signals, Block block, Point* points,
                                 bool is_load) {
             for (std::int64_t row = 0; row < shape.rows; ++row) {
               signals.move({block.row<std::byte>(row * sizeof(T)), block.stride}, shape.length,
@@ -185,11 +184,20 @@ void transform_signals(const FftParams& params, const Array& input, const Array&
           };
           move(from, blocks[0], buffer, true);
           if (is_scaled && params.is_output_real) scale(buffer, from.points);
-          Points<T>* const spectrum = plan.transform(buffer, buffer + params.length);
+          Point* const spectrum = plan.transform(buffer, buffer + params.length);
           if (is_scaled && !params.is_output_real) scale(spectrum, to.points);
           move(to, blocks[1], spectrum, false);
         });
       });
+}
+
+template <class T>
+void transform_signals(const FftParams& params, const Array& input, const Array& output) {
+  if (widest_vectors() == Vectors::avx512) {
+    transform_in_lanes<T, 64 / sizeof(T)>(params, input, output);
+  } else {
+    transform_in_lanes<T, 32 / sizeof(T)>(params, input, output);
+  }
 }
 
 /// The result keeps the input's order in memory, with the real parts apart from the imaginary ones.
@@ -209,7 +217,7 @@ Array empty_spectrum(const FftParams& params, const Array& input) {
 void offer_fft(OpKernels& kernels) {
   kernels.fft.offer([](const char* op, const FftParams& params,
                        const Array& input) -> std::optional<Array> {
-    constexpr std::int64_t longest = 1 << 16;  // The buffers take 256 bytes for each point.
+    constexpr std::int64_t longest = 1 << 16;  // The buffers take up to 256 bytes for each point.
     if (input.numel() == 0 || params.kept == 0 || params.length > longest ||
         radices_of(params.length).empty()) {
       return std::nullopt;
