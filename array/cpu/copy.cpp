@@ -1,8 +1,10 @@
 // Copies between any strides and dtypes.
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <utility>
 
+#include <lockstep/array/core/access.h>
 #include <lockstep/array/core/dispatch.h>
 #include <lockstep/array/cpu/kernels.h>
 #include <lockstep/array/cpu/strided.h>
@@ -94,6 +96,24 @@ void copy_block(Block from, Block to, BlockShape shape) {
 
 constexpr std::int64_t copied_together = 4096;
 
+/// Whether the last dimension holds pairs of floats, such as complex values, that each lie where a
+/// double could.
+bool holds_aligned_pairs(const Array& x) {
+  if (x.dtype() != Dtype::float32 || x.dim() < 2 || x.numel() == 0) return false;
+  return x.size(-1) == 2 && x.stride(-1) == 1 &&
+         reinterpret_cast<std::uintptr_t>(x.data<float>()) % sizeof(double) == 0 &&
+         std::ranges::all_of(x.strides().erased(x.dim() - 1),
+                             [](std::int64_t stride) { return stride % 2 == 0; });
+}
+
+Array pairs_as_doubles(const Array& x) {
+  const Array firsts = x.select(-1, 0);
+  Shape strides = firsts.strides();
+  for (std::int64_t& stride : strides) stride /= 2;
+  return ArrayAccess::view(Array::wrap(x.data<float>(), {}, Dtype::float64), firsts.shape(),
+                           strides, 0);
+}
+
 }  // namespace
 
 BlockCopy block_copy(Dtype from, Dtype to) {
@@ -103,6 +123,11 @@ BlockCopy block_copy(Dtype from, Dtype to) {
 }
 
 void CpuKernels::copy(const Array& source, const Output& output) const {
+  if (holds_aligned_pairs(source) && holds_aligned_pairs(output) &&
+      source.strides() != output.strides()) {
+    // Rows of two are too short for a loop, but whole pairs can be transposed in registers.
+    return copy(pairs_as_doubles(source), Output(pairs_as_doubles(output)));
+  }
   const BlockCopy copy_one = block_copy(source.dtype(), output.dtype());
   const BlockedWalk<2> walk({&output, &source}, copied_together);
   walk.in_parallel([&](std::int64_t begin, std::int64_t end) {

@@ -2,6 +2,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <limits>
 
@@ -104,6 +105,32 @@ TEST(Elementwise, CopiesAndSumsFollowEveryOrderOfDimensions) {
         }
         ASSERT_TRUE(holds(view.contiguous(), expected)) << order;
         ASSERT_TRUE(holds(zeros(view.shape(), {dtype}) + view, expected)) << order;
+      }
+    }
+  }
+}
+
+TEST(Elementwise, CopiesOfPairsKeepTheirBitsAtAnyOffsetAndStride) {
+  for (const std::int64_t pitch : {2, 3, 4}) {
+    // Two of these floats, read as one double, are a signalling NaN.
+    std::vector<float> values(pitch * 9 * 2 * 37);
+    std::ranges::generate(values,
+                          [bits = 0x7ff00001U]() mutable { return std::bit_cast<float>(bits++); });
+    const Tensor whole(Array::from_vector(values, {9, 2, 37, pitch}));
+    for (std::int64_t first = 0; first + 2 <= pitch; ++first) {
+      for (Shape order{0, 1, 2, 3}; std::next_permutation(order.begin(), order.end() - 1);) {
+        const Tensor view = whole.narrow(3, first, 2).permute(order);
+        const Array copied = view.contiguous();
+        const Shape strides = Array(view).strides();
+        for (std::int64_t i = 0; i < view.numel(); ++i) {
+          std::int64_t place = first;
+          for (std::int64_t dim = 3, rest = i; dim >= 0; rest /= view.shape()[dim--]) {
+            place += rest % view.shape()[dim] * strides[dim];
+          }
+          ASSERT_EQ(std::bit_cast<std::uint32_t>(copied.data<float>()[i]),
+                    std::bit_cast<std::uint32_t>(values[place]))
+              << "pitch " << pitch << ", first " << first << ", order " << order;
+        }
       }
     }
   }
