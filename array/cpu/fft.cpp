@@ -4,6 +4,7 @@
 // writes the other in a new order, so the result needs no bit reversal. All lanes do the same
 // scalar arithmetic, so there are no shuffles, and a signal's bits do not depend on its neighbours.
 #include <complex>
+#include <cstring>
 #include <numbers>
 #include <vector>
 
@@ -174,7 +175,9 @@ void transform_in_lanes(const FftParams& params, const Array& input, const Array
         const Array memory = Array::empty({2, params.length, 2, lanes}, input.dtype());
         auto* const buffer = memory.data<Point>();
         walk.for_each_block(begin, end, [&](const auto& blocks, BlockShape shape) {
-          std::fill_n(buffer, params.length, Point{});
+          const bool fills_buffer = !params.is_input_real && from.points == params.length &&
+                                    shape.rows * shape.length == lanes;
+          if (!fills_buffer) std::memset(buffer, 0, params.length * sizeof(Point));
           const auto move = [&](const Signals<T, lanes>& signals, Block block, Point* points,
                                 bool is_load) {
             for (std::int64_t row = 0; row < shape.rows; ++row) {
