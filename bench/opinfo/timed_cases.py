@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, float32, float64
 
 from .case import Case, leaf, noise
+from .database_cases import fourier
 from .tensors import name_of, tensors_in
 
 UNARY = """abs neg sign floor round sqrt rsqrt exp expm1 log log1p log2 log10 exp2 sin cos tan asin
@@ -106,6 +107,18 @@ def spatial_cases() -> Iterator[Case]:
     yield timed(F.group_norm, noise(8, 64, 32, 32), 8, noise(64), noise(64))
 
 
+def fourier_cases() -> Iterator[Case]:
+    """Real signals only, since making PyTorch's complex ones from pairs would add to its time."""
+    for kind, x, dim in [
+        ("rfft", noise(256, 1024), -1),
+        ("rfft", noise(1000, 400), -1),
+        ("rfft2", channels_last(8, 32, 64, 64), [-2, -1]),
+        ("rfft2", noise(32, 128, 128, dtype=float64), [-2, -1]),
+        ("rfftn", noise(64, 64, 64), None),
+    ]:
+        yield timed(fourier, kind, x, None, dim, "backward")
+
+
 def other_cases() -> Iterator[Case]:
     for rows, width in [(512, 768), (3200, 64)]:
         yield timed(F.layer_norm, noise(rows, width), [width], noise(width), noise(width))
@@ -132,5 +145,5 @@ def other_cases() -> Iterator[Case]:
 
 
 def timed_cases() -> Iterator[Case]:
-    for cases in (elementwise_cases, product_cases, spatial_cases, other_cases):
+    for cases in (elementwise_cases, product_cases, spatial_cases, fourier_cases, other_cases):
         yield from cases()
