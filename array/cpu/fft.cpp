@@ -3,9 +3,11 @@
 // It is Stockham's form of the mixed-radix Cooley-Tukey algorithm: each pass reads one buffer and
 // writes the other in a new order, so the result needs no bit reversal. All lanes do the same
 // scalar arithmetic, so there are no shuffles, and a signal's bits do not depend on its neighbours.
+#include <array>
 #include <complex>
 #include <cstring>
 #include <numbers>
+#include <type_traits>
 #include <vector>
 
 #include <lockstep/array/backend/compute.h>
@@ -29,6 +31,15 @@ std::vector<std::int64_t> radices_of(std::int64_t length) {
   return length == 1 ? radices : std::vector<std::int64_t>();
 }
 
+/// Calls `use` with the radix, as a constant if it is a common one, so that its loops unroll.
+void with_radix(std::int64_t radix, auto use) {
+  if (radix == 4) return use(std::integral_constant<std::int64_t, 4>());
+  if (radix == 2) return use(std::integral_constant<std::int64_t, 2>());
+  if (radix == 3) return use(std::integral_constant<std::int64_t, 3>());
+  if (radix == 5) return use(std::integral_constant<std::int64_t, 5>());
+  use(radix);
+}
+
 /// One element of each of the signals that fill a register. GCC keeps a wider vector in memory.
 template <class T, int lanes>
 struct Points {
@@ -38,6 +49,8 @@ struct Points {
   Points operator-(const Points& other) const {
     return {real - other.real, imaginary - other.imaginary};
   }
+  Points operator*(T by) const { return {real * by, imaginary * by}; }
+  Points times_i() const { return {-imaginary, real}; }
   Points operator*(std::complex<T> by) const {
     return {real * by.real() - imaginary * by.imag(), imaginary * by.real() + real * by.imag()};
   }
@@ -62,7 +75,9 @@ class Stockham {
   Point* transform(Point* signal, Point* spare) const {
     std::int64_t done = 1;
     for (const std::int64_t radix : radices_) {
-      vectorized_for<lanes * sizeof(T)>([=, this] { pass(radix, done, signal, spare); });
+      with_radix(radix, [=, this](auto known) {
+        vectorized_for<lanes * sizeof(T)>([=, this] { pass(known, done, signal, spare); });
+      });
       std::swap(signal, spare);
       done *= radix;
     }
@@ -71,7 +86,7 @@ class Stockham {
 
  private:
   /// Splits each of `count` interleaved transforms into `radix` shorter ones.
-  void pass(std::int64_t radix, std::int64_t count, const Point* from, Point* to) const {
+  void pass(auto radix, std::int64_t count, const Point* from, Point* to) const {
     const std::int64_t apart = std::ssize(roots_) / radix;
     const std::complex<T>* const roots = roots_.data();
     for (std::int64_t first = 0; first < apart; first += count) {
@@ -87,7 +102,7 @@ class Stockham {
           put(0, term(0) + term(1));
           put(1, term(0) - term(1));
         } else {
-          odd_butterfly(radix, apart, term, put);
+          odd_butterfly(radix, roots, apart, term, put);
         }
       }
     }
@@ -98,21 +113,41 @@ class Stockham {
     const Point even_difference = term(0) - term(2);
     const Point odd_sum = term(1) + term(3);
     const Point odd_difference = is_forward_ ? term(3) - term(1) : term(1) - term(3);
-    const Point turned{-odd_difference.imaginary, odd_difference.real};
+    const Point turned = odd_difference.times_i();
     put(0, even_sum + odd_sum);
     put(1, even_difference + turned);
     put(2, even_sum - odd_sum);
     put(3, even_difference - turned);
   }
 
-  void odd_butterfly(std::int64_t radix, std::int64_t apart, auto term, auto put) const {
-    for (std::int64_t k = 0; k < radix; ++k) {
-      Point sum = term(0);
-      for (std::int64_t j = 1, power = k; j < radix;
+  /// Terms j and radix - j meet conjugate roots, so their sum needs only the cosines and their
+  /// difference only the sines. Results k and radix - k then differ in one sign.
+  static void odd_butterfly(auto radix, const std::complex<T>* roots, std::int64_t apart, auto term,
+                            auto put) {
+    const std::int64_t half = radix / 2;
+    std::array<Point, largest_radix / 2 + 1> sums;
+    std::array<Point, largest_radix / 2 + 1> differences;
+    const Point first = term(0);
+    Point total = first;
+#pragma GCC unroll 2
+    for (std::int64_t j = 1; j <= half; ++j) {
+      sums[j] = term(j) + term(radix - j);
+      differences[j] = term(j) - term(radix - j);
+      total = total + sums[j];
+    }
+    put(0, total);
+#pragma GCC unroll 2
+    for (std::int64_t k = 1; k <= half; ++k) {
+      Point even = first;
+      Point odd{};
+#pragma GCC unroll 2
+      for (std::int64_t j = 1, power = k; j <= half;
            ++j, power += power + k < radix ? k : k - radix) {
-        sum = sum + term(j) * roots_[power * apart];
+        even = even + sums[j] * roots[power * apart].real();
+        odd = odd + differences[j] * roots[power * apart].imag();
       }
-      put(k, sum);
+      put(k, even + odd.times_i());
+      put(radix - k, even - odd.times_i());
     }
   }
 
