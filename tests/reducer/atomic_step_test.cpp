@@ -89,7 +89,7 @@ class Momentum {
   }
 
   Tensor weight = zeros({length}).requires_grad_();
-  std::chrono::milliseconds delay{0};  ///< Of each call of the update in step().
+  std::chrono::milliseconds delay{0};  ///< The time that each update in step() waits.
 
  private:
   Group group_;
