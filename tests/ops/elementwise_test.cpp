@@ -89,6 +89,15 @@ TEST(Elementwise, FmodIsExactForSmallAndLargeQuotients) {
   }
 }
 
+/// How far a view's element lies from its first, given its index in row-major order.
+std::int64_t offset_of(const Array& view, std::int64_t index) {
+  std::int64_t offset = 0;
+  for (int dim = view.dim() - 1; dim >= 0; index /= view.size(dim--)) {
+    offset += index % view.size(dim) * view.stride(dim);
+  }
+  return offset;
+}
+
 TEST(Elementwise, CopiesAndSumsFollowEveryOrderOfDimensions) {
   for (const Dtype dtype : {Dtype::float32, Dtype::float64, Dtype::int32}) {
     const Tensor whole = arange(std::int64_t{35} * 2 * 17 * 50).to(dtype).reshape({35, 2, 17, 50});
@@ -98,10 +107,7 @@ TEST(Elementwise, CopiesAndSumsFollowEveryOrderOfDimensions) {
         const Tensor view = source.permute(order);
         std::vector<double> expected(view.numel());
         for (std::int64_t i = 0; i < view.numel(); ++i) {
-          for (std::int64_t dim = 3, rest = i; dim >= 0; rest /= view.shape()[dim--]) {
-            expected[i] +=
-                static_cast<double>(rest % view.shape()[dim] * Array(view).strides()[dim]);
-          }
+          expected[i] = static_cast<double>(offset_of(view, i));
         }
         ASSERT_TRUE(holds(view.contiguous(), expected)) << order;
         ASSERT_TRUE(holds(zeros(view.shape(), {dtype}) + view, expected)) << order;
@@ -121,14 +127,9 @@ TEST(Elementwise, CopiesOfPairsKeepTheirBitsAtAnyOffsetAndStride) {
       for (Shape order{0, 1, 2, 3}; std::next_permutation(order.begin(), order.end() - 1);) {
         const Tensor view = whole.narrow(3, first, 2).permute(order);
         const Array copied = view.contiguous();
-        const Shape strides = Array(view).strides();
         for (std::int64_t i = 0; i < view.numel(); ++i) {
-          std::int64_t place = first;
-          for (std::int64_t dim = 3, rest = i; dim >= 0; rest /= view.shape()[dim--]) {
-            place += rest % view.shape()[dim] * strides[dim];
-          }
           ASSERT_EQ(std::bit_cast<std::uint32_t>(copied.data<float>()[i]),
-                    std::bit_cast<std::uint32_t>(values[place]))
+                    std::bit_cast<std::uint32_t>(values[first + offset_of(view, i)]))
               << "pitch " << pitch << ", first " << first << ", order " << order;
         }
       }
